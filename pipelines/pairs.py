@@ -7,7 +7,7 @@ import apache_beam as beam
 from recordmill.datasets.plan import Plan
 from recordmill.datasets.run import Run
 from recordmill.datasets.units import Unit
-from recordmill.pairs.convert import PairFiles, convert_unit
+from recordmill.pairs.convert import convert_unit
 from recordmill.pairs.plan import Work, forecast_pairs, plan_pairs
 from recordmill.schemas.pairs import PairsConfig
 from recordmill.transforms.commit import Commit
@@ -21,8 +21,8 @@ forecast = forecast_pairs
 
 def build(pipeline: beam.Pipeline, config: PairsConfig, plan: Plan[Work], run: Run) -> None:
     forecast(config, plan).prepare(run)
-    units = run.hand_off(plan.work.units, list[Unit[PairFiles]])
+    units = run.hand_off(plan.work.units, list[Unit])
     convert = functools.partial(convert_unit, config=config)
     files, reports = pipeline | Spread(units) | WriteRecords(run, convert)
-    books = reports | ReviewPairs(units, run)
+    books = reports | ReviewPairs(run)
     (files, books) | Commit(run, plan.rejects, plan.work.details)

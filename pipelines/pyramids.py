@@ -2,9 +2,10 @@
 
 import apache_beam as beam
 
+from recordmill.datasets.inputs import Input
 from recordmill.datasets.plan import Plan
 from recordmill.datasets.run import Run
-from recordmill.pyramids.convert import Converter, Input
+from recordmill.pyramids.convert import Converter
 from recordmill.pyramids.plan import Work, forecast_pyramids, plan_pyramids
 from recordmill.schemas.pyramids import PyramidsConfig
 from recordmill.transforms.commit import Commit

@@ -3,11 +3,19 @@
 import difflib
 import errno
 import importlib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
 _MOST_NOTES = 40
+# The remedy of every reject that is not the fault of the file's content.
+TRY_AGAIN = "Check the file and its permissions."
+
+
+def as_text(name: str) -> str:
+    """Spells out the bytes of a file name that are not UTF-8."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 @dataclass(frozen=True, order=True)
@@ -17,6 +25,10 @@ class Reject:
     path: str
     reason: str
     remedy: str
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, as_text(value))
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason} {self.remedy}"

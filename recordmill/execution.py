@@ -9,16 +9,21 @@ import apache_beam as beam
 
 from recordmill import storage
 from recordmill.datasets import each_alone, published, summaries, workspace
+from recordmill.datasets.changes import change_notes
+from recordmill.datasets.documents import read_manifest, read_rejects
 from recordmill.datasets.events import ProgressCallback, following
+from recordmill.datasets.inputs import may_have_passed
 from recordmill.datasets.plan import FileByFile, Forecast, Plan
+from recordmill.datasets.published import Place
 from recordmill.datasets.run import Run, check_rejects, require_space
 from recordmill.errors import RecordmillError, explain
 from recordmill.jobs import job_module
+from recordmill.reading.index_files import stale_index_notes
 from recordmill.runners import cluster
 from recordmill.runners import options as beam_options
 from recordmill.runners.local import run_locally
 from recordmill.schemas.config import JobConfig
-from recordmill.schemas.manifest import Origin
+from recordmill.schemas.manifest import Manifest, Origin
 from recordmill.schemas.summary import Summary
 
 
@@ -30,9 +35,15 @@ def plan(config: JobConfig) -> Summary:
     started = time.monotonic()
     with _explained():
         job_plan = _checked_plan(config)
-        published.names_to_replace(job_plan.destination, overwrite=config.overwrite)
+        place = Place.of(job_plan.destination)
+        place.names_to_replace(config.job, overwrite=config.overwrite)
         forecast = job_module(config).forecast(config, job_plan)
         summary = summaries.of_forecast(config.job, job_plan, forecast, "planned")
+        if _current_manifest(config, job_plan, place):
+            rejects = {*summary.rejects, *read_rejects(job_plan.destination)}
+            summary = summary.model_copy(update={"rejects": sorted(rejects)})
+        else:
+            summary = _with_notes(summary, change_notes(job_plan, place.manifest) + place.notes())
         check_rejects(summary.rejects, job_plan.inputs, config.max_rejects)
         if config.check_disk:
             require_space([(job_plan.destination.folder, forecast.bytes + forecast.scratch_bytes)])
@@ -81,6 +92,32 @@ def _checked_plan(config: JobConfig) -> Plan[Any]:
     return job_plan
 
 
+def _current_manifest(config: JobConfig, plan: Plan[Any], place: Place) -> Manifest | None:
+    """Returns the last run's manifest if another run would give the same dataset."""
+    last = place.manifest
+    if config.force or not last or not config.agrees_with(last.config):
+        return None
+    origin = config.job, plan.inputs, published.fingerprint(plan.files)
+    if (last.job, last.inputs, last.fingerprint) != origin or not place.is_whole():
+        return None
+    rejects = set(read_rejects(plan.destination))
+    if any(map(may_have_passed, rejects.difference(plan.rejects))):
+        return None
+    if last.revision != plan.revision:
+        # An earlier revision may have rejected what this one converts.
+        return (
+            last
+            if not rejects.symmetric_difference(plan.rejects) and plan.is_unaffected(last)
+            else None
+        )
+    return last
+
+
+def _with_notes(summary: Summary, notes: list[str]) -> Summary:
+    details = summary.details.model_copy(update={"notes": summary.details.notes + notes})
+    return summary.model_copy(update={"details": details})
+
+
 class _Job:
     def __init__(
         self, config: JobConfig, beam_args: Sequence[str], progress: ProgressCallback | None
@@ -91,6 +128,7 @@ class _Job:
         self.plan = _checked_plan(config)
         self.origin = Origin(
             job=config.job,
+            revision=self.plan.revision,
             config=config.settings(),
             inputs=self.plan.inputs,
             fingerprint=published.fingerprint(self.plan.files),
@@ -98,21 +136,24 @@ class _Job:
 
     def run_as_a_whole(self, temp_folder: str) -> Summary:
         config, destination = self.config, self.plan.destination
-        if not config.force and (manifest := published.current_manifest(destination, self.origin)):
+        place = Place.of(destination)
+        if manifest := _current_manifest(config, self.plan, place):
             summary = summaries.of_manifest(manifest, destination, "up to date")
             check_rejects(summary.rejects, summary.inputs, config.max_rejects)
             return summary
-        published.names_to_replace(destination, overwrite=config.overwrite)
+        place.names_to_replace(config.job, overwrite=config.overwrite)
+        notes = change_notes(self.plan, place.manifest) + place.notes()
         with self._pipeline_run(temp_folder) as finished:
             if cluster.is_dry_run(self.options):
                 return self._dry_run_summary()
-            manifest = published.read_manifest(destination)
+            manifest = read_manifest(destination)
         if manifest is None or manifest.run_id != finished.id:
             raise RecordmillError(
                 f"The pipeline ended, but {destination.manifest_path} is not this run's. "
                 "Check that the workers and this machine see the same output folder."
             )
-        return summaries.of_manifest(manifest, destination, "done")
+        notes += stale_index_notes(place.last.files, manifest, destination)
+        return _with_notes(summaries.of_manifest(manifest, destination, "done"), notes)
 
     def run_file_by_file(self, standing: FileByFile, temp_folder: str) -> Summary:
         outcome = each_alone.Outcome.of(())
@@ -132,6 +173,7 @@ class _Job:
         if not summary.files or (allowed != "all" and len(rejects) > allowed):
             others = f" The other {summary.files:,} are done." if summary.files else ""
             message = f"{len(rejects):,} of {summary.inputs:,} inputs rejected.{others}"
+            message += "".join(f"\nNote: {note}" for note in summary.details.notes)
             raise RecordmillError(message, rejects)
         return summary.model_copy(update={"rejects_file": rejects_file})
 
@@ -143,7 +185,7 @@ class _Job:
         if not is_local:
             paths = [destination.folder, *(file.path for file in self.plan.files)]
             cluster.prepare(self.options, paths, temp_folder)
-        with workspace.new_run(config, destination, self.origin, temp_folder, is_local) as run:
+        with workspace.new_run(config, self.plan, self.origin, temp_folder, is_local) as run:
             pipeline = beam.Pipeline(self.runner, self.options)
             job_module(config).build(pipeline, config, self.plan, run)
             if is_local:

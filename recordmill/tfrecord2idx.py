@@ -16,10 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill import storage
-from recordmill.errors import InputError
+from recordmill.errors import InputError, RecordmillError
 from recordmill.reading import index_files
 from recordmill.reading.access import Access, GzipAccess, access_file, checked_payload
 from recordmill.reading.index import Index, build_index
+from recordmill.reading.promises import heed_manifest
+from recordmill.schemas.config import absolute_path
 from recordmill.schemas.example import Example
 from recordmill.schemas.features import feature_values
 from recordmill.schemas.reading import IndexFormat, ReadLimits
@@ -89,6 +91,15 @@ def _data(tfrecord: str) -> FileInfo:
     if file := storage.stat(os.fspath(tfrecord)):
         return file
     raise FileNotFoundError(f"There is no TFRecord file {tfrecord}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _heeded(data: FileInfo) -> FileInfo:
+    try:
+        heed_manifest(str(absolute_path(data.path)), "use RecordReader with check_manifest=False")
+    except RecordmillError as error:
+        raise _DamagedFile(str(error)) from error
+    return data
 
 
 def _format_and_path(index_file: str) -> tuple[IndexFormat, str]:
@@ -172,14 +183,14 @@ def get_locations_from_index(index: str) -> list[tuple[int, int]]:
 
 def get_tfrecord_length(tfrecord: str) -> int:
     """Counts the records by the index, or by scanning if none fits."""
-    found = _matching(tfrecord)
+    found = _matching(_heeded(_data(tfrecord)).path)
     return len(found[1]) if found else read_tfrecord_length(tfrecord)
 
 
 def read_tfrecord_length(tfrecord: str) -> int:
     """Counts the records by scanning. A damaged file is an error, not 0."""
     with _damage_as_slideflows():
-        return len(build_index(os.fspath(tfrecord), _LIMITS))
+        return len(build_index(_heeded(_data(tfrecord)).path, _LIMITS))
 
 
 @functools.lru_cache(maxsize=256)
@@ -227,7 +238,7 @@ def get_tfrecord_by_index(
     if compression_type not in ("gzip", None):
         raise ValueError(f"compression_type must be 'gzip' or None, not {compression_type!r}")
     with _damage_as_slideflows():
-        payload = _payload(_data(tfrecord), index, index_array)
+        payload = _payload(_heeded(_data(tfrecord)), index, index_array)
     try:
         return process_record_from_bytes(payload)
     except TFRecordsError as error:

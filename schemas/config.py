@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticSerializationError
 
 T = TypeVar("T")
 # Shard numbers have five digits in the names that trainers build.
@@ -87,6 +89,10 @@ class Several:
     """Marks a field whose flag takes one or more words."""
 
 
+class Cumulative:
+    """Marks a list that is written with commas, and that grows if its flag is given again."""
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -135,6 +141,25 @@ class JobConfig(Config):
         operational = {name for name, field in fields.items() if Operational in field.metadata}
         return self.model_dump(mode="json", exclude=operational)
 
+    def agrees_with(self, stored: Mapping[str, Any]) -> bool:
+        """Compares with stored settings. One that did not exist then had its default."""
+        fields = type(self).model_fields
+        return all(
+            stored[name] == value if name in stored else getattr(self, name) == fields[name].default
+            for name, value in self.settings().items()
+        )
+
+    @model_validator(mode="after")
+    def _is_text(self) -> Self:
+        try:
+            self.model_dump_json()
+        except PydanticSerializationError:
+            odd = next(name for name, value in self if "\\udc" in ascii(value))
+            raise ValueError(
+                f"--{odd} has a path whose bytes are not UTF-8. Rename it, or give a link to it"
+            ) from None
+        return self
+
 
 class ImageJobConfig(JobConfig):
     max_pixels: Limit = 1 << 28
@@ -144,3 +169,8 @@ class ImageJobConfig(JobConfig):
 class TextLimit(Config):
     max_text_mb: Limit = 1000
     """Refuse a text file of more MB than this, inflated if it is gzip."""
+
+
+class BlockLimit(Config):
+    max_block_mb: Limit = 1024
+    """Refuse an array if one HDF5 chunk, or one block that a worker holds, needs more MB."""

@@ -11,6 +11,7 @@ from recordmill.errors import import_tensorflow
 from recordmill.schemas.config import (
     MAX_SHARDS,
     SHARD_COUNT,
+    Cumulative,
     Extents,
     FilePath,
     Limit,
@@ -66,7 +67,7 @@ class CoordinatesConfig(VolumeJobConfig):
     job = "coordinates"
 
     partition_volumes: Annotated[
-        tuple[NamedVolume, ...], BeforeValidator(_split_volumes), Field(min_length=1)
+        tuple[NamedVolume, ...], BeforeValidator(_split_volumes), Field(min_length=1), Cumulative
     ]
     """The partition volumes, as NAME:PATH:DATASET[,...]."""
     coordinate_output: FilePath

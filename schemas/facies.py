@@ -4,7 +4,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from recordmill.schemas.config import AnyPath, JobConfig, Limit, TextLimit, lower_case, split_list
+from recordmill.schemas.config import (
+    AnyPath,
+    BlockLimit,
+    JobConfig,
+    Limit,
+    TextLimit,
+    lower_case,
+    split_list,
+)
 from recordmill.schemas.pyramids import UPSTREAM_SEED, LegacySeed, Side, StackPath
 
 SETS = ("TrainingData", "TestData")
@@ -13,7 +21,7 @@ WELLS_SUFFIX = "-3wellfacies.tfrecords"
 Positive = Annotated[int, Field(gt=0)]
 
 
-class FaciesConfig(JobConfig, TextLimit):
+class FaciesConfig(JobConfig, TextLimit, BlockLimit):
     """Turn facies models into GANSim's training and test sets."""
 
     job = "facies"
@@ -51,6 +59,8 @@ class FaciesConfig(JobConfig, TextLimit):
     """Decides the split, the order and the wells. The default gives GANSim's split and order."""
     max_models: Limit = 10**7
     """Refuse more models or windows than this."""
+    max_cells: Limit = 10**10
+    """Refuse models or windows that have more cells than this in all."""
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A later run removes the files that a manifest names, so a name must not lead out of its folder.
 FileName = Annotated[str, Field(pattern=r"^([^/.][^/]*/)?[^/]+$")]
-FileFormat = Literal["tfrecord", "tfrecord+gzip", "hdf5", "npy", "index"]
+FileFormat = Literal["tfrecord", "tfrecord+gzip", "hdf5", "npy", "index", "json"]
 Row = dict[str, int | float | str]
 
 
@@ -31,6 +31,8 @@ class OutputFile(Stored):
     bytes: int
     crc32: int
     """Of the file as stored, computed as `zlib.crc32` does."""
+    ends_crc32: int | None = None
+    """Of its first and last 4 KiB, by which a reader tells it from another of its size."""
 
 
 class Details(Stored):
@@ -44,6 +46,8 @@ class Origin(Stored):
     """Everything that decides a dataset. A rerun with the same origin has nothing to do."""
 
     job: str
+    revision: int = 1
+    """The job's. It is raised when the same inputs would give other records."""
     config: dict[str, Any]
     inputs: int
     fingerprint: str
@@ -55,6 +59,8 @@ class Manifest(Origin):
     tool_version: str
     run_id: str
     files: list[OutputFile]
+    own_files: list[OutputFile] = []
+    """Those in `.recordmill/`: block tables, the rejects and the catalogue."""
     globs: list[str]
     """Names that a trainer would take for part of this output."""
     rejects: int
@@ -66,8 +72,10 @@ class Receipt(Stored):
 
     format_version: int = FORMAT_VERSION
     job: str
+    revision: int = 1
     config: dict[str, Any]
     fingerprint: str
+    """Empty while the file is being replaced."""
     file: OutputFile
     is_ours: bool
     """False if another tool wrote the file, and we only found it to be right."""
@@ -79,3 +87,11 @@ class Journal(Stored):
     format_version: int = FORMAT_VERSION
     run_id: str
     names: list[FileName]
+
+
+class Catalogue(Stored):
+    """The inputs that a run set out to convert."""
+
+    format_version: int = FORMAT_VERSION
+    splits: dict[str, list[str]]
+    """Their names by split. In a job that does not split, the one key is empty."""

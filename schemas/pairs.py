@@ -1,17 +1,15 @@
 """The pairs job's config, and its record."""
 
-import io
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from recordmill.errors import import_tensorflow
 from recordmill.schemas.config import (
     AnyPath,
+    Cumulative,
     ImageJobConfig,
     Operational,
     Seed,
@@ -23,6 +21,8 @@ from recordmill.schemas.example import Example, encode_example
 
 # Ratios this near to a sum of 1 are meant to be all of the data, as thirds typed out are.
 RATIO_TOLERANCE = 1e-6
+MOST_CLASS_ID = 65_535
+_PNG_DEPTH_OFFSET = 24
 _ENTRY = re.compile(r"[\s,;]*(\([^)]*\)|[^=:,;]+?)\s*[=:]\s*(\d+)[\s,;]*")
 
 
@@ -62,35 +62,38 @@ class Pair(NamedTuple):
         """For `tf.data.Dataset.map`: returns the image and the mask as (H, W, C) tensors.
 
         Grey is repeated to fill the channels, and channels beyond them, such as alpha, are dropped.
+        A mask's values are labels, so as integers they are never rescaled: one that `mask_dtype`
+        cannot hold is an error.
         """
         tf = import_tensorflow()
         record = tf.io.parse_single_example(payload, cls.feature_spec())
 
         def decoded(name: str, channels: int, dtype: Any) -> Any:
             pixels = tf.io.decode_image(record[name], dtype=dtype, expand_animations=False)
-            is_grey = tf.shape(pixels)[-1] < 3
-            picks = tf.where(is_grey, 0, tf.minimum(tf.range(channels), tf.shape(pixels)[-1] - 1))
+            stored = tf.shape(pixels)[-1]
+            is_grey = (stored < 3) & (stored != channels)
+            picks = tf.where(is_grey, 0, tf.minimum(tf.range(channels), stored - 1))
             return tf.ensure_shape(tf.gather(pixels, picks, axis=-1), [None, None, channels])
 
-        return decoded("image", image_channels, image_dtype), decoded(
-            "mask", mask_channels, mask_dtype
+        def labels(dtype: Any) -> Any:
+            values = tf.cast(decoded("mask", mask_channels, dtype), tf.int32)
+            if dtype.max <= wanted.max:
+                return tf.cast(values, wanted)
+            # Such as 0 and 65,535, which are 0 and 255 in a wider file.
+            values = tf.where(tf.reduce_all(values % 257 == 0), values // 257, values)
+            message = f"A mask has values that {wanted.name} cannot hold. Pass mask_dtype='uint16'."
+            fits = tf.debugging.Assert(tf.reduce_max(values) <= wanted.max, [message])
+            with tf.control_dependencies([fits]):
+                return tf.cast(values, wanted)
+
+        image, wanted = decoded("image", image_channels, image_dtype), tf.as_dtype(mask_dtype)
+        if not wanted.is_integer:
+            return image, decoded("mask", mask_channels, wanted)
+        start = tf.strings.substr(record["mask"], 0, _PNG_DEPTH_OFFSET + 1)
+        is_deep = tf.equal(tf.strings.substr(start, 1, 3), b"PNG") & tf.equal(
+            tf.strings.substr(start, _PNG_DEPTH_OFFSET, 1), b"\x10"
         )
-
-
-def decode_pixels(data: bytes) -> NDArray[Any]:
-    """Returns (H, W, C) at the file's own depth. A palette is looked up, as in TensorFlow."""
-    import imagecodecs
-    from PIL import Image
-
-    if data.startswith(b"\x89PNG"):
-        return np.atleast_3d(imagecodecs.png_decode(data))
-    image = Image.open(io.BytesIO(data))
-    return np.atleast_3d(np.asarray(image.convert("RGB") if image.mode in ("P", "CMYK") else image))
-
-
-def decode_pair(payload: bytes) -> dict[str, Any]:
-    pair = Pair.decode(payload)
-    return pair._asdict() | {"image": decode_pixels(pair.image), "mask": decode_pixels(pair.mask)}
+        return image, tf.cond(is_deep, lambda: labels(tf.uint16), lambda: labels(tf.uint8))
 
 
 def _class_key(text: str) -> str:
@@ -137,8 +140,8 @@ def _class_map(value: object) -> object:
     taken: dict[object, int] = {}
     for text, label in entries:
         key = _class_key(text)
-        if not str(label).isdigit() or int(label) > 255:
-            raise ValueError(f"the class id of {text} must be from 0 to 255")
+        if not str(label).isdigit() or int(label) > MOST_CLASS_ID:
+            raise ValueError(f"the class id of {text} must be from 0 to {MOST_CLASS_ID:,}")
         classes[key] = int(label)
         if any(
             taken.setdefault(each, int(label)) != int(label) for each in grey_range(key) or [key]
@@ -184,11 +187,11 @@ class PairsConfig(ImageJobConfig):
     split_mode: Annotated[Literal["exact", "stable"], BeforeValidator(lower_case)] = "exact"
     """exact meets the ratios; stable assigns by hash, so new files never move old ones."""
     class_ids: Annotated[
-        Literal["palette"] | dict[str, int] | None, BeforeValidator(_class_map)
+        Literal["palette"] | dict[str, int] | None, BeforeValidator(_class_map), Cumulative
     ] = None
     """Store masks as one-channel PNGs of class ids: by 'palette' index, or by a map from grey
     values, ranges or colours, such as 0=0,120-135=1,255=2 or '#3c1098=0,#8429f6=1'."""
-    ignore_label: Annotated[int, Field(ge=0, le=255)] | None = None
+    ignore_label: Annotated[int, Field(ge=0, le=MOST_CLASS_ID)] | None = None
     """The class id for values that --class_ids lacks. Without it they are rejects."""
     keep_bytes: bool = False
     """Store TIFF and other formats that TensorFlow cannot decode as they are, not as PNG."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from recordmill.schemas.config import Extents, Numbers, count_or, split_list
+from recordmill.schemas.config import Cumulative, Extents, Numbers, count_or, split_list
 from recordmill.schemas.volumes import Volume, VolumeJobConfig
 
 IGNORE = 255
@@ -40,15 +40,17 @@ class PartitionsConfig(VolumeJobConfig):
     """The segmentation, as PATH:DATASET."""
     output_volume: Volume
     """The partition volume to write, as PATH:DATASET. The file holds nothing else."""
-    thresholds: Annotated[Numbers[Fraction], Field(min_length=1, max_length=IGNORE - 2)]
+    thresholds: Annotated[Numbers[Fraction], Field(min_length=1, max_length=IGNORE - 2), Cumulative]
     """Ascending fractions of the box that separate the partitions, such as 0.1,0.5,0.9."""
     lom_radius: Extents
     """Radius of the box around each voxel, as x,y,z."""
     min_size: Annotated[int, count_or(least=0)] = 10_000
     """Segments with fewer voxels than this in the whole volume count as background."""
-    id_whitelist: Annotated[Numbers[SegmentId], Field(min_length=1)] | None = None
+    id_whitelist: Annotated[
+        Annotated[Numbers[SegmentId], Field(min_length=1)] | None, Cumulative
+    ] = None
     """Only these segment ids count; all others are background."""
-    exclusion_regions: Annotated[tuple[Sphere, ...], BeforeValidator(_in_fours)] = ()
+    exclusion_regions: Annotated[tuple[Sphere, ...], BeforeValidator(_in_fours), Cumulative] = ()
     """Spheres to mark as ignored, as x,y,z,r[,x,y,z,r...]."""
     mask_volume: Volume | None = None
     """Ignore each voxel whose box touches a non-zero voxel of this volume, as PATH:DATASET."""

@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from recordmill.errors import import_tensorflow
 from recordmill.schemas.config import (
     AnyPath,
+    BlockLimit,
+    Cumulative,
     ImageJobConfig,
     Limit,
     Name,
@@ -94,7 +96,7 @@ LegacySeed = Annotated[int, Field(ge=0, lt=2**32)]
 StackPath = Annotated[AnyPath | Volume, BeforeValidator(_stack)]
 
 
-class PyramidsConfig(ImageJobConfig, TextLimit):
+class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
     """Turn images into the multi-resolution files that ProGAN and StyleGAN train on."""
 
     job = "pyramids"
@@ -119,14 +121,14 @@ class PyramidsConfig(ImageJobConfig, TextLimit):
     background: Annotated[int, Field(ge=0, le=255)] = 255
     """The grey level behind transparency and in padding."""
     value_range: Annotated[tuple[float, float] | None, BeforeValidator(split_list)] = None
-    """The values LOW,HIGH that become 0 and 255. For 16 bits it is 0,65535, else 0,255."""
+    """The values LOW,HIGH that become 0 and 255. Without it, all that the file's bits can hold."""
     apply_exif: bool = True
     """Turn images upright by their EXIF orientation."""
     folder_labels: bool = False
     """Give each image a one-hot label for its top subfolder."""
     label_file: AnyPath | None = None
     """Labels: a .npy with a row per input in name order, or a CSV table keyed by file name."""
-    label_columns: Annotated[tuple[str, ...] | None, BeforeValidator(_names)] = None
+    label_columns: Annotated[tuple[str, ...] | None, BeforeValidator(_names), Cumulative] = None
     """The table's columns to use, by their headings, if not all."""
     label_type: Annotated[Literal["auto", "classes", "values"], BeforeValidator(lower_case)] = (
         "auto"

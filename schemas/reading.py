@@ -9,6 +9,7 @@ from recordmill.schemas.config import (
     Config,
     JobConfig,
     Limit,
+    Operational,
     Positional,
     SeveralPaths,
     lower_case,
@@ -27,7 +28,12 @@ class ReadLimits(Config):
     """Refuse a gzip file that inflates to more than this many times its size, plus 128 MiB."""
 
 
-class IndexConfig(JobConfig, ReadLimits):
+class HeedsManifests(ReadLimits):
+    check_manifest: Annotated[bool, Operational] = True
+    """Refuse files that are not as their dataset's manifest describes them."""
+
+
+class IndexConfig(JobConfig, HeedsManifests):
     """Index TFRecord files for random access, checking every record."""
 
     job = "index"
@@ -47,7 +53,7 @@ class VerifyConfig(ReadLimits):
     """TFRecord files, folders, globs or NAME@N patterns."""
 
 
-class InspectConfig(ReadLimits):
+class InspectConfig(HeedsManifests):
     """Show a file's record count, its features, and any one record."""
 
     paths: Paths
@@ -62,6 +68,6 @@ class SalvageConfig(ReadLimits):
     source: Annotated[AnyPath, Positional]
     """The damaged file. It is left as it is."""
     target: Annotated[AnyPath, Positional]
-    """The new file, which is gzip if the source is."""
+    """The new file: gzip if it ends in .gz, plain if in .tfrecord, and else as the source."""
     overwrite: bool = False
     """Replace the new file if it exists."""

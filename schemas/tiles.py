@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, Field
 from recordmill.errors import import_tensorflow
 from recordmill.schemas.config import AnyPath, ImageJobConfig, Limit, Seed, SeveralPaths, lower_case
 from recordmill.schemas.example import Example, encode_example
-from recordmill.schemas.pairs import decode_pixels
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -47,11 +46,6 @@ class Tile(NamedTuple):
         return record | {"image": image}
 
 
-def decode_tile(payload: bytes) -> dict[str, Any]:
-    record = Tile.decode(payload)._asdict()
-    return {"image": decode_pixels(record.pop("image_raw"))} | record
-
-
 def _microns_or_power(value: object) -> object:
     found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*(x|[uµμ]m)?", str(value).strip().lower())
     if not found or not float(found[1]):
@@ -79,7 +73,7 @@ class TilesConfig(ImageJobConfig):
     stride_div: Annotated[float, Field(gt=0, le=64)] = 1
     """Step by a tile's side over this, so 2 overlaps tiles by half."""
     mpp: Annotated[float, Field(gt=1e-3, lt=1e3)] | None = None
-    """Microns per pixel, for slides that do not state them."""
+    """Microns per pixel, for slides that state none, or none that can be trusted."""
     img_format: Annotated[Literal["jpg", "png"], BeforeValidator(_image_format)] = "jpg"
     """How tiles are encoded."""
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95

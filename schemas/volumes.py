@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from recordmill.schemas.config import FilePath, JobConfig, Limit
+from recordmill.schemas.config import BlockLimit, FilePath, JobConfig, Limit
 
 
 def _cut_inside_path(before: str, after: str) -> bool:
@@ -56,8 +56,6 @@ class NamedVolume(Volume):
         return {"name": name.strip()} | _split_path_and_dataset(rest, form)
 
 
-class VolumeJobConfig(JobConfig):
+class VolumeJobConfig(JobConfig, BlockLimit):
     max_voxels: Limit = 10**12
     """Refuse volumes that hold more voxels than this in all."""
-    max_block_mb: Limit = 1024
-    """Refuse a volume if one HDF5 chunk, or one block with its halo, needs more MB than this."""

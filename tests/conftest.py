@@ -40,7 +40,7 @@ def cli(capsys, monkeypatch, tmp_path):
         with warnings.catch_warnings():
             status = main([str(word) for word in words])
         outcome = Outcome(status, *capsys.readouterr())
-        assert status == expect, outcome.err
+        assert expect in (status, None), outcome.err
         return outcome
 
     return run
@@ -55,3 +55,21 @@ def demo(tmp_path_factory):
         if not (folder / "reports/tiles.html").exists():
             run_process("demo", "--output_dir", folder)
     return folder
+
+
+@pytest.fixture
+def runner(monkeypatch):
+    """Runs the cluster's version of a pipeline in this process."""
+
+    from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
+
+    from recordmill.runners import cluster
+
+    def use(attempts=1, restarts=0):
+        def run(pipeline):
+            for _ in range(restarts + 1):
+                FnApiRunner(bundle_repeat=attempts - 1).run_pipeline(pipeline, pipeline.options)
+
+        monkeypatch.setattr(cluster, "run_on_cluster", run)
+
+    return use

@@ -19,6 +19,17 @@ needs_real_data = pytest.mark.skipif(
     reason="the real datasets are absent; RECORDMILL_DATA names their folder",
 )
 RECORDMILL = [sys.executable, "-m", "recordmill"]
+CLUSTER = ["--runner=PortableRunner", "--environment_type=LOOPBACK"]
+
+
+def changed(*words):
+    """Returns a command without the flags that a later one repeats."""
+    flags = {}
+    for word in map(str, words):
+        if word.startswith("--") or not flags:
+            flags[name := word.partition("=")[0]] = []
+        flags[name].append(word)
+    return [word for each in flags.values() for word in each]
 
 
 def run_process(*words, command=RECORDMILL, expect=0, **options):

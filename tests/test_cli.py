@@ -8,7 +8,7 @@ import pytest
 from recordmill.cli.run_config import read_run_configs
 from recordmill.jobs import JOBS
 from recordmill.runners.options import beam_flags, pipeline_options
-from tests.helpers import RECORDMILL, coordinates_command, run_process
+from tests.helpers import RECORDMILL, changed, coordinates_command, run_process
 
 TOOLS = ["run", "demo", "verify", "inspect", "salvage", "report"]
 CONFIG = """\
@@ -53,7 +53,7 @@ def test_every_field_has_help_and_a_name_that_beam_does_not_own(config):
     ],
 )
 def test_wrong_usage(flags, message, cli, tmp_path):
-    outcome = cli(*coordinates_command(tmp_path, *flags, "--json"), expect=2)
+    outcome = cli(*changed(*coordinates_command(tmp_path, *flags, "--json")), expect=2)
     assert message in outcome.err
     assert message in outcome.json["error"]
 
@@ -66,7 +66,7 @@ def test_missing_flags_and_unknown_commands(cli):
 def test_hyphens_and_switches(cli, tmp_path):
     command = coordinates_command(tmp_path, "--per-partition=5", "--direct-num-workers=1", "--json")
     assert cli(*command).json["records"] == 20
-    for flags in (["--force", "--noforce"], ["--force", "--no-force"], ["--force=False"]):
+    for flags in (["--noforce"], ["--no-force"], ["--force=False"]):
         assert cli(*command, *flags).json["status"] == "up to date"
 
 

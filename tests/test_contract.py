@@ -10,7 +10,14 @@ import recordmill
 from recordmill import storage
 from recordmill.datasets import parts
 from recordmill.transforms import coordinates, write
-from tests.helpers import coordinates_command, data_files, read_payloads, save_volume, snapshot
+from tests.helpers import (
+    changed,
+    coordinates_command,
+    data_files,
+    read_payloads,
+    save_volume,
+    snapshot,
+)
 
 
 def names(folder):
@@ -44,7 +51,9 @@ def test_another_shard_count_leaves_nothing_stale(cli, tmp_path):
         cli(*coordinates_command(tmp_path, *flags))
     shards = ["coords-00000-of-00002.gz", "coords-00001-of-00002.gz", "coords_val.gz"]
     own = [f"{name}.blocks.npy" for name in shards]
-    own += ["coords.gz.manifest.json", "coords_val.gz.manifest.json"]
+    own += [
+        f"coords{end}.gz.{kind}.json" for end in ("", "_val") for kind in ("manifest", "catalogue")
+    ]
     assert set(snapshot(tmp_path / "out")) == {*shards, *(f".recordmill/{name}" for name in own)}
 
 
@@ -111,7 +120,7 @@ def test_rejects_fail_together_or_are_listed(cli, tmp_path):
     assert len(read_payloads(["c.gz"])) == 8
     assert len(cli(*command, "--max_rejects", 2, expect=1).json["rejects"]) == 3
 
-    cli(*command, "--partition_volumes", f"a:{good}")
+    cli(*changed(*command, "--partition_volumes", f"a:{good}"))
     assert not os.path.exists(summary["rejects_file"])
 
 
@@ -177,7 +186,7 @@ def test_a_publishing_cut_short_is_mended(moves, earlier_dataset, cli, tmp_path,
     [
         (lambda text: text[:40], "is damaged"),
         (
-            lambda text: text.replace('"format_version": 1', '"format_version": 99'),
+            lambda text: text.replace('"format_version": 2', '"format_version": 99'),
             "newer recordmill",
         ),
         (lambda text: text.replace("coords-00000-of-00003.gz", "../volume.h5"), "is damaged"),

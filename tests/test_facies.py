@@ -4,7 +4,7 @@ from scipy import signal
 
 from recordmill import RecordReader
 from recordmill.demo.pyramids import make_channels, write_gslib
-from tests.helpers import REAL_DATA, needs_real_data, read_levels
+from tests.helpers import REAL_DATA, changed, needs_real_data, read_levels
 
 FACIES = ["facies", "--models=m.gslib", "--output_dir=out", "--json"]
 MODELS, PARAMETERS = make_channels(10, 16)
@@ -100,8 +100,8 @@ def test_your_own_maps_wells_and_labels(cli, tmp_path):
         "--label_file=labels.npy",
         "--train_size=0.5",
     ]
-    assert "m.npy[3]: it has the code 7" in cli(*command, expect=1).err
-    cli(*command, "--max_rejects=1")
+    assert "m.npy[3]: it has the code 7" in cli(*changed(*command), expect=1).err
+    cli(*changed(*command), "--max_rejects=1")
     facies, maps, wells, labels = read_set(tmp_path / "out", "TestData")
     assert np.array_equal(
         STORED[np.concatenate([MODELS, MODELS[:, ::-1]])[labels[:, 0].astype(int)]], facies
@@ -171,9 +171,11 @@ def test_the_real_training_image(rule, cli, tmp_path):
         seed for seed in range(123, 140) if np.random.RandomState(seed + 109).permutation(2)[1] == 0
     )
     flags = ["--resolution=64", "--train_size=0.5", f"--pyramid_rule={rule}", f"--seed={seed}"]
-    cli(*FACIES, f"--models={folder}/dunes_3facies.sgems", *flags)
+    cli(*changed(*FACIES, f"--models={folder}/dunes_3facies.sgems", *flags))
     for level in range(2, 7):
         facies, maps, _, _ = read_set(tmp_path / "out", "TestData", f"1r0{level}")
         assert np.array_equal(facies, expected["values" if level == 6 else f"{rule}_r0{level}"])
     assert abs(maps.view(np.int16) - expected["prob"][:, 0].view(np.int16)).max() <= 1
-    assert cli(*FACIES, f"--models={folder}/ti_strebelle.sgems", *flags).json["inputs"] == 9
+    assert (
+        cli(*changed(*FACIES, f"--models={folder}/ti_strebelle.sgems", *flags)).json["inputs"] == 9
+    )

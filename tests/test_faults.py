@@ -12,7 +12,14 @@ import time
 
 import pytest
 
-from tests.helpers import coordinates_command, data_files, run_process, running_job, snapshot
+from tests.helpers import (
+    changed,
+    coordinates_command,
+    data_files,
+    run_process,
+    running_job,
+    snapshot,
+)
 
 # Long enough that each stage is still at work when the one before has been reported.
 LONG = "--per_partition=5e6"
@@ -43,7 +50,7 @@ class Scene:
         self.before = self.published()
 
     def command(self, *more):
-        return coordinates_command(self.folder, "--shards=2", *more)
+        return changed(*coordinates_command(self.folder, "--shards=2", *more))
 
     def published(self):
         everything = snapshot(self.folder / "out")

@@ -14,7 +14,7 @@ from recordmill import FaciesConfig, ProteinsConfig, PyramidsConfig, RecordmillE
 from recordmill.demo.proteins import write_protein
 from recordmill.facies.gslib import read_gslib
 from recordmill.facies.labels import facies_labels
-from recordmill.images import Picture
+from recordmill.images import open_picture
 from recordmill.proteins.files import read_matrix, read_names, read_sequence
 from recordmill.pyramids.labels import from_table
 from recordmill.pyramids.prepare import picture_planes
@@ -71,8 +71,8 @@ def image_case(kind):
     def read(path):
         with open(path, "rb") as file:
             content = file.read()
-        Picture.open(path, content, 10**6).check()
-        picture_planes(Picture.open(path, content, 10**6), PYRAMIDS)
+        open_picture(path, content, 10**6).check()
+        picture_planes(open_picture(path, content, 10**6), PYRAMIDS, [])
 
     return data, read
 

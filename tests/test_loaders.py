@@ -271,7 +271,7 @@ def test_gansim(cli, tmp_path):
         assert len(set(rows)) > 40
     for path in folder.glob("*-[234]*"):
         path.unlink()
-    assert len(GANSimDataset(folder).get_minibatch_np(2)) == 2
+    assert len(GANSimDataset(folder, check_manifest=False).get_minibatch_np(2)) == 2
 
 
 @needs_real_data

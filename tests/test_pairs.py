@@ -9,8 +9,16 @@ from PIL import Image, ImageOps
 
 from recordmill import Pair, RecordReader
 from recordmill.demo.pictures import write_pairs
-from recordmill.images import Picture
-from tests.helpers import REAL_DATA, flip, needs_real_data, read_payloads, save_image, snapshot
+from recordmill.images import open_picture, turned
+from tests.helpers import (
+    REAL_DATA,
+    changed,
+    flip,
+    needs_real_data,
+    read_payloads,
+    save_image,
+    snapshot,
+)
 
 PAIRS = ["pairs", "--image_dir=in", "--mask_suffix=_mask.png", "--output_dir=out", "--json"]
 SPLIT = ["--train_size=0.6", "--validation_size=0.2"]
@@ -141,7 +149,9 @@ def test_exif(cli, tmp_path):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_our_turning_agrees_with_pillows(orientation, tmp_path):
     save_image(path := tmp_path / "a.png", (NOISE >> 8).astype(np.uint8), orientation=orientation)
-    ours = Picture.open("a", path.read_bytes(), 99).pixels(upright=True)
+    ours = turned(
+        (picture := open_picture("a", path.read_bytes(), 99)).shown(), picture.orientation
+    )
     assert np.array_equal(ours, ImageOps.exif_transpose(Image.open(path)))
 
 
@@ -172,7 +182,7 @@ def test_what_png_cannot_hold_needs_keep_bytes(cli, tmp_path):
     cli(*PAIRS, *ALL, "--image_suffix=.tif", "--keep_bytes")
     assert read_pairs(tmp_path / "out")[0]["image"] == (tmp_path / "in/a.tif").read_bytes()
     tifffile.imwrite(tmp_path / "in/a.tif", np.stack([GREY] * 2), photometric="minisblack")
-    assert "several pages" in cli(*PAIRS, *ALL, "--image_suffix=.tif", expect=1).err
+    assert "a stack of 2" in cli(*PAIRS, *ALL, "--image_suffix=.tif", expect=1).err
 
 
 COLOURS = [9, 9, 9, 255, 0, 0, 0, 18, 52]
@@ -205,7 +215,7 @@ def test_unmapped_values_and_warnings(cli, tmp_path):
         save_image(tmp_path / f"in/{name}_mask.jpg", GREY)
     command = [*PAIRS, *ALL, "--image_glob=?.jpg"]
     assert "Palette masks" in cli(*command).out
-    assert "Lossy masks" in cli(*command, "--mask_suffix=_mask.jpg").out
+    assert "Lossy masks" in cli(*changed(*command, "--mask_suffix=_mask.jpg")).out
     assert "The palettes differ" in cli(*command, "--class_ids=palette").out
     assert f"#ff0000 ({(GREY == 1).sum()})" in cli(*command, "--class_ids=9=0", expect=1).err
     cli(*command, "--class_ids=9=0", "--ignore_label=255", "--no-shuffle")
@@ -218,13 +228,13 @@ def test_unmapped_values_and_warnings(cli, tmp_path):
         (["--validation_size=0.5"], "add up to more than 1"),
         (["--class_ids=0=0,0-9=1"], "two class ids"),
         (["--class_ids=red=1"], "not a grey value"),
-        (["--class_ids=0=256"], "from 0 to 255"),
+        (["--class_ids=0=65536"], "from 0 to 65,535"),
         (["--group_by=("], "not a regular expression"),
         (["--mask_pattern={name}.png"], "{stem}"),
     ],
 )
 def test_wrong_usage(flags, message, cli):
-    assert message in cli(*PAIRS, *SPLIT, *flags, expect=2).err
+    assert message in cli(*changed(*PAIRS, *SPLIT, *flags), expect=2).err
 
 
 @needs_real_data

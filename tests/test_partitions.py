@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from recordmill.transforms import partitions as transforms
 from recordmill.volumes import partitions_plan
 from recordmill.volumes.partitions import box_counts
-from tests.helpers import load_volume, save_volume
+from tests.helpers import changed, load_volume, save_volume
 
 
 def by_definition(volume, thresholds, radius_xyz, min_size, whitelist=None, spheres=(), mask=None):
@@ -169,4 +169,4 @@ def test_other_datasets_and_the_input_are_never_erased(cli, tmp_path):
 def test_refusals(flags, status, message, cli):
     save_volume("in.h5", np.ones((5, 9, 9), np.uint8), "stack")
     save_volume("in.h5", np.ones((2, 2, 2), np.uint8), "small")
-    assert message in cli(*command(), *flags, expect=status).err
+    assert message in cli(*changed(*command(), *flags), expect=status).err

@@ -49,7 +49,7 @@ def v1(tmp_path):
 
 def test_version_1_is_whole_and_can_be_shown(v1, cli):
     verdict = cli("verify", v1, "--json").json
-    assert verdict["files"] == verdict["files_in_manifests"] == 11
+    assert verdict["files"] == verdict["files_in_manifests"] == 16
     cli("report", v1)
     assert "lost.jpg" in (v1 / "report.html").read_text()
 

@@ -7,7 +7,7 @@ import pytest
 
 from recordmill import Protein, RecordReader
 from recordmill.demo.proteins import write_protein
-from tests.helpers import capped, read_payloads, run_process
+from tests.helpers import capped, changed, read_payloads, run_process
 
 PROTEINS = ["proteins", "--data_dir=in", "--output_dir=out", "--json"]
 
@@ -96,7 +96,7 @@ def with_alternates(text):
     ],
 )
 def test_ordinary_files_read_as_clean_ones(kind, suffix, change, files, cli, tmp_path):
-    cli(*PROTEINS, "--shards=1", "--output_dir=clean")
+    cli(*changed(*PROTEINS, "--shards=1", "--output_dir=clean"))
     data = change(files[kind].read_text()).encode()
     files[kind].unlink()
     files[kind].with_suffix(f".{suffix}").write_bytes(
@@ -152,7 +152,7 @@ def test_rejects(kind, change, message, files, cli, tmp_path):
 
 def test_boxes_count_towards_the_size_limit(cli, tmp_path):
     write_protein(tmp_path / "in", "a_A", 130, seed=1)
-    cli(*PROTEINS, "--max_record_mb=1", "--plan")
+    assert "over the limit of 1." in cli(*PROTEINS, "--max_record_mb=1", "--plan", expect=1).err
     assert "over the limit of 1." in cli(*PROTEINS, "--max_record_mb=1", "--shards=1", expect=1).err
 
 
@@ -170,5 +170,7 @@ def test_duplicate_names_and_missing_folders(files, cli, tmp_path):
     assert "--data_dir" in cli("proteins", "--output_dir=out", expect=2).err
     (tmp_path / "job.yaml").write_text("job: proteins\ndata_dir: in\ndataset_dir: o\nprefix: p")
     assert (
-        cli("run", "job.yaml", "--plan", "--json").json["output"].endswith("o/records/p_*.tfrecord")
+        cli("run", "job.yaml", "--plan", "--json")
+        .json["output"]
+        .endswith("o/records/p_[0-9]*.tfrecord")
     )

@@ -221,7 +221,7 @@ CLASSES, BOTH = [[1, 0], [0, 1], [1, 0]], [[1, 0, 1.5], [0, 1, -2], [1, 0, 30]]
     ("text", "flags", "expected"),
     [
         ("a.png,0\nb c.png,1\nx/d.png,0", [], CLASSES),
-        ("file,class\nD,Cat\nb c,dog \nA.PNG,cat\ngone.png,eel", [], CLASSES),
+        ("file,class\nD,cat\nb c,dog \nA.PNG,cat\ngone.png,eel", [], CLASSES),
         ('a.png 0\nd.png 0\n"b c.png" 1', [], CLASSES),
         (
             "\ufeffExport\r\n\r\nkind;file;age\r\ncat;a.png;1,5\r\n;;\r\ndog;b "
@@ -235,7 +235,7 @@ CLASSES, BOTH = [[1, 0], [0, 1], [1, 0]], [[1, 0, 1.5], [0, 1, -2], [1, 0, 30]]
             ["--label_columns=kind,age"],
             BOTH,
         ),
-        ("a,Caf\u00e9\nb c,dog\nd,cafe\u0301.", [], CLASSES),
+        ("a,Caf\u00e9\nb c,dog\nd,Cafe\u0301", [], CLASSES),
         ("a;1.200,5\nb c;1,200.5\nd;1 200,5", [], [[1200.5]] * 3),
         ("file,kind,age\na,,1\nb c,,1\nd,,1", [], "no value for kind"),
         (

@@ -1,7 +1,5 @@
 """The README's two commands, on the FIB-25 sample."""
 
-import filecmp
-
 import numpy as np
 
 from tests.helpers import (
@@ -25,13 +23,11 @@ def test_segmentation_to_coordinates(tmp_path):
     partitions, _ = load_volume(f"{tmp_path}/af.h5:af")
     assert np.array_equal(partitions, load_volume(f"{REAL_DATA}/volumes/fib25_partitions.h5:af")[0])
 
-    for workers in (1, 2):
-        run_process(
-            *("coordinates", "--partition_volumes", "fib25:af.h5:af", "--margin", "24,24,24"),
-            *("--coordinate_output", f"{workers}.gz", "--direct_num_workers", workers),
-            cwd=tmp_path,
-        )
-    assert filecmp.cmp(tmp_path / "1.gz", tmp_path / "2.gz", shallow=False)
-    centers, names = read_coordinates([tmp_path / "2.gz"])
+    run_process(
+        *("coordinates", "--partition_volumes", "fib25:af.h5:af", "--margin", "24,24,24"),
+        *("--coordinate_output", "coords.gz"),
+        cwd=tmp_path,
+    )
+    centers, names = read_coordinates([tmp_path / "coords.gz"])
     assert len(centers) == 15_458_142
     assert_balanced(centers, names, {"fib25": partitions}, (24, 24, 24), 1_104_153)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 
 from recordmill import RecordmillError, storage
 from recordmill.datasets import commit, parts
@@ -14,24 +13,14 @@ from recordmill.runners import cluster
 from recordmill.transforms import commit as commit_transform
 from recordmill.transforms import regroup, write
 from recordmill.transforms.stock_sink import sink_files
-from tests.helpers import coordinates_command, data_files, read_payloads, save_volume, snapshot
-
-CLUSTER = ["--runner=PortableRunner", "--environment_type=LOOPBACK"]
-
-
-@pytest.fixture
-def runner(monkeypatch):
-    """Runs the cluster's version of a pipeline in this process."""
-
-    def use(attempts=1, restarts=0):
-        def run(pipeline):
-            for _ in range(restarts + 1):
-                FnApiRunner(bundle_repeat=attempts - 1).run_pipeline(pipeline, pipeline.options)
-
-        monkeypatch.setattr(cluster, "run_on_cluster", run)
-
-    return use
-
+from tests.helpers import (
+    CLUSTER,
+    coordinates_command,
+    data_files,
+    read_payloads,
+    save_volume,
+    snapshot,
+)
 
 # Module-level, because Beam pickles a closure together with a copy of its variables.
 HELD_COMMITS = []

@@ -15,7 +15,7 @@ from recordmill.demo.slides import write_slide
 from recordmill.loaders import OutOfRangeError, SlideDataset
 from recordmill.slides.slide import Slide
 from recordmill.slides.tissue import find_tissue
-from tests.helpers import REAL_DATA, needs_real_data, read_payloads, save_image
+from tests.helpers import REAL_DATA, changed, needs_real_data, read_payloads, save_image
 
 TILES = ["tiles", "--slides", "in", "--tile_px=64", "--tile_um=32", "--output_dir=out", "--json"]
 
@@ -45,7 +45,7 @@ def read_tiles(path):
 
 @pytest.mark.parametrize(("scale", "level", "span"), [("32", 0, 64), ("5x", 1, 256)])
 def test_a_png_tile_is_the_region_at_its_location(scale, level, span, slide, cli, tmp_path):
-    cli(*TILES, f"--tile_um={scale}", "--img_format=PNG")
+    cli(*changed(*TILES, f"--tile_um={scale}", "--img_format=PNG"))
     source, expected = openslide.OpenSlide(slide), {}
     for y in range(0, 1280 - span + 1, span):
         for x in range(0, 2816 - span + 1, span):
@@ -64,7 +64,7 @@ def test_a_png_tile_is_the_region_at_its_location(scale, level, span, slide, cli
 
 def test_stride_resizing_and_the_white_filter(slide, cli, tmp_path):
     flags = ["--tile_um=150.7", "--stride_div=2", "--grayspace_fraction=1", "--no-shuffle"]
-    cli(*TILES, *flags)
+    cli(*changed(*TILES, *flags))
     tiles = read_tiles(tmp_path / "out/a.b.tfrecords")
     assert [tile[2:] for tile in tiles] == [
         (x + 150, y + 150) for y in range(0, 980, 150) for x in range(0, 2516, 150)
@@ -78,7 +78,9 @@ def test_stride_resizing_and_the_white_filter(slide, cli, tmp_path):
     with pytest.raises(KeyError, match=r"nearest is at \(900, 450\)"):
         tile_at(tmp_path / "out/a.b.tfrecords", 901, 450)
     assert (
-        0.2 < cli(*TILES, *flags, "--whitespace_fraction=0.5").json["records"] / len(tiles) < 0.45
+        0.2
+        < cli(*changed(*TILES, *flags, "--whitespace_fraction=0.5")).json["records"] / len(tiles)
+        < 0.45
     )
 
 
@@ -119,7 +121,7 @@ def test_a_rerun_cuts_only_what_is_new_or_changed(slide, cli, tmp_path):
     locations = np.load(tmp_path / "out/a.b.index.npz")["locations"].tolist()
     assert locations == [list(tile[2:]) for tile in read_tiles(output)]
     assert RecordReader(output, decode="schema")[0]["image"].shape == (64, 64, 3)
-    other = cli("tiles", "--slides=in/c.TIFF", *TILES[3:], "--tile_px=32").json
+    other = cli(*changed("tiles", "--slides=in/c.TIFF", *TILES[3:], "--tile_px=32")).json
     assert "other settings: a.b.tfrecords" in other["details"]["notes"][0]
     output.write_bytes(b"")
     assert "but the manifest says" in cli("verify", "out", expect=1).out
@@ -154,7 +156,7 @@ def test_rejects_do_not_hold_back_the_others(slide, cli, tmp_path):
     assert all(expected[name] in message for name, message in messages.items())
     assert sorted(path.stem for path in tmp_path.glob("out/*.tfrecords")) == ["a.b", "theirs"]
     assert cli(*TILES, "--mpp=0.5", "--overwrite", "--max_rejects=5").json["files"] == 3
-    assert "no level near 10x" in cli(*TILES, "--tile_um=10x", expect=1).err
+    assert "no level near 10x" in cli(*changed(*TILES, "--tile_um=10x"), expect=1).err
     shutil.copy(slide, folder / "a.b.svs")
     assert "would both write" in cli(*TILES, expect=1).err
 

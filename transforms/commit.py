@@ -9,7 +9,6 @@ import apache_beam as beam
 
 from recordmill.datasets.commit import commit
 from recordmill.datasets.each_alone import report
-from recordmill.datasets.layout import Destination
 from recordmill.datasets.ledger import Entry, Tally
 from recordmill.datasets.run import Run
 from recordmill.errors import Reject
@@ -47,7 +46,7 @@ class Report(Transform):
     """Receipts and rejects in. Ends a job whose workers have published file by file."""
 
     run: Run
-    finish: Callable[[Destination], None] | None = None
+    finish: Callable[[Run], None] | None = None
     """Called when all are published."""
 
     def expand(self, entries: Collection) -> Collection:
@@ -55,7 +54,7 @@ class Report(Transform):
 
         def end(gathered: Iterable[Any]) -> None:
             if finish:
-                finish(run.destination)
+                finish(run)
             report(filter(None, gathered), run)
 
         # So that the last step runs even if no input needed work.

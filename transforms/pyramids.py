@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill import storage
-from recordmill.datasets.ledger import StagedFile
+from recordmill.datasets.ledger import StagedFile, Tally
 from recordmill.datasets.run import Run
-from recordmill.pyramids.convert import Kept
+from recordmill.pyramids.convert import Darkness, Kept, darkness_notes
 from recordmill.pyramids.labels import stage_labels
+from recordmill.schemas.manifest import Details
 from recordmill.transforms.base import Collection, Transform
+from recordmill.transforms.gather import Gather
 
 
 @dataclass
@@ -52,5 +54,14 @@ class WriteLabels(Transform):
             )
         )
         files = kept | beam.GroupByKey() | "Write" >> beam.MapTuple(write)
-        others = reports | "Others" >> beam.Filter(lambda each: not isinstance(each, Kept))
-        return (files, others) | beam.Flatten()
+        others = reports | "Others" >> beam.Filter(
+            lambda each: not isinstance(each, Kept | Darkness)
+        )
+        notes = (
+            reports
+            | "Darkness" >> beam.Filter(lambda each: isinstance(each, Darkness))
+            | Gather()
+            | "Note"
+            >> beam.Map(lambda units: Tally(details=Details(notes=darkness_notes(list(units)))))
+        )
+        return (files, others, notes) | beam.Flatten()

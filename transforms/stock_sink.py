@@ -1,5 +1,7 @@
 """Writing one series through Beam's own `WriteToTFRecord`."""
 
+import contextlib
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +19,13 @@ from recordmill.datasets.ledger import StagedFile
 from recordmill.datasets.parts import audit_file
 from recordmill.datasets.run import Run
 from recordmill.schemas.manifest import OutputFile
+from recordmill.tfrecord.framing import Frames
 from recordmill.transforms.base import Collection, Transform
 from recordmill.transforms.gather import Gather
 
 _PREFIX = "shard"
+_SECONDS_BETWEEN_SYNCS = 1
+_syncing: threading.Thread | None = None
 
 
 class _SinkPrefix(StaticValueProvider):
@@ -57,7 +62,7 @@ class WriteSeries(Transform):
         )
         return (
             frames
-            | "Payloads" >> beam.FlatMap(lambda batch: batch.payloads())
+            | "Payloads" >> beam.FlatMap(_payloads, folder)
             | sink
             | "Wait" >> Count.Globally()
             | "List" >> beam.FlatMap(lambda _: sink_files(folder))
@@ -66,6 +71,23 @@ class WriteSeries(Transform):
             | Gather()
             | "Number" >> beam.FlatMap(_number_files, series)
         )
+
+
+def _sync_all(folder: str) -> None:
+    for file in storage.list_files(folder, recursive=True):
+        # The sink may have renamed it. The audit syncs again, and reports any error.
+        with contextlib.suppress(OSError):
+            storage.sync(file.path)
+
+
+def _payloads(frames: Frames, folder: str) -> Iterator[bytes]:
+    """Keeps the disk at work while the sink writes, so that little is left to sync at the end."""
+    global _syncing
+    if not storage.is_url(folder) and not (_syncing and _syncing.is_alive()):
+        _syncing = threading.Timer(_SECONDS_BETWEEN_SYNCS, _sync_all, [folder])
+        _syncing.daemon = True
+        _syncing.start()
+    return frames.payloads()
 
 
 def sink_files(folder: str) -> list[str]:

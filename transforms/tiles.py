@@ -24,5 +24,5 @@ class CutSlides(Transform):
             | "Cut"
             >> beam.MapTuple(lambda _, share: (share.slide.path, cut_share(share, config, run)))
             | beam.GroupByKey()
-            | "Merge" >> beam.MapTuple(lambda _, parts: publish_slide(parts, config, run))
+            | "Merge" >> beam.FlatMapTuple(lambda _, parts: publish_slide(parts, config, run))
         )

@@ -1,6 +1,7 @@
 """Writing records to staged files."""
 
 import functools
+import glob
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -34,7 +35,9 @@ class WriteRecords(Transform):
 
     def expand(self, units: Collection) -> tuple[Collection, Collection]:
         automatic = any(series.shards == "auto" for series in self.run.destination.series)
-        writer = _WriteAnyOrder if automatic else _WriteInOrder
+        # Beam's sink finds its own files by a glob, and does not escape the folder's name.
+        suits_the_sink = not glob.has_magic(self.run.staging)
+        writer = _WriteAnyOrder if automatic and suits_the_sink else _WriteInOrder
         counted = functools.partial(_report_progress, self.make_batches, self.run.events)
         files, reports = units | writer(self.run, counted)
         return files, reports
@@ -73,11 +76,11 @@ class _WriteInOrder(WriteRecords):
 
         def name_every_shard(_: bytes) -> Iterator[tuple[tuple[int, int], Part | None]]:
             for number, series in enumerate(run.destination.series):
-                yield from (((number, shard), None) for shard in range(series.file_count or 0))
+                yield from (((number, shard), None) for shard in range(series.file_count or 1))
 
         def join(target: tuple[int, int], parts: Iterable[Part | None]) -> StagedFile:
             series = run.destination.series[target[0]]
-            name = series.file_name(target[1], series.file_count or 0)
+            name = series.file_name(target[1], series.file_count or 1)
             return join_parts(name, series.gzip, filter(None, parts), run)
 
         parts, reports = units | "Write parts" >> beam.FlatMapTuple(write).with_outputs(

@@ -132,7 +132,12 @@ def show_summary(summary: Summary, *, as_json: bool) -> None:
         listed = f", listed in {summary.rejects_file}" if summary.rejects_file else ""
         lines.append(f"{len(summary.rejects):,} of {summary.inputs:,} inputs rejected{listed}:")
         lines += _reject_lines(summary.rejects)
-    lines += [f"{summary.job}: {_headline(summary)}", f"Output: {summary.output}"]
+    lines.append(f"{summary.job}: {_headline(summary)}")
+    if "*" in summary.output and summary.job != "index":
+        lines.append(
+            "Give TensorFlow a glob as below. A bare * would match the folder .recordmill too."
+        )
+    lines.append(f"Output: {summary.output}")
     print(printable("\n".join(lines)))
 
 

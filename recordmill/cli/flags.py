@@ -10,7 +10,15 @@ from pydantic import AliasChoices, ValidationError
 from pydantic.fields import FieldInfo
 
 from recordmill.errors import UsageError, did_you_mean
-from recordmill.schemas.config import Bound, Config, JobConfig, Operational, Positional, Several
+from recordmill.schemas.config import (
+    Bound,
+    Config,
+    Cumulative,
+    JobConfig,
+    Operational,
+    Positional,
+    Several,
+)
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -31,6 +39,26 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See '{self.prog} --help'.")
 
 
+class _Once(argparse.Action):
+    """argparse would keep the last value of a repeated flag, and drop the others unsaid."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        value = self.const if self.nargs == 0 else values
+        if (earlier := getattr(namespace, self.dest, value)) != value:
+            raise UsageError(
+                f"--{self.dest} is given twice, as {earlier} and as {value}. Give one."
+            )
+        setattr(namespace, self.dest, value)
+
+
+class _Joined(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        setattr(
+            namespace, self.dest, values if earlier in (None, values) else f"{earlier},{values}"
+        )
+
+
 def add_display_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("display")
     group.add_argument("--json", action="store_true", help="Print the result as JSON.")
@@ -49,11 +77,12 @@ def _help(field: FieldInfo) -> str:
 
 def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
     common: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+    common["action"] = _Joined if Cumulative in field.metadata else _Once
     if Several in field.metadata:
         common |= {"nargs": "+", "action": "extend"}
     if field.annotation is bool:
         common |= {"nargs": "?", "const": True}
-        off = {"dest": name, "default": argparse.SUPPRESS, "action": "store_false"}
+        off = common | {"nargs": 0, "const": False}
         group.add_argument(f"--{name}", metavar="BOOL", help=_help(field), **common)
         # absl, which the replaced scripts use, spells it --noNAME.
         for flag in {f"--no{dash}{spelling}" for dash in "-_" for spelling in _spellings(name)} | {

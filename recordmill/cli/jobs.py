@@ -76,14 +76,18 @@ def run_job(
         key = aliases.get(given, given)
         if key not in fields:
             beam_args += as_beam_args(key, setting, fields)
+        elif key in sources:
+            raise UsageError(f"{setting.file}: '{given}' is another name for '{key}'. Give one.")
         elif key not in values:
             values[key], sources[key] = expanded(setting), setting.file
-    if beam_args := beam_args + beam_words:
+    if beam_args or beam_words:
         # Before the config, so that a misspelt flag is not reported as a missing one.
         _import_execution()
-        from recordmill.runners.options import check_beam_args
+        from recordmill.runners.options import check_beam_args, refuse_repeats
 
-        beam_args = check_beam_args(beam_args, [*fields, *_CLI_FLAGS])
+        known = [*fields, *_CLI_FLAGS]
+        refuse_repeats(beam_words := check_beam_args(beam_words, known))
+        beam_args = check_beam_args(beam_args, known) + beam_words
     config = make_config(config_type, values, sources)
     with display.progress() as progress:
         execution = _import_execution()

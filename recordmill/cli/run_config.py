@@ -1,5 +1,6 @@
 """Run configs: YAML files whose keys are flags."""
 
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,9 @@ from recordmill.errors import UsageError
 
 _VARIABLE = re.compile(r"\$(\$\{)|\$\{(\w+)(?::-([^}]*))?\}")
 _LINE_LEAD = re.compile(r"^[ \xa0-]*(?:[\w-]+[ \xa0]*:[ \xa0]*)?", re.M)
+_MOST_BYTES = 16 << 20
+_MOST_DEPTH = 20
+_MOST_ALIASED_VALUES = 100_000
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -30,6 +34,34 @@ class _TextLoader(yaml.BaseLoader):
         # Text pasted from a web page has no-break spaces, which YAML takes for letters.
         text = str(self.buffer)
         self.buffer = _LINE_LEAD.sub(lambda lead: lead[0].replace("\xa0", " "), text)
+        self._depth = self._aliased = 0
+        self._sizes: dict[int, tuple[int, int]] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Measures each node with its aliases written out, which a few lines can make vast."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        self._depth += 1
+        node: Any = None if self._depth > _MOST_DEPTH else super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent) or node is None:
+            # A node that is still open has no size yet: the alias lies within it.
+            values, depth = self._sizes.get(id(node), (0, _MOST_DEPTH + 1))
+            self._aliased += values
+        else:
+            inner = node.value if isinstance(node, yaml.CollectionNode) else ()
+            is_mapping = isinstance(node, yaml.MappingNode)
+            sizes = [
+                self._sizes[id(each)] for each in (itertools.chain(*inner) if is_mapping else inner)
+            ]
+            depth = 1 + max((each[1] for each in sizes), default=0)
+            self._sizes[id(node)] = 1 + sum(each[0] for each in sizes), depth
+        self._depth -= 1
+        if self._depth + depth > _MOST_DEPTH or self._aliased > _MOST_ALIASED_VALUES:
+            problem = (
+                f"it nests over {_MOST_DEPTH} deep, or its aliases repeat over "
+                f"{_MOST_ALIASED_VALUES:,} values"
+            )
+            raise yaml.MarkedYAMLError(None, None, problem, event.start_mark)
+        return node
 
     def construct_document(self, node: Any) -> Any:
         self._flags = node
@@ -75,7 +107,11 @@ def _expand(value: Any, file: str) -> Any:
 
 def _read(file: str) -> dict[str, Any]:
     try:
-        text = storage.read_bytes(file)
+        text = storage.read_bytes(file, 0, _MOST_BYTES + 1)
+        if len(text) > _MOST_BYTES:
+            raise UsageError(
+                f"{file} has over {_MOST_BYTES >> 20} MiB. Give the path of a run config."
+            )
         documents = [each for each in yaml.load_all(text, _TextLoader) if each is not None]
     except OSError as error:
         raise UsageError(f"{file}: {error.strerror}. Give the path of a YAML file.") from error

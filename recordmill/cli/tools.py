@@ -26,7 +26,7 @@ def run_verify(words: Sequence[str]) -> int:
     if as_json:
         print(json.dumps({"status": status} | dataclasses.asdict(verdict)))
         return int(bool(verdict.problems))
-    lines = [str(problem) for problem in verdict.problems]
+    lines = [*map(str, verdict.problems), *(f"Note: {note}" for note in verdict.notes)]
     if unlisted := verdict.files - verdict.files_in_manifests:
         lines.append(
             f"Note: no manifest covers {counted(unlisted, 'file')}, so a cut between two records "
@@ -90,7 +90,13 @@ def run_salvage(words: Sequence[str]) -> int:
         print(json.dumps({"status": "done"} | dataclasses.asdict(saved)))
         return 0
     for loss in saved.losses:
-        extent = "all" if loss.bytes is None else counted(loss.bytes, "byte")
+        extent = (
+            counted(loss.bytes, "byte")
+            if loss.bytes
+            else "a stretch"
+            if loss.after_records < saved.records
+            else "all"
+        )
         records = "1 record" if loss.records else "an unknown number of records"
         print(f"Lost {extent} from offset {loss.offset:,} ({records}): {loss.cause}.")
     lost = counted(len(saved.losses), "gap") if saved.losses else "nothing was lost"

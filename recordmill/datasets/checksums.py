@@ -7,11 +7,13 @@ from typing import IO, Any
 from isal import isal_zlib
 
 from recordmill import storage
+from recordmill.schemas.manifest import OutputFile
 from recordmill.schemas.reading import ReadLimits
 from recordmill.tfrecord.framing import Bytes
 from recordmill.tfrecord.scan import Scanner
 
 _READ_BYTES = 1 << 20
+_END_BYTES = 4096
 # For files that we wrote, which may be very regular. Deflate cannot pass 1,032.
 TRUSTED = ReadLimits(max_expansion=2000)
 
@@ -38,6 +40,27 @@ def checksum_file(path: str) -> Checksum:
         while piece := file.read(_READ_BYTES):
             checksum.update(piece)
     return checksum
+
+
+def ends_crc32(path: str, size: int) -> int:
+    read_at = storage.open_at_random(path)
+    return isal_zlib.crc32(read_at(_END_BYTES, 0) + read_at(_END_BYTES, max(size - _END_BYTES, 0)))
+
+
+def mismatch(path: str, size: int | None, promised: OutputFile) -> str | None:
+    """Says how a file of `size` bytes differs from its description, as far as a glance shows.
+
+    Records and chunks have checksums of their own. Any other file is small, and is read whole.
+    """
+    if size is None:
+        return "it is in the manifest, but missing."
+    if size != promised.bytes:
+        return f"it has {size:,} bytes, but the manifest says {promised.bytes:,}."
+    if promised.format in ("npy", "index", "json"):
+        agrees = checksum_file(path).crc32 == promised.crc32
+    else:
+        agrees = promised.ends_crc32 is None or promised.ends_crc32 == ends_crc32(path, size)
+    return None if agrees else "its checksum is not the one in the manifest."
 
 
 class _Checksummed(io.RawIOBase):

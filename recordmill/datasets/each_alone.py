@@ -1,26 +1,22 @@
 """Committing file by file, for jobs in which each input has an output of its own."""
 
-import contextlib
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from isal import isal_zlib
-from pydantic import ValidationError
 
 from recordmill import storage
-from recordmill.datasets.layout import OWN_FOLDER, Destination
-from recordmill.datasets.published import encode_rejects, fingerprint
+from recordmill.datasets.checksums import mismatch
+from recordmill.datasets.documents import encode_document, encode_rejects
+from recordmill.datasets.layout import Destination, own_folder, receipt_path
+from recordmill.datasets.ledger import Remarks
+from recordmill.datasets.published import fingerprint
 from recordmill.datasets.run import Handoff, Run
 from recordmill.errors import RecordmillError, Reject
 from recordmill.schemas.manifest import OutputFile, Receipt
 from recordmill.storage import FileInfo
-
-
-def own_folder(output_path: str) -> str:
-    folder = storage.split(output_path)[0]
-    return folder if storage.split(folder)[1] == OWN_FOLDER else storage.join(folder, OWN_FOLDER)
 
 
 def staging_folder(own: str, job: str) -> str:
@@ -28,21 +24,12 @@ def staging_folder(own: str, job: str) -> str:
     return storage.join(own, f"{job}.staging")
 
 
-def _receipt_path(output_path: str) -> str:
-    return storage.join(own_folder(output_path), storage.split(output_path)[1] + ".receipt.json")
-
-
-def read_receipt(output_path: str) -> Receipt | None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValidationError):
-        return Receipt.model_validate_json(storage.read_bytes(_receipt_path(output_path)))
-    return None
-
-
 def is_current(
     receipt: Receipt, config: dict[str, Any], source: FileInfo, output: FileInfo
 ) -> bool:
-    expected = config, fingerprint([source]), output.size
-    return (receipt.config, receipt.fingerprint, receipt.file.bytes) == expected
+    if (receipt.config, receipt.fingerprint) != (config, fingerprint([source])):
+        return False
+    return not mismatch(output.path, output.size, receipt.file)
 
 
 def publish(
@@ -55,39 +42,28 @@ def publish(
     *,
     is_ours: bool = True,
 ) -> Receipt:
-    """Writes an output and then its receipt. Someone else's output gets only the receipt."""
+    """Writes an index and then its receipt. Someone else's gets only the receipt."""
     name, crc32 = storage.split(path)[1], isal_zlib.crc32(data)
     file = OutputFile(name=name, format="index", records=records, bytes=len(data), crc32=crc32)
     if is_ours:
-        _write(path, data, run)
-    return _write_receipt(path, file, config, fingerprint([source]), run, is_ours)
-
-
-def publish_staged(
-    staged: str, path: str, file: OutputFile, config: dict[str, Any], source: FileInfo, run: Run
-) -> Receipt:
-    """Claims the name first, so that after a kill the file counts as ours but not as current."""
-    _write_receipt(path, file, config, "", run)
-    storage.move(staged, path)
-    return _write_receipt(path, file, config, fingerprint([source]), run)
-
-
-def _write_receipt(
-    path: str, file: OutputFile, config: dict[str, Any], source: str, run: Run, is_ours: bool = True
-) -> Receipt:
+        write_synced(path, data, run)
     receipt = Receipt(
-        job=run.destination.name, config=config, fingerprint=source, file=file, is_ours=is_ours
+        job="index", config=config, fingerprint=fingerprint([source]), file=file, is_ours=is_ours
     )
-    _write(_receipt_path(path), receipt.model_dump_json().encode(), run)
+    write_receipt(path, receipt, run)
     return receipt
 
 
-def _write(path: str, data: bytes | memoryview, run: Run) -> None:
+def write_receipt(path: str, receipt: Receipt, run: Run) -> None:
+    write_synced(receipt_path(path), encode_document(receipt), run)
+
+
+def write_synced(path: str, data: bytes | memoryview, run: Run) -> None:
     if storage.is_url(path):
         storage.write_bytes(path, data)
     else:
         staging = staging_folder(own_folder(path), run.destination.name)
-        storage.write_bytes(staged := storage.join(staging, uuid.uuid4().hex), data)
+        storage.write_bytes(staged := storage.join(staging, uuid.uuid4().hex), data, durable=True)
         storage.move(staged, path)
 
 
@@ -99,28 +75,31 @@ class Outcome:
     records: int
     bytes: int
     rejects: list[Reject]
+    notes: list[str]
 
     @classmethod
-    def of(cls, entries: Iterable[Receipt | Reject]) -> "Outcome":
+    def of(cls, entries: Iterable[Receipt | Reject | Remarks]) -> "Outcome":
         files = records = size = 0
-        rejects = []
+        rejects, remarks = [], Remarks()
         for entry in entries:
             if isinstance(entry, Reject):
                 rejects.append(entry)
+            elif isinstance(entry, Remarks):
+                remarks.update(entry)
             else:
                 files, records, size = (
                     files + 1,
                     records + entry.file.records,
                     size + entry.file.bytes,
                 )
-        return cls(files, records, size, sorted(rejects))
+        return cls(files, records, size, sorted(rejects), remarks.notes())
 
 
 def _outcome_path(run: Run) -> str:
     return storage.join(run.staging, "outcome")
 
 
-def report(entries: Iterable[Receipt | Reject], run: Run) -> None:
+def report(entries: Iterable[Receipt | Reject | Remarks], run: Run) -> None:
     """The last step: leaves the outcome for the driver."""
     Handoff.write(_outcome_path(run), Outcome.of(entries), Outcome)
 

@@ -1,5 +1,7 @@
 """Finding input files, and reading them with errors that can become rejects."""
 
+import contextlib
+import errno
 import fnmatch
 import glob
 import os
@@ -7,11 +9,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from tokenize import TokenError
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from recordmill import storage
-from recordmill.errors import InputError, Reject
-from recordmill.storage import FileInfo
+from recordmill.datasets.checksums import checksum_file
+from recordmill.errors import TRY_AGAIN, InputError, RecordmillError, Reject, as_text
+from recordmill.storage import FileInfo, Tree
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,15 +29,34 @@ NPY_ERRORS = (
     SyntaxError,
     TokenError,
 )
-_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX/)")
+OUT_OF_MEMORY = "there was not enough memory to convert it."
+_OUR_OWN_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE)
 
 
-def files_under(folder: str) -> dict[str, FileInfo]:
-    """Returns the visible files in a folder and below, by relative path with forward slashes."""
-    start = len(storage.join(folder, ""))
-    files = storage.list_files(folder, recursive=True)
-    named = ((file.path[start:].replace(os.sep, "/"), file) for file in files)
-    return {name: file for name, file in named if not _HIDDEN.search(name)}
+class Input(NamedTuple):
+    """One thing to convert or reject."""
+
+    name: str
+    files: tuple[FileInfo, ...]
+    """As they were listed."""
+    number: int = 0
+    """Its place among the job's sorted inputs."""
+
+
+def link_notes(tree: Tree) -> list[str]:
+    def listed(links: dict[str, str]) -> str:
+        return some_of([f"{link} (as {other or './'})" for link, other in sorted(links.items())])
+
+    notes = []
+    if tree.folder_links:
+        notes.append(
+            f"Links not followed, since their folder is read already: {listed(tree.folder_links)}."
+        )
+    if tree.file_links:
+        notes.append(
+            f"Links to another file that is here too, so both count: {listed(tree.file_links)}."
+        )
+    return notes
 
 
 def matches_glob(names: Sequence[str], wanted: Sequence[str]) -> bool:
@@ -46,41 +68,101 @@ def matches_glob(names: Sequence[str], wanted: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(names[0], wanted[0]) and matches_glob(names[1:], wanted[1:])
 
 
+def split_glob(pattern: str) -> tuple[str, list[str]]:
+    """Returns the folder that a glob starts from, and its parts below that.
+
+    A folder that exists is taken as it is, although its name may have brackets.
+    """
+    root, *parts = re.split(r"(?<!:)(?<!:/)/", pattern)
+    while len(parts) > 1 and (not glob.has_magic(parts[0]) or os.path.isdir(f"{root}/{parts[0]}")):
+        root += "/" + parts.pop(0)
+    return root or "/", parts
+
+
 def glob_files(pattern: str) -> Iterator[FileInfo]:
-    if not storage.is_url(pattern):
-        yield from filter(None, map(storage.stat, glob.iglob(pattern, recursive=True)))
+    root, wanted = split_glob(pattern)
+    if storage.is_url(pattern) or "**" in wanted:
+        files = storage.walk(root).files
+        yield from (files[name] for name in files if matches_glob(name.split("/"), wanted))
         return
-    root = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-    wanted = pattern[len(root) + 1 :].split("/")
-    for name, file in files_under(root).items():
-        if matches_glob(name.split("/"), wanted):
-            yield file
+    for path in glob.iglob(os.path.join(glob.escape(root), *wanted)):
+        if not os.path.isdir(path):
+            # A link to nothing counts as an empty file, as in a folder.
+            yield (os.path.exists(path) and storage.stat(path)) or FileInfo(path, 0, 0)
+
+
+def name_reject(file: FileInfo) -> Reject | None:
+    is_text = as_text(file.path) == file.path
+    return None if is_text else Reject(file.path, "its name is not UTF-8.", "Rename it.")
 
 
 def quick_reject(file: FileInfo, most_bytes: int | None = None) -> Reject | None:
     """Returns what is wrong with a file by its listing alone."""
-    shown = os.fsencode(file.path).decode(errors="backslashreplace")
-    if shown != file.path:
-        return Reject(shown, "its name is not UTF-8.", "Rename it.")
     if not file.size:
         remedy = "Copy it again, or fetch it if git-annex or DataLad keeps it."
-        return Reject(shown, "it is empty, or a link to nothing.", remedy)
+        return Reject(file.path, "it is empty, or a link to nothing.", remedy)
     if most_bytes and file.size > most_bytes:
         reason = f"it has {file.size:,} bytes, and a record cannot hold over {most_bytes:,}."
-        return Reject(shown, reason, "Cut it into smaller pieces.")
-    return None
+        return Reject(file.path, reason, "Cut it into smaller pieces.")
+    return name_reject(file)
+
+
+def check_unchanged(files: Iterable[FileInfo]) -> None:
+    for file in files:
+        now = storage.stat(file.path)
+        # An object store's listing and its answer for one object may round the time differently.
+        tick_ns = 10**9 if storage.is_url(file.path) else 1
+        if not now or now.size != file.size or abs(now.modified_ns - file.modified_ns) >= tick_ns:
+            raise InputError(file.path, "it changed or went away during the run.", TRY_AGAIN)
+
+
+@contextlib.contextmanager
+def blaming(path: str, files: Sequence[FileInfo] = ()) -> Iterator[None]:
+    """Turns whatever one input raises into its InputError, and so does a change to its files.
+
+    Keep the block to reading and converting. Our other errors, such as a lost network, pass.
+    """
+    try:
+        yield
+    except InputError:
+        check_unchanged(files)
+        raise
+    except RecordmillError:
+        raise
+    except MemoryError as error:
+        remedy = "Run fewer workers with --direct_num_workers, or cut it into smaller pieces."
+        raise InputError(path, OUT_OF_MEMORY, remedy) from error
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            if error.errno in _OUR_OWN_TROUBLE:
+                raise
+            named = error.filename if any(error.filename == each.path for each in files) else path
+            raise InputError(named, f"{error.strerror}.", TRY_AGAIN) from error
+        check_unchanged(files)
+        reason = f"converting it raised {type(error).__name__}: {str(error)[:300].rstrip('.')}."
+        raise InputError(path, reason, "If the file is sound, please report this.") from error
+    check_unchanged(files)
+
+
+def may_have_passed(reject: Reject) -> bool:
+    """Tells whether an earlier run's reject deserves another try although no listing changed."""
+    if reject.remedy != TRY_AGAIN:
+        return reject.reason.endswith(OUT_OF_MEMORY)
+    try:
+        if storage.stat(reject.path):
+            checksum_file(reject.path)
+    except OSError:
+        return False
+    return True
 
 
 def opened_input(path: str) -> IO[bytes]:
-    try:
+    with blaming(path):
         return storage.open_file(path)
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        remedy = "Check the file and its permissions."
-        raise InputError(path, f"{error.strerror}.", remedy) from error
 
 
 def read_input(path: str) -> bytes:
-    with opened_input(path) as file:
+    with blaming(path), storage.open_file(path) as file:
         return file.read()
 
 
@@ -99,4 +181,4 @@ def map_inputs(check: Callable[[T], U], inputs: Iterable[T], *, is_remote: bool)
 def some_of(names: Sequence[str], most: int = 3) -> str:
     """Returns the first names and the number of the others, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return os.fsencode(", ".join(names[:most]) + more).decode(errors="backslashreplace")
+    return as_text(", ".join(names[:most]) + more)

@@ -1,6 +1,7 @@
 """Where a dataset's files go, and where recordmill keeps its own beside them."""
 
 import fnmatch
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,8 @@ from recordmill import storage
 OWN_FOLDER = ".recordmill"
 MANIFEST_SUFFIX = ".manifest.json"
 JOURNAL_SUFFIX = ".publishing.json"
+CATALOGUE_SUFFIX = ".catalogue.json"
+RECEIPT_SUFFIX = ".receipt.json"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Series:
     def file_name(self, shard: int, count: int) -> str:
         number = self.numbering.format(shard=shard, count=count) if self.shards else ""
         return self.stem + number + self.suffix
+
+    def could_name(self, name: str) -> bool:
+        """Tells whether one of its files has this name, with this or any other shard count."""
+        number = re.sub(r"\{.*?\}", r"\\d+", self.numbering) if self.shards else ""
+        return bool(re.fullmatch(re.escape(self.stem) + number + re.escape(self.suffix), name))
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,10 @@ class Destination:
         return self.own_path(".rejects.jsonl")
 
     @property
+    def catalogue_path(self) -> str:
+        return self.own_path(CATALOGUE_SUFFIX)
+
+    @property
     def staging_root(self) -> str:
         return self.own_path(".staging")
 
@@ -82,3 +94,12 @@ def block_table_path(data_path: str) -> str:
     """Returns where the table of a gzip file's blocks is kept."""
     folder, name = storage.split(data_path)
     return storage.join(folder, OWN_FOLDER, name + ".blocks.npy")
+
+
+def own_folder(output_path: str) -> str:
+    folder = storage.split(output_path)[0]
+    return folder if storage.split(folder)[1] == OWN_FOLDER else storage.join(folder, OWN_FOLDER)
+
+
+def receipt_path(output_path: str) -> str:
+    return storage.join(own_folder(output_path), storage.split(output_path)[1] + RECEIPT_SUFFIX)

@@ -5,8 +5,8 @@ Every attempt writes under a new name, so a runner may repeat any call.
 
 import contextlib
 import io
-import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from recordmill import storage
 from recordmill.datasets.checksums import TRUSTED, Checksum, check_file
+from recordmill.datasets.layout import block_table_path
 from recordmill.datasets.ledger import StagedFile
 from recordmill.datasets.run import Run
 from recordmill.errors import RecordmillError
@@ -120,6 +121,15 @@ def stage_copy(source: IO[bytes], run: Run) -> tuple[str, Checksum]:
     return path, checksum
 
 
+def stage_bytes(name: str, kind: FileFormat, data: Bytes, run: Run) -> StagedFile:
+    """For a small file that holds no records."""
+    checksum = Checksum()
+    checksum.update(data)
+    storage.write_bytes(path := run.new_staging_path(), data, durable=True)
+    file = OutputFile(name=name, format=kind, records=0, bytes=checksum.size, crc32=checksum.crc32)
+    return StagedFile(path, file)
+
+
 def _format(gzip: bool) -> FileFormat:
     return "tfrecord+gzip" if gzip else "tfrecord"
 
@@ -154,13 +164,12 @@ def join_parts(name: str, gzip: bool, parts: Iterable[Part], run: Run) -> Staged
     file_entry = OutputFile(
         name=name, format=_format(gzip), records=records, bytes=stored.size, crc32=stored.crc32
     )
-    return StagedFile(path, file_entry, _stage_block_table(block_rows, run) if gzip else None)
+    return StagedFile(path, file_entry, _stage_block_table(name, block_rows, run) if gzip else None)
 
 
 def _as_it_is(name: str, part: Part, run: Run) -> StagedFile:
     """A file's only part needs no copy, where no second attempt will look for it."""
-    with open(part.path, "r+b") as file:
-        os.fsync(file.fileno())
+    storage.sync(part.path)
     run.events.advance("Joining", part.records)
     size, crc32 = part.stored.size, part.stored.crc32
     return StagedFile(
@@ -169,18 +178,19 @@ def _as_it_is(name: str, part: Part, run: Run) -> StagedFile:
     )
 
 
-def _stage_block_table(rows: Sequence[bytes], run: Run) -> str:
+def _stage_block_table(name: str, rows: Sequence[bytes], run: Run) -> StagedFile:
     """Stores each block's file offset, inflated offset and first record, and then the ends."""
     table = np.frombuffer(b"".join(rows), "<i8").reshape(-1, 3).cumsum(axis=0)
-    path, buffer = run.new_staging_path(), io.BytesIO()
-    np.save(buffer, table)
-    storage.write_bytes(path, buffer.getvalue(), durable=True)
-    return path
+    np.save(buffer := io.BytesIO(), table)
+    return stage_bytes(storage.split(block_table_path(name))[1], "npy", buffer.getvalue(), run)
 
 
 def audit_file(path: str, gzip: bool) -> OutputFile:
-    """Reads back a file that Beam's sink wrote, which reports neither counts nor checksums."""
-    records, checksum = check_file(path, TRUSTED)
+    """Reads back a file that Beam's sink wrote, which neither counts, checksums nor syncs it."""
+    with ThreadPoolExecutor(1) as pool:
+        synced = pool.submit(storage.sync, path)
+        records, checksum = check_file(path, TRUSTED)
+        synced.result()
     return OutputFile(
         name=storage.split(path)[1],
         format=_format(gzip),

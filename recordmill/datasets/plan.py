@@ -1,13 +1,13 @@
 """What a job learns about its inputs and its output before any heavy work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from recordmill.datasets.layout import Destination
 from recordmill.datasets.run import Run
 from recordmill.errors import Reject
-from recordmill.schemas.manifest import Details, Receipt
+from recordmill.schemas.manifest import Details, Manifest, Receipt
 from recordmill.storage import FileInfo
 
 Work = TypeVar("Work")
@@ -25,6 +25,8 @@ class FileByFile:
     details: Details
     is_unfinished: bool = False
     """Whether the last step must run although no input needs work, as after a kill."""
+    earlier_outputs: Mapping[str, str] = field(default_factory=dict)
+    """By input, the file that stays in the dataset if that input is rejected now."""
 
     @property
     def needs_a_run(self) -> bool:
@@ -47,6 +49,17 @@ class Plan(Generic[Work]):
     """None if the output is published as a whole."""
     workers: int | None = None
     """The number of local workers, if the job's own flags give one."""
+    splits: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the inputs that passed. In a job that does not split, the one key is empty."""
+    classes: Sequence[str] = ()
+    """What each class number stands for."""
+    shared_files: Sequence[FileInfo] = ()
+    """Those of `files` that are not one input's own."""
+    revision: int = 1
+    is_unaffected: Callable[[Manifest], bool] = lambda manifest: False
+    """Tells whether the manifest's earlier revision gave the same records for these inputs."""
+    splits_in_records: Callable[[Manifest], dict[str, list[str]]] | None = None
+    """Finds `splits` of a dataset that was published without a catalogue."""
 
 
 @dataclass(frozen=True)

@@ -1,71 +1,19 @@
 """What is in an output's place already: our last run's files, or someone else's."""
 
-import dataclasses
 import hashlib
-import json
 import os
 import posixpath
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from recordmill import storage
-from recordmill.datasets.layout import MANIFEST_SUFFIX, OWN_FOLDER, Destination
-from recordmill.errors import RecordmillError, Reject, UsageError
-from recordmill.schemas.manifest import FORMAT_VERSION, Journal, Manifest, Origin
+from recordmill.datasets.checksums import mismatch
+from recordmill.datasets.inputs import map_inputs, some_of
+from recordmill.datasets.layout import OWN_FOLDER, Destination
+from recordmill.datasets.outputs import Output, outputs_near, read_output, refuse_to_replace
+from recordmill.errors import RecordmillError, UsageError
+from recordmill.schemas.manifest import Manifest
 from recordmill.storage import FileInfo
-
-Document = TypeVar("Document", Manifest, Journal)
-
-
-def read_document(path: str, kind: type[Document]) -> Document | None:
-    """Reads a manifest or a journal. Returns None if there is none."""
-    try:
-        fields = json.loads(storage.read_bytes(path))
-        if fields["format_version"] > FORMAT_VERSION:
-            raise RecordmillError(f"{path} was written by a newer recordmill. Upgrade to use it.")
-        return kind.model_validate(fields)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (ValueError, KeyError, TypeError) as error:
-        raise RecordmillError(
-            f"{path} is damaged. Delete it, then rebuild the dataset with --overwrite."
-        ) from error
-
-
-def read_manifest(destination: Destination) -> Manifest | None:
-    return read_document(destination.manifest_path, Manifest)
-
-
-def outputs_of(paths: Iterable[str]) -> dict[str, tuple[Destination, Manifest]]:
-    """Returns, by path, the output that each of these files is part of, if any."""
-    wanted = set(paths)
-    outputs: dict[str, tuple[Destination, Manifest]] = {}
-    for folder in with_parents(storage.split(path)[0] for path in wanted):
-        for file in storage.list_files(storage.join(folder, OWN_FOLDER)):
-            if file.path.endswith(MANIFEST_SUFFIX) and (
-                manifest := read_document(file.path, Manifest)
-            ):
-                name = storage.split(file.path)[1].removesuffix(MANIFEST_SUFFIX)
-                destination = Destination(folder, name, (), tuple(manifest.globs), name)
-                listed = (destination.path(each.name) for each in manifest.files)
-                outputs |= dict.fromkeys(wanted.intersection(listed), (destination, manifest))
-    return outputs
-
-
-def with_parents(folders: Iterable[str]) -> set[str]:
-    """A manifest lies in its files' folder, or one above."""
-    return {each for folder in set(folders) for each in (folder, storage.split(folder)[0])}
-
-
-def encode_rejects(rejects: Iterable[Reject]) -> bytes:
-    return "".join(json.dumps(dataclasses.asdict(reject)) + "\n" for reject in rejects).encode()
-
-
-def read_rejects(destination: Destination) -> list[Reject]:
-    if not storage.stat(destination.rejects_path):
-        return []
-    lines = storage.read_bytes(destination.rejects_path).splitlines()
-    return [Reject(**json.loads(line)) for line in lines]
 
 
 def fingerprint(files: Iterable[FileInfo]) -> str:
@@ -85,56 +33,102 @@ def sizes_in_folder(destination: Destination) -> dict[str, int]:
     }
 
 
-def is_half_published(journal_path: str, manifest: Manifest | None) -> bool:
-    """Tells whether a run began to publish and did not finish, so that files may be mixed."""
-    journal = read_document(journal_path, Journal)
-    return journal is not None and (manifest is None or journal.run_id != manifest.run_id)
+@dataclass(frozen=True)
+class Place:
+    """An output's folder as it is now. Files are named relative to it."""
 
+    destination: Destination
+    last: Output
+    sizes: dict[str, int]
+    neighbours: dict[str, Output]
+    """Other outputs' files that a trainer might take for part of this one, with their owners."""
+    foreign: list[str]
+    """Such files that no manifest lists."""
+    unreadable: list[Output]
 
-def current_manifest(destination: Destination, origin: Origin) -> Manifest | None:
-    """Returns the manifest if it has this origin and its files, and no others, are in place."""
-    manifest = read_manifest(destination)
-    if manifest is None or is_half_published(destination.journal_path, manifest):
-        return None
-    if any(getattr(manifest, key) != value for key, value in origin):
-        return None
-    sizes = {
-        name: size
-        for name, size in sizes_in_folder(destination).items()
-        if destination.claims(name)
-    }
-    return manifest if sizes == {file.name: file.bytes for file in manifest.files} else None
-
-
-def own_names(destination: Destination) -> set[str]:
-    """Returns the files of the last run, and of any run that was killed while publishing."""
-    # The journal first: a commit removes it only after the manifest has taken over its names.
-    journal = read_document(destination.journal_path, Journal)
-    manifest = read_manifest(destination)
-    names = {file.name for file in manifest.files} if manifest else set()
-    return names | set(journal.names if journal else ())
-
-
-def names_to_replace(destination: Destination, *, overwrite: bool) -> set[str]:
-    """Returns the files that a new run supersedes. Refuses if it has no right to one."""
-    if not storage.is_url(destination.folder) and os.path.isdir(destination.folder):
-        for entry in os.scandir(destination.folder):
-            if destination.claims(entry.name) and entry.is_dir():
-                raise RecordmillError(
-                    f"{entry.path} is a folder, but the output needs its name for a file. "
-                    "Choose another output."
-                )
-    present = {name for name in sizes_in_folder(destination) if destination.claims(name)}
-    ours = own_names(destination)
-    foreign = sorted(present - ours)
-    if foreign and not overwrite:
-        shown = ", ".join(foreign[:5]) + (f" and {len(foreign) - 5:,} more" * (len(foreign) > 5))
-        raise RecordmillError(
-            f"{destination.folder} holds {shown}, which this output did not write and which would "
-            "be replaced by it or be read with it. Choose another output, or pass --overwrite to "
-            "remove what is there."
+    @classmethod
+    def of(cls, destination: Destination) -> "Place":
+        last, sizes = (
+            read_output(destination.folder, destination.name),
+            sizes_in_folder(destination),
         )
-    return ours | present
+        if last.is_unreadable:
+            raise RecordmillError(str(last.fault))
+        others = {
+            path: name
+            for name in sizes
+            if destination.claims(name) and (path := destination.path(name)) not in last.paths
+        }
+        near = outputs_near(others)
+        neighbours = {others[path]: each for each in near for path in each.paths & others.keys()}
+        foreign = sorted(set(others.values()) - neighbours.keys())
+        return cls(
+            destination,
+            last,
+            sizes,
+            neighbours,
+            foreign,
+            [each for each in near if each.is_unreadable],
+        )
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.last.document if isinstance(self.last.document, Manifest) else None
+
+    @property
+    def ours(self) -> set[str]:
+        return {path.removeprefix(self.destination.path("")) for path in self.last.paths}
+
+    def is_whole(self) -> bool:
+        """Tells whether the last run's files, and no strangers, are in place."""
+        if not self.manifest or self.last.fault or self.foreign:
+            return False
+        own = self.destination.path(OWN_FOLDER)
+        files = self.last.files | {
+            storage.join(own, each.name): each for each in self.manifest.own_files
+        }
+
+        def differs(path: str) -> bool:
+            return bool(mismatch(path, (file := storage.stat(path)) and file.size, files[path]))
+
+        return not any(map_inputs(differs, files, is_remote=storage.is_url(own)))
+
+    def names_to_replace(self, job: str, *, overwrite: bool, new: Sequence[str] = ()) -> set[str]:
+        """Returns the files that a run supersedes. Refuses if it has no right to one."""
+        destination = self.destination
+        if not storage.is_url(destination.folder) and os.path.isdir(destination.folder):
+            for entry in os.scandir(destination.folder):
+                if destination.claims(entry.name) and entry.is_dir():
+                    raise RecordmillError(
+                        f"{entry.path} is a folder, but the output needs its name for a file. "
+                        "Choose another output."
+                    )
+        if self.manifest and self.manifest.job != job and self.ours & self.sizes.keys():
+            raise refuse_to_replace(min(self.last.paths), self.last)
+        for name, owner in sorted(self.neighbours.items()):
+            if name in new or any(series.could_name(name) for series in destination.series):
+                raise refuse_to_replace(destination.path(name), owner)
+        if self.foreign and not overwrite:
+            raise RecordmillError(
+                f"{destination.folder} holds {some_of(self.foreign, 5)}, which this output did not "
+                "write and which would be replaced by it or be read with it. Choose another "
+                "output, or pass --overwrite to remove what is there."
+            )
+        if self.foreign and self.unreadable:
+            raise RecordmillError(
+                f"{self.foreign[0]} may be another dataset's. {self.unreadable[0].fault}"
+            )
+        return self.ours | set(self.foreign)
+
+    def notes(self) -> list[str]:
+        if not self.neighbours:
+            return []
+        return [
+            "The folder also holds another dataset's "
+            f"{some_of(sorted(self.neighbours))}. A trainer "
+            f"that reads {' or '.join(self.destination.globs[:1])} would mix the two: give each a "
+            "folder of its own, or name the files as below."
+        ]
 
 
 def protect_inputs(destination: Destination, inputs: Iterable[FileInfo]) -> None:
@@ -146,7 +140,7 @@ def protect_inputs(destination: Destination, inputs: Iterable[FileInfo]) -> None
         found = os.stat(path)
         return found.st_dev, found.st_ino
 
-    ours = own_names(destination)
+    ours = Place.of(destination).ours
     at_risk = {
         identity(destination.path(name))
         for name in sizes_in_folder(destination)

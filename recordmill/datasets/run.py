@@ -16,6 +16,7 @@ from recordmill.datasets.events import Events
 from recordmill.datasets.layout import Destination
 from recordmill.errors import RecordmillError, Reject
 from recordmill.schemas.manifest import Origin
+from recordmill.storage import FileInfo
 
 T = TypeVar("T")
 
@@ -51,6 +52,10 @@ class Run:
     origin: Handoff[Origin]
     """It lies in the staging folder, so it is gone once a later run has taken over the output."""
     inputs: int
+    shared_files: Handoff[list[FileInfo]]
+    """Files that many steps read, such as a volume. The commit checks that they are unchanged."""
+    catalogue: str
+    """The path of the catalogue that is to be published."""
     destination: Destination
     staging: str
     """Holds finished files until they are published. It is on the output's own disk or bucket."""

@@ -2,10 +2,11 @@
 
 from typing import Any, Literal
 
+from recordmill.datasets.documents import read_rejects
 from recordmill.datasets.each_alone import Outcome
+from recordmill.datasets.inputs import some_of
 from recordmill.datasets.layout import Destination
 from recordmill.datasets.plan import FileByFile, Forecast, Plan
-from recordmill.datasets.published import read_rejects
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.summary import Summary
 
@@ -48,7 +49,14 @@ def of_manifest(
 
 def of_outcome(job: str, plan: Plan[Any], standing: FileByFile, new: Outcome) -> Summary:
     """Counts the outputs that were current already together with the new ones."""
-    old, notes = Outcome.of(standing.current), standing.details.notes
+    old, notes = Outcome.of(standing.current), standing.details.notes + new.notes
+    rejects = sorted([*plan.rejects, *new.rejects])
+    if stale := [name for each in rejects if (name := standing.earlier_outputs.get(each.path))]:
+        notes.append(
+            f"An earlier run's {some_of(stale, 10)} stays in the folder, although its "
+            "input is rejected "
+            "now. Delete it, unless you want it as it was."
+        )
     if new.files and old.files:
         notes = [*notes, f"Written: {new.files:,}. Up to date already: {old.files:,}."]
     return Summary(
@@ -59,6 +67,6 @@ def of_outcome(job: str, plan: Plan[Any], standing: FileByFile, new: Outcome) ->
         records=old.records + new.records,
         files=old.files + new.files,
         bytes=old.bytes + new.bytes,
-        rejects=sorted([*plan.rejects, *new.rejects]),
+        rejects=rejects,
         details=standing.details.model_copy(update={"notes": notes}),
     )

@@ -7,6 +7,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,14 +53,18 @@ class Table:
     """All that are not empty, titles and headings included."""
 
     @classmethod
-    def read(cls, path: str, max_text_mb: int) -> "Table":
+    def read(cls, path: str, max_text_mb: int, fit: Callable[["Table"], int]) -> "Table":
+        """`fit` counts what a reading of the table's start has of what the caller looks for.
+
+        A mark may be in every row and still be part of the cells, as in `a.png,cat;dog`.
+        """
         text = read_text(path, max_text_mb)
         try:
-            # Rarer marks first: a semicolon table may well have a comma in every row.
             evenness = {each: _evenness(text, each) for each in _DELIMITERS}
-            delimiter = next(
-                each for each in _DELIMITERS if evenness[each] >= 0.6 * max(evenness.values())
-            )
+            even = [each for each in _DELIMITERS if evenness[each] >= 0.6 * max(evenness.values())]
+            # Of equals the first, the rarer mark: a semicolon table may have a comma in every row.
+            sample = text[:_SAMPLE_CHARACTERS]
+            delimiter = max(even, key=lambda each: fit(cls(path, each, _lines(sample, each))))
             lines = _lines(text, delimiter)
         except csv.Error as error:
             raise InputError(path, f"it is not a table: {error}.", "Check its quotes.") from error
@@ -85,7 +90,7 @@ class Table:
         cell = cell.replace("\N{MINUS SIGN}", "-")
         return float(cell) if is_number(cell) and math.isfinite(float(cell)) else None
 
-    def number(self, line: Line, column: int) -> float:
+    def number(self, line: Line, column: int, hint: str = "") -> float:
         if (number := self.as_number(line.cell(column))) is None:
             reason = (
                 f"line {line.number:,}, column {column + 1} is '{line.cell(column)[:40]}', not "
@@ -94,11 +99,13 @@ class Table:
             raise InputError(
                 self.path,
                 reason,
-                "Give a plain number, with a decimal point and no units or other marks.",
+                "Give a plain number, with a decimal point and no units or other marks." + hint,
             )
         return number
 
     def column(self, headings: Line, name: str) -> int:
+        if headings.cells.count(name) == 1:
+            return headings.cells.index(name)
         folded = [cell.casefold() for cell in headings.cells]
         if folded.count(name.casefold()) != 1:
             reason = f"it has no one column '{name}'. Its headings are {', '.join(headings.cells)}."

@@ -18,9 +18,18 @@ _CELL = re.compile(r'[^\s,;|"]+')
 _NOT_COMMA_SEPARATED = re.compile(r'\d"?[ \t;|]+"?[-+]?\d|"-?\d+,\d')
 
 
-def read_text(path: str, max_text_mb: int) -> str:
-    """Reads UTF-8, inflating a .gz file. Lines end in a line feed alone."""
+def _room_for(numbers: int) -> int:
+    return 100 * numbers + 10**7
+
+
+def read_text(path: str, max_text_mb: int, numbers: int | None = None) -> str:
+    """Reads UTF-8, inflating a .gz file. Lines end in a line feed alone.
+
+    A file that should hold so many `numbers` is refused at once if it is far too long for that.
+    """
     most = max_text_mb * 10**6
+    if is_counted := numbers is not None and _room_for(numbers) < most:
+        most = _room_for(numbers or 0)
     file = storage.stat(path)
     data = None if file and file.size > most else read_input(path)
     if data is not None and path.lower().endswith(".gz"):
@@ -31,6 +40,11 @@ def read_text(path: str, max_text_mb: int) -> str:
                 path, f"its gzip data is damaged ({error}).", "Copy it again."
             ) from error
     if data is None or len(data) > most:
+        if is_counted:
+            reason = (
+                f"it holds over {most / 1e6:,.0f} MB of text, where {numbers:,} numbers belong."
+            )
+            raise InputError(path, reason, "Check that it is the right file.")
         reason = f"it holds over {max_text_mb:,} MB of text."
         raise InputError(path, reason, "If you trust the file, raise --max_text_mb.")
     if b"\0" in data[:4096]:
@@ -73,7 +87,7 @@ def parse_numbers(
     titles = next((number for number, line in enumerate(lines) if _is_data(line)), None)
     if titles is None:
         raise InputError(path, "it has no row of numbers.", "Export it again.")
-    lines = lines[titles:]
+    lines = [line.partition("#")[0] for line in lines[titles:]]
     has_decimal_commas = _NOT_COMMA_SEPARATED.search(lines[0]) and not any(
         "." in line for line in lines
     )

@@ -3,18 +3,20 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TypeVar
+
+from recordmill.datasets.inputs import Input
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Unit(Generic[T]):
+class Unit:
     """Inputs that one worker converts in a row, for one shard of one series."""
 
     series: int
     shard: int
-    items: list[T]
+    inputs: list[Input]
 
 
 def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:
@@ -32,8 +34,8 @@ def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> It
 
 
 def series_units(
-    series: int, items: Sequence[T], shards: int, cost: Callable[[T], float], budget: float
-) -> Iterator[Unit[T]]:
+    series: int, items: Sequence[Input], shards: int, cost: Callable[[Input], float], budget: float
+) -> Iterator[Unit]:
     """Gives each shard a stretch of `items`. Their lengths differ by at most one."""
     edges = (-(-len(items) * shard // shards) for shard in range(shards + 1))
     for shard, (start, stop) in enumerate(itertools.pairwise(edges)):

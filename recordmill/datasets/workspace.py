@@ -7,16 +7,21 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 import filelock
 
 from recordmill import storage
+from recordmill.datasets.documents import encode_document
 from recordmill.datasets.events import Events
 from recordmill.datasets.layout import OWN_FOLDER, Destination
+from recordmill.datasets.outputs import read_output
+from recordmill.datasets.plan import Plan
 from recordmill.datasets.run import Handoff, Run
 from recordmill.errors import RecordmillError
 from recordmill.schemas.config import JobConfig
-from recordmill.schemas.manifest import Origin
+from recordmill.schemas.manifest import Catalogue, Origin
+from recordmill.storage import FileInfo
 
 
 @contextlib.contextmanager
@@ -47,6 +52,11 @@ def claimed(destination: Destination) -> Iterator[str]:
     prefix = f"recordmill-{digest[:16]}-"
     with _locked(destination):
         storage.remove_tree(destination.staging_root)
+        # A run that was killed right after it had published leaves its journal.
+        if storage.stat(destination.journal_path):
+            last = read_output(destination.folder, destination.name)
+            if not last.fault:
+                storage.remove(destination.journal_path)
         for leftover in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), prefix + "*")):
             storage.remove_tree(leftover)
         with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
@@ -55,17 +65,24 @@ def claimed(destination: Destination) -> Iterator[str]:
 
 @contextlib.contextmanager
 def new_run(
-    config: JobConfig, destination: Destination, origin: Origin, temp_folder: str, is_local: bool
+    config: JobConfig, plan: Plan[Any], origin: Origin, temp_folder: str, is_local: bool
 ) -> Iterator[Run]:
     """Makes a run's staging folder, and removes it however the run ends."""
-    run_id = uuid.uuid4().hex
+    run_id, destination = uuid.uuid4().hex, plan.destination
     staging = storage.join(destination.staging_root, run_id)
     is_remote = storage.is_url(staging)
     try:
+        catalogue = storage.join(staging, "catalogue")
+        if plan.splits:
+            storage.write_bytes(catalogue, encode_document(Catalogue(splits=plan.splits)))
         yield Run(
             id=run_id,
             origin=Handoff.write(storage.join(staging, "origin"), origin, Origin),
             inputs=origin.inputs,
+            shared_files=Handoff.write(
+                storage.join(staging, "shared"), list(plan.shared_files), list[FileInfo]
+            ),
+            catalogue=catalogue,
             destination=destination,
             staging=staging,
             scratch=temp_folder if is_local and is_remote else staging,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.datasets.text import parse_numbers, read_text
+from recordmill.datasets.text import is_number, parse_numbers, read_text
 from recordmill.errors import InputError
 from recordmill.schemas.facies import FaciesConfig
 
@@ -21,6 +21,11 @@ _THREE_SIZES = re.compile(
 _TWO_SIZES = re.compile(
     r"(?:^\s*(?=[\d\s,;]*$)|(?<![\d.])(?=\d+\s*x))(\d{1,9})[\s,;x]+(\d{1,9})\b", re.I
 )
+_SIZE_IN_COMMENT = re.compile(r"\bn([xyz])\b[\s=:]*(\d{1,9})\b", re.I)
+
+
+def _bare(line: str) -> str:
+    return re.split(r"\s#", line)[0]
 
 
 def _grid(header: list[str], cells: int, path: str, config: FaciesConfig) -> tuple[int, int]:
@@ -48,30 +53,60 @@ def _grid(header: list[str], cells: int, path: str, config: FaciesConfig) -> tup
     return math.isqrt(cells), math.isqrt(cells)
 
 
-def read_gslib(path: str, config: FaciesConfig) -> NDArray[Any]:
-    """Returns (models, rows, columns)."""
-    lines = read_text(path, config.max_text_mb).split("\n")
-    filled = [
-        at for at, line in enumerate(lines) if line.strip(" \t,;") and not line.startswith("#")
-    ]
+def _header_in_comments(lines: list[str], filled: list[int]) -> list[str] | None:
+    """geone and DeeSse state the grid in comments, and then name the variables in one line."""
+    sizes = {
+        found[1].lower(): found[2]
+        for line in lines[: filled[0] if filled else 0]
+        for found in _SIZE_IN_COMMENT.finditer(line)
+    }
+    if not sizes.keys() >= {"x", "y"} or len(filled) < 3:
+        return None
+    names, first, second = (_bare(lines[at]).replace(",", " ").split() for at in filled[:3])
+    if any(map(is_number, names)) or not all(map(is_number, first + second)):
+        return None
+    return [f"{sizes['x']} {sizes['y']} {sizes.get('z', 1)}", str(len(names))]
+
+
+def _header(lines: list[str], filled: list[int], path: str) -> tuple[list[str], int]:
+    """Returns the title and the count, and the place of the first cell among the filled lines."""
+    if stated := _header_in_comments(lines, filled):
+        return stated, 1
+    start = [_bare(lines[at]) for at in filled[: _LONGEST_TITLE_LINES + 1]]
     counts = [
-        (place, found)
-        for place, at in enumerate(filled[:_LONGEST_TITLE_LINES])
-        if (found := _COUNT.fullmatch(lines[at]))
+        (place, found) for place, line in enumerate(start[:-1]) if (found := _COUNT.fullmatch(line))
     ]
     # The title may be numbers too, but the count is followed by a name.
-    named = (
+    named = [
         each
         for each in counts
-        if each[0] + 1 < len(filled) and not _COUNT.fullmatch(lines[filled[each[0] + 1]])
+        if not is_number(start[each[0] + 1]) and not _COUNT.fullmatch(start[each[0] + 1])
+    ]
+    place, found = next(iter(named or counts), (0, None))
+    variables = int(found[1]) if found else 0
+    # Under a heading, the cells 1 and 2 would pass for one variable that is named 2.
+    is_bare_column = (
+        not named and variables == 1 and not any(map(_THREE_SIZES.search, start[: place + 1]))
     )
-    place, found = next(named, counts[0] if counts else (0, None))
-    if not found or not 0 < (variables := int(found[1])) < len(filled) - place - 1:
+    if is_bare_column or not 0 < variables < len(filled) - place - 1:
         remedy = (
             "GSLIB needs a title, the number of variables, a name for each, and then the cells."
         )
         raise InputError(path, "it has no GSLIB header, or no cells after it.", remedy)
-    data, batches = filled[place + 1 + variables :], []
+    # A comment is the title only where there is no other.
+    title = (
+        start[:place] or [line.strip("# \t") for line in lines[: filled[0]] if line.strip()][-1:]
+    )
+    return [*title, start[place]], place + 1 + variables
+
+
+def read_gslib(path: str, config: FaciesConfig) -> NDArray[Any]:
+    """Returns (models, rows, columns)."""
+    lines = read_text(path, config.max_text_mb).split("\n")
+    filled = [at for at, line in enumerate(lines) if line.strip(" \t,;")[:1] not in ("", "#")]
+    header, first_cell = _header(lines, filled, path)
+    variables = int(re.findall(r"\d+", header[-1])[0])
+    data, batches = filled[first_cell:], []
     for start in range(0, len(data), step := max(_CELLS_PER_BATCH // variables, 1)):
         rows = data[start : start + step]
         table = parse_numbers(
@@ -85,5 +120,5 @@ def read_gslib(path: str, config: FaciesConfig) -> NDArray[Any]:
             raise InputError(path, reason, "Check the number of variables in its header.")
         is_small = table.min() >= -128 and table.max() < 128 and not (table % 1).any()
         batches.append(table.astype(np.int8) if is_small else table)
-    shape = _grid([lines[at] for at in filled[: place + 1]], len(data), path, config)
+    shape = _grid(header, len(data), path, config)
     return np.concatenate(batches).T.reshape(-1, *shape)

@@ -1,9 +1,11 @@
 """GANSim's labels: orientation, mud proportion, channel width and sinuosity."""
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.datasets.tables import Table
+from recordmill.datasets.tables import Line, Table
 from recordmill.datasets.text import parse_numbers, read_text
 from recordmill.errors import InputError
 from recordmill.pyramids.stacks import Stack
@@ -27,7 +29,6 @@ def _check_rows(path: str, found: int, models: int, flipped: int = 0) -> None:
 
 def _read_parameters(path: str, count: int, config: FaciesConfig) -> dict[str, NDArray[np.float64]]:
     """A heading counts if it holds the parameter's name, as 'Channel width (m)' does."""
-    table = Table.read(path, config.max_text_mb)
 
     def columns_in(cells: list[str]) -> dict[str, int]:
         squeezed = ["".join(filter(str.isalpha, cell.lower())) for cell in cells]
@@ -36,7 +37,13 @@ def _read_parameters(path: str, count: int, config: FaciesConfig) -> dict[str, N
         }
         return {name: found[0] for name, found in places.items() if len(found) == 1}
 
-    headings = max(table.lines[:50], key=lambda line: len(set(columns_in(line.cells).values())))
+    def headed(line: Line) -> int:
+        return len(set(columns_in(line.cells).values()))
+
+    table = Table.read(
+        path, config.max_text_mb, lambda start: max(map(headed, start.lines[:50]), default=0)
+    )
+    headings = max(table.lines[:50], key=headed)
     columns = columns_in(headings.cells)
     wanted = _PARAMETERS[:3] if "sinuosity" in columns else (*_PARAMETERS[:2], *_PARAMETERS[3:])
     if lacking := [name for name in wanted if name not in columns]:
@@ -47,7 +54,7 @@ def _read_parameters(path: str, count: int, config: FaciesConfig) -> dict[str, N
         for line in table.lines
         if line.number > headings.number
         and line.cells != headings.cells
-        and not line.cells[0].startswith("# ")
+        and not re.match(r"#(?!\d+$|\S+[!?]$|n/a$)", line.cells[0], re.I)
     ]
     values = {
         name: np.array([table.number(line, columns[name]) for line in rows]) for name in wanted

@@ -19,15 +19,23 @@ from recordmill.schemas.pyramids import is_side
 from recordmill.schemas.volumes import Volume
 
 GENERATED_MAPS = 8
+# What a worker holds while it converts one model: the blur's arrays, and copies of each record.
+_BYTES_PER_CELL, _BYTES_PER_MAP_CELL = 40, 12
 
 
 def _open_grids(config: FaciesConfig) -> Stack:
     source = config.models
     if not isinstance(source, Volume) and not source.lower().endswith(".npy"):
         return in_memory(stat_input(source), read_gslib(source, config))
-    stack = Stack.open(source)
+    stack = Stack.open(source, config.max_block_mb)
     if len(stack.shape) == 2:
-        return in_memory(stack.file, np.concatenate(list(stack.slabs()))[None])
+        if stack.bytes > config.max_block_mb * 10**6:
+            reason = (
+                f"its grid takes {stack.bytes / 1e6:,.0f} MB; the limit is {config.max_block_mb:,}."
+            )
+            raise InputError(str(stack), reason, "Cut it into several, or raise --max_block_mb.")
+        whole = in_memory(stack.file, np.concatenate(list(stack.slabs()))[None])
+        return dataclasses.replace(whole, linked=stack.linked)
     if len(stack.shape) < 3 or stack.shape[1:-2] not in ((), (1,)):
         raise InputError(str(stack), f"its shape is {stack.shape}.", "Save it as (N, H, W).")
     return stack
@@ -56,12 +64,28 @@ class Models:
             remedy = "Cut windows that fit, with a --resolution that is a power of two."
             raise InputError(str(grids), f"its grids are {width} x {height}.", remedy)
         maps, wells = (
-            Stack.open(each) if each else None for each in (config.prob_maps, config.wells)
+            Stack.open(each, config.max_block_mb) if each else None
+            for each in (config.prob_maps, config.wells)
         )
         models = cls(grids, side, config.stride or side, maps, wells)
-        if len(models) > config.max_models:
-            reason = f"it gives {len(models):,} models, over the limit of {config.max_models:,}."
+        if (count := models.__len__()) > config.max_models:
+            reason = f"it gives {count:,} models, over the limit of {config.max_models:,}."
             raise InputError(str(grids), reason, "Take a longer --stride, or raise --max_models.")
+        if (cells := len(models) * side**2) > config.max_cells:
+            reason = (
+                f"its models have {cells:,} cells in all, over the limit of {config.max_cells:,}."
+            )
+            raise InputError(str(grids), reason, "Take a longer --stride, or raise --max_cells.")
+        if (
+            block_mb := side**2 * (_BYTES_PER_CELL + _BYTES_PER_MAP_CELL * models.maps_each) / 1e6
+        ) > config.max_block_mb:
+            reason = (
+                f"a model of side {side:,} and its maps take {block_mb:,.0f} MB; the limit is "
+                f"{config.max_block_mb:,}."
+            )
+            raise InputError(
+                str(grids), reason, "Cut windows with --resolution, or raise --max_block_mb."
+            )
         for stack in filter(None, (maps, wells)):
             shapes = [
                 (len(models), *per_model, side, side)

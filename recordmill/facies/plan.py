@@ -109,10 +109,26 @@ def plan_facies(config: FaciesConfig) -> Plan[Work]:
     work = Work(
         models, portions, {labels_name(number): labels for number in range(len(rows))}, details
     )
-    files = [stack.file for stack in models.stacks]
+    files = [file for stack in models.stacks for file in stack.files]
     files += [stat_input(path) for path in (config.parameters, config.label_file) if path]
     workers = sum(int(row["maps"]) for row in rows) * models.side**2 // _COST_PER_WORKER
-    return Plan(destination, files, len(models), list(rejects.values()), work, workers)
+    splits = {
+        name: [
+            f"model {number % len(models)}" + " flipped" * (number >= len(models))
+            for number in members.tolist()
+        ]
+        for name, members in zip(SETS, (train, test), strict=True)
+    }
+    return Plan(
+        destination,
+        files,
+        len(models),
+        list(rejects.values()),
+        work,
+        workers,
+        splits=splits,
+        shared_files=files,
+    )
 
 
 def forecast_facies(config: FaciesConfig, plan: Plan[Work]) -> Forecast:

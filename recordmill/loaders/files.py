@@ -1,5 +1,6 @@
 """A dataset's files, by whichever tool: finding its levels and labels, and reading them."""
 
+import glob
 import io
 import os
 import re
@@ -15,6 +16,8 @@ from recordmill import storage
 from recordmill.datasets.inputs import NPY_ERRORS, some_of
 from recordmill.errors import InputError, RecordmillError
 from recordmill.reading.access import checked_payload
+from recordmill.reading.paths import Found
+from recordmill.reading.promises import Promises, foreign, refuse_broken
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
 from recordmill.schemas.pyramids import Level
@@ -148,17 +151,45 @@ class Folder:
             VALIDATION + self.name if VALIDATION + self.name in names else next(iter(names), None)
         )
 
-    def levels(self) -> dict[int, ArrayFile]:
-        """Returns the files by their side, which is read from their first record."""
-        unnamed = [
+    def heed_manifest(
+        self, label_file: PathLike | None, *, allow_missing_levels: bool = False
+    ) -> None:
+        """Refuses unless all that a loader would read is as any manifest says."""
+        companions = (self.files.get(self.name + end) for end in (MAPS_SUFFIX, WELLS_SUFFIX))
+        used = [*self._level_files(), *filter(None, companions)]
+        # Labels that the user names need not be the dataset's own.
+        labels = self.label_file(None) if label_file is None else None
+        paths = {
+            *(file.path for file in used),
+            *filter(None, [labels, self.label_file(label_file)]),
+        }
+        used += filter(None, [storage.stat(labels) if labels else None])
+        own_files = self.path, [glob.escape(self.name) + "-*"]
+        promises = Promises.about(Found(used, named=paths, globs=[own_files], is_a_list=True))
+        owners = [promises.owners[file.path] for file in used if file.path in promises.owners]
+        paths.update(path for owner in owners for path in owner.files)
+        if allow_missing_levels:
+            paths = {
+                path for path in paths if not _LEVEL_NAME.fullmatch(path) or storage.stat(path)
+            }
+        # Another tool's pyramid may share the folder with one of ours.
+        refuse_broken(
+            [each for each in promises.broken(paths) if owners or each != foreign(each.path)]
+        )
+
+    def _level_files(self) -> list[FileInfo]:
+        return self._pyramids.get(self.name) or [
             file
             for key, file in self.files.items()
             if key.endswith(".tfrecords")
             and not key.endswith((MAPS_SUFFIX, WELLS_SUFFIX))
             and not key.startswith(VALIDATION)
         ]
+
+    def levels(self) -> dict[int, ArrayFile]:
+        """Returns the files by their side, which is read from their first record."""
         levels: dict[int, ArrayFile] = {}
-        for level in map(ArrayFile, self._pyramids.get(self.name) or unnamed):
+        for level in map(ArrayFile, self._level_files()):
             channels, height, side = level.shape
             first = next(iter(levels.values()), level)
             if (twin := levels.setdefault(side, level)) is not level:

@@ -50,11 +50,14 @@ class GANSimDataset(FileLoader):
         *,
         paired: bool = False,
         prefix: str | None = None,
+        check_manifest: bool = True,
         seed: int = 0,
         worker_index: int = 0,
         worker_count: int = 1,
     ) -> None:
         folder = Folder(tfrecord_dir, prefix)
+        if check_manifest:
+            folder.heed_manifest(label_file)
         files = files_by_lod(folder, resolution, allow_missing_levels=False)
         self.tfrecord_dir, self.label_file = tfrecord_dir, folder.label_file(label_file)
         columns = None if labeltypes is None else list(labeltypes)

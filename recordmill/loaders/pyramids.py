@@ -19,6 +19,7 @@ from recordmill.loaders.files import (
 )
 from recordmill.loaders.streams import Arrays, Draw, Order, Stream
 from recordmill.pyramids.levels import level_sides
+from recordmill.reading.promises import heed_manifest
 
 _MOST_BUFFER_MB = 256
 _MIRRORING = 1
@@ -92,11 +93,14 @@ class TFRecordDataset(FileLoader):
         mirror_augment: bool = False,
         prefix: str | None = None,
         allow_missing_levels: bool = False,
+        check_manifest: bool = True,
         seed: int = 0,
         worker_index: int = 0,
         worker_count: int = 1,
     ) -> None:
         folder = Folder(tfrecord_dir, prefix)
+        if check_manifest:
+            folder.heed_manifest(label_file, allow_missing_levels=allow_missing_levels)
         files = files_by_lod(folder, resolution, allow_missing_levels)
         self.tfrecord_dir, self.label_file = tfrecord_dir, folder.label_file(label_file)
         self._columns = first_columns(max_label_size)
@@ -111,7 +115,7 @@ class TFRecordDataset(FileLoader):
             prefetch_mb=prefetch_mb,
         )
         self.mirror_augment, self.max_validation = mirror_augment, max_validation
-        self._validation_name = folder.validation_name
+        self._validation_name, self._check_manifest = folder.validation_name, check_manifest
         self.has_validation_set = self._validation_name is not None
 
     def _images(self, lod: int, draw: Draw) -> NDArray[Any]:
@@ -126,6 +130,8 @@ class TFRecordDataset(FileLoader):
         if not self._validation_name:
             raise RecordmillError(f"{self.tfrecord_dir} has no files named validation-*.")
         folder = Folder(self.tfrecord_dir, self._validation_name)
+        if self._check_manifest:
+            folder.heed_manifest(None, allow_missing_levels=True)
         file = files_by_lod(folder, self.resolution, allow_missing_levels=True)[0]
         path = storage.join(folder.path, f"{folder.name}-rxx.labels")
         rows = np.arange(file.count)[: self.max_validation]
@@ -145,7 +151,11 @@ class SingleFileDataset(FileLoader):
         max_label_size: int | Literal["full"] = 0,
         buffer_mb: float = 256,
         num_threads: int = 2,
+        *,
+        check_manifest: bool = True,
     ) -> None:
+        for each in filter(None, (tfrecord_file, label_file)) if check_manifest else ():
+            heed_manifest(resolved(each))
         file = ArrayFile(stat_input(path := resolved(tfrecord_file)))
         if resolution not in (None, file.shape[-1]):
             raise InputError(

@@ -29,8 +29,11 @@ class Naming:
         pattern = config.mask_pattern or "{dir}/{stem}" + config.mask_suffix
         self._pieces = _FIELD.split(pattern)
         self._needs_normalising = "./" in pattern or "//" in pattern
-        plain = re.sub(r"\{dir\}(/\.\.)*/", "{dir}", pattern.removeprefix("./"))
-        wild = {"{dir}": "(?:.*/)?", "{stem}": "[^/]+"}
+        plain = pattern.removeprefix("./")
+        # A {dir} that is only part of a folder's name, as in {dir}annot/, ends in no slash.
+        is_whole = re.search(r"\{dir\}/", plain)
+        plain = re.sub(r"\{dir\}(/\.\.)*/", "{dir}", plain)
+        wild = {"{dir}": "(?:.*/)?" if is_whole else ".*", "{stem}": "[^/]+"}
         shape = "".join(wild.get(piece) or re.escape(piece) for piece in _FIELD.split(plain))
         self.looks_like_a_mask = re.compile(shape, re.I | re.S).fullmatch
         # A name may fit both rules, as a_mask.jpg fits *.jpg. The rule that says more takes it.

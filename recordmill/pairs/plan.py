@@ -1,23 +1,27 @@
 """From two folders to units of work."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from recordmill import images, storage
-from recordmill.datasets.inputs import files_under, quick_reject, some_of
+from recordmill.datasets.checksums import TRUSTED
+from recordmill.datasets.inputs import Input, link_notes, quick_reject, some_of
 from recordmill.datasets.layout import Destination, Series
 from recordmill.datasets.plan import Forecast, Plan
 from recordmill.datasets.units import Unit, series_units
-from recordmill.errors import RecordmillError, Reject
-from recordmill.pairs.convert import PairFiles
+from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.pairs.hints import endings_found, explain_mismatch
 from recordmill.pairs.pairing import Naming, Pairing, pair_names
 from recordmill.pairs.splits import SPLITS, group_of, ratios, split_names
 from recordmill.schemas.example import MAX_RECORD_BYTES
-from recordmill.schemas.manifest import Details, Row
-from recordmill.schemas.pairs import PairsConfig
-from recordmill.storage import FileInfo
+from recordmill.schemas.manifest import Details, Manifest, Row
+from recordmill.schemas.pairs import Pair, PairsConfig
+from recordmill.storage import FileInfo, Tree
+from recordmill.tfrecord.scan import Scanner
 
 # What opening two files costs, in bytes that could be checked meanwhile.
 _BYTES_PER_PAIR = 50_000
@@ -30,7 +34,7 @@ _MOST_ORPHANS = 1000
 
 @dataclass(frozen=True)
 class Work:
-    units: list[Unit[PairFiles]]
+    units: list[Unit]
     details: Details
 
 
@@ -89,18 +93,32 @@ def _pair_files(
         )
     if not config.image_glob and (others := _other_images(image_files, pairing, naming)):
         notes.append(
-            f"Passed over, as they do not end in {config.image_suffix}: {some_of(others)}."
+            f"Passed over, as they do not end in {config.image_suffix}: {some_of(others)}. Rename "
+            "them, or pick the images with --image_glob."
         )
     return pairing, rejects, notes
 
 
 def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Naming) -> list[str]:
-    """Returns the files that would be a spare mask's image but for their ending."""
-    orphans = set(pairing.orphans)
-    others = (name for name in names if orphans and name.lower().endswith(images.SUFFIXES))
-    return sorted(
-        name for name in others if naming.as_mask_name(name) != naming.mask_of(name) in orphans
-    )
+    """Returns the image files that would be inputs but for their ending."""
+    used = {*pairing.masks, *pairing.unmatched, *pairing.contested}
+    masks = {*pairing.masks.values(), *pairing.contested.values(), *pairing.orphans}
+    others = [
+        name
+        for name in names.keys() - used
+        if name.lower().endswith(images.SUFFIXES) and naming.as_mask_name(name) not in masks
+    ]
+    endings, orphans = {posixpath.splitext(name)[1] for name in used}, set(pairing.orphans)
+
+    def is_near(name: str) -> bool:
+        stem = posixpath.splitext(name)[0]
+        if naming.as_mask_name(name) != naming.mask_of(name) in orphans:
+            return True
+        is_respelt = any(stem + end not in names and naming.is_image(stem + end) for end in endings)
+        return is_respelt and posixpath.dirname(name) in folders
+
+    folders = set(map(posixpath.dirname, used)) if others else set()
+    return sorted(filter(is_near, others))
 
 
 def _split_notes(splits: list[list[str]], config: PairsConfig) -> Iterator[str]:
@@ -110,16 +128,56 @@ def _split_notes(splits: list[list[str]], config: PairsConfig) -> Iterator[str]:
             yield f"There are too few {what} for a {name} split, so it has no file."
 
 
-def _cost(files: PairFiles) -> int:
-    return files.bytes + _BYTES_PER_PAIR
+def _cost(pair: Input) -> int:
+    return pair.files[0].size + pair.files[1].size + _BYTES_PER_PAIR
+
+
+def _with_links(tree: Tree, folder: str) -> dict[str, FileInfo]:
+    """Several folders of images may share one of masks."""
+    return tree.files | {
+        (name := link + own[len(target) :]): file._replace(path=storage.join(folder, name))
+        for link, target in tree.folder_links.items()
+        if not link.startswith(target)
+        for own, file in tree.files.items()
+        if own.startswith(target)
+    }
+
+
+def _is_unaffected(pairs: Iterable[Input], config: PairsConfig) -> bool:
+    """Revision 1 was right for whole bytes of grey or RGB, but for class ids from 16-bit colour."""
+
+    def is_plain(file: FileInfo, is_mask: bool) -> bool:
+        picture = images.peek_picture(file.path, config.max_pixels)
+        if is_mask and config.class_ids and picture.bits > 8 and picture.bands > 1:
+            return False
+        if picture.format in ("PNG", "GIF") and picture.suits_tensorflow:
+            return not is_mask or picture.model == "palette" or picture.bits >= 8
+        return picture.is_plain
+
+    try:
+        return all(
+            is_plain(pair.files[0], False) and is_plain(pair.files[1], True) for pair in pairs
+        )
+    except InputError:
+        return False
+
+
+def _splits_in_records(folder: str, manifest: Manifest) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = defaultdict(list)
+    for file in manifest.files:
+        with storage.open_file(path := storage.join(folder, file.name)) as opened:
+            for _, frames in Scanner(path, opened, TRUSTED):
+                names = (Pair.decode(payload).image_filename for payload in frames.payloads())
+                splits[file.name.partition("-")[0]] += names
+    return splits
 
 
 def plan_pairs(config: PairsConfig) -> Plan[Work]:
-    image_files = files_under(config.image_dir)
-    mask_files = (
-        image_files
-        if config.mask_dir in (None, config.image_dir)
-        else files_under(config.mask_dir or "")
+    mask_dir = config.mask_dir or config.image_dir
+    tree = storage.walk(config.image_dir)
+    image_files = tree.files
+    mask_files = _with_links(
+        tree if mask_dir == config.image_dir else storage.walk(mask_dir), mask_dir
     )
     pairing, rejects, notes = _pair_files(config, image_files, mask_files)
     inputs = len(pairing.masks) + len(rejects)
@@ -135,12 +193,12 @@ def plan_pairs(config: PairsConfig) -> Plan[Work]:
             reason = f"--group_by finds nothing in '{name}'."
             rejects.append(Reject(image.path, reason, "Widen the expression, or rename the file."))
         else:
-            usable[name] = PairFiles(name, mask_name, image.size + mask.size)
+            usable[name] = Input(name, (image, mask))
 
     splits = split_names(list(usable), config) if usable else [[] for _ in SPLITS]
-    notes += _split_notes(splits, config)
+    notes += [*_split_notes(splits, config), *link_notes(tree)]
     series: list[Series] = []
-    units: list[Unit[PairFiles]] = []
+    units: list[Unit] = []
     total = sum(map(_cost, usable.values()))
     for split, members in zip(SPLITS, splits, strict=True):
         if members:
@@ -167,6 +225,10 @@ def plan_pairs(config: PairsConfig) -> Plan[Work]:
         work,
         total // _BYTES_PER_WORKER,
         workers=config.threads,
+        splits=dict(zip(SPLITS, splits, strict=True)),
+        revision=2,
+        is_unaffected=lambda _: _is_unaffected(usable.values(), config),
+        splits_in_records=functools.partial(_splits_in_records, config.output_dir),
     )
 
 
@@ -174,9 +236,10 @@ def forecast_pairs(config: PairsConfig, plan: Plan[Work]) -> Forecast:
     """Takes each file at its present size. Files are decoded only by a run."""
     counts, size = [0] * len(plan.destination.series), 0
     for unit in plan.work.units:
-        counts[unit.series] += len(unit.items)
+        counts[unit.series] += len(unit.inputs)
         size += sum(
-            each.bytes + len(each.image + each.mask) + _RECORD_OVERHEAD for each in unit.items
+            _cost(each) - _BYTES_PER_PAIR + 2 * len(each.name) + _RECORD_OVERHEAD
+            for each in unit.inputs
         )
     rows: list[Row] = [
         {"split": series.stem, "pairs": count}

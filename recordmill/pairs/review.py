@@ -3,31 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
-from recordmill.datasets.ledger import Tally
-from recordmill.datasets.units import Unit
-from recordmill.pairs.convert import DIGEST_BYTES, Findings, PairFiles
+from recordmill.datasets.ledger import Remarks, Tally
+from recordmill.pairs.convert import Findings
 from recordmill.schemas.manifest import Details, Row
 
 _MOST_LEAKS = 1000
+_ONE_CLASS = (
+    "Every mask has one class throughout. Check that these are the masks, that their classes are "
+    "not in their transparency, and any --class_ids and --ignore_label."
+)
 
 
-def _leaks(
-    findings: Sequence[Findings], units: Sequence[Unit[PairFiles]], splits: Sequence[str]
-) -> Iterator[Row]:
+def _leaks(findings: Sequence[Findings], splits: Sequence[str]) -> Iterator[Row]:
     """Yields each image whose bytes are also in an earlier split."""
     first_seen: dict[bytes, tuple[int, str]] = {}
     for found in findings:
-        unit, digests = units[found.order], bytes(found.digests)
-        for number, place in enumerate(found.converted):
-            digest = digests[number * DIGEST_BYTES :][:DIGEST_BYTES]
-            image = unit.items[place].image
-            series, twin = first_seen.setdefault(digest, (unit.series, image))
-            if series != unit.series:
+        for image, digest in found.digests.items():
+            series, twin = first_seen.setdefault(digest, (found.series, image))
+            if series != found.series:
                 yield {
                     "leaked image": image,
-                    "in": splits[unit.series],
+                    "in": splits[found.series],
                     "same as": twin,
                     "from": splits[series],
                 }
@@ -47,37 +43,31 @@ def _palette_notes(findings: Iterable[Findings]) -> Iterator[str]:
                 return
 
 
-def review(
-    unordered: Iterable[Findings], units: Sequence[Unit[PairFiles]], splits: Sequence[str]
-) -> Tally:
+def review(unordered: Iterable[Findings], splits: Sequence[str]) -> Tally:
     """`splits` are the names of the destination's series."""
     findings = sorted(unordered, key=lambda found: found.order)
-    total = Findings(0)
-    pairs: Counter[int] = Counter()
-    pixels: dict[int, np.ndarray] = defaultdict(total.pixels.copy)
+    remarks, pairs = Remarks(), Counter[int]()
+    pixels: dict[int, Counter[int]] = defaultdict(Counter)
     for found in findings:
-        series = units[found.order].series
-        pairs[series] += len(found.converted)
-        pixels[series] += found.pixels
-        for text, (count, name) in found.remarks.items():
-            total.remark(text, name, count)
-    notes = [
-        f"{text} Files: {count:,}, such as {name}." for text, (count, name) in total.remarks.items()
-    ]
-    notes += _palette_notes(findings)
+        pairs[found.series] += len(found.digests)
+        pixels[found.series].update(found.pixels)
+        remarks.update(found.remarks)
+    notes = list(_palette_notes(findings))
+    if sum(found.uniform_masks for found in findings) == pairs.total():
+        notes.append(_ONE_CLASS)
     tables: dict[str, list[Row]] = {
         "splits": [{"split": split, "pairs": pairs[series]} for series, split in enumerate(splits)]
     }
-    if labels := np.flatnonzero(sum(pixels.values())).tolist():
+    if labels := sorted(set().union(*pixels.values())):
         tables["classes"] = [
             {"class": label}
-            | {f"{split} pixels": int(pixels[series][label]) for series, split in enumerate(splits)}
+            | {f"{split} pixels": pixels[series][label] for series, split in enumerate(splits)}
             for label in labels
         ]
-    if leaks := list(_leaks(findings, units, splits)):
+    if leaks := list(_leaks(findings, splits)):
         tables["leaks"] = leaks[:_MOST_LEAKS]
         notes.append(
             f"LEAK: {len(leaks):,} of the val and test images are byte for byte the same as one in "
             "another split. Remove the copies, or keep them together with --group_by."
         )
-    return Tally(pairs.total(), pairs.total(), Details(tables=tables, notes=notes))
+    return Tally(pairs.total(), pairs.total(), Details(tables=tables, notes=notes), remarks)

@@ -5,6 +5,7 @@ only its BLOSUM62 table is used.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from recordmill.proteins.structure import Chain, import_gemmi
 
 _STANDARD = "ACDEFGHIKLMNPQRSTVWY"
 _OPEN, _EXTEND = 11, 1
+_MOST_TIES = 1000
 _NEVER = -(10**8)
 # In the order in which ties are settled.
 _PAIR, _SKIP_LETTER, _SKIP_RESIDUE = range(3)
@@ -70,3 +72,47 @@ def align(chain: Chain, sequence: str) -> NDArray[np.intp]:
         is_charged = step == _SKIP_RESIDUE or (step == _SKIP_LETTER and not is_free[row])
         costs = [(_EXTEND if before == step else _OPEN) * is_charged for before in range(3)]
     return residues
+
+
+class Placement(NamedTuple):
+    residues: NDArray[np.intp]
+    """The residue at each position of the sequence, or -1."""
+    matches: int
+    agreeing: int
+    """How many residues lie where their numbers say."""
+    is_ambiguous: bool
+
+
+def _best_shift(
+    places: NDArray[np.intp], members: NDArray[np.intp], chain: Chain, sequence: str
+) -> Placement:
+    """Slides residues, whose `places` rise, along the sequence as one rigid row."""
+    letters, own = (np.frombuffer(text.encode(), np.uint8) for text in (sequence, chain.letters))
+    rows, columns = np.nonzero(own[members, None] == letters)
+    shifts, counts = np.unique(columns - places[rows], return_counts=True)
+    numbers, options = np.array(chain.numbers, np.intp)[members], []
+    for shift in shifts[counts == counts.max(initial=0)][:_MOST_TIES].tolist() or [0]:
+        inside = (places + shift >= 0) & (places + shift < len(letters))
+        residues = np.full(len(letters), -1, np.intp)
+        residues[places[inside] + shift] = members[inside]
+        agreeing = int((places + shift + 1 == numbers).sum())
+        options.append((agreeing, not shift, residues))
+    agreeing, _, residues = max(options, key=lambda option: option[:2])
+    return Placement(
+        residues, int(counts.max(initial=0)), agreeing, len(options) > 1 and not agreeing
+    )
+
+
+def place(chain: Chain, sequence: str) -> Placement:
+    """Aligns. Where the letters leave a choice, as in a repeat, the file's numbers settle it."""
+    numbers = np.array(chain.numbers, np.intp)
+    steps, by_number = np.diff(numbers), None
+    if (steps > 0).all() and (steps[~chain.breaks()] == 1).all():
+        by_number = _best_shift(numbers - 1, np.arange(len(numbers)), chain, sequence)
+        if by_number.matches == len(numbers) and not by_number.is_ambiguous:
+            return by_number
+    residues = align(chain, sequence)
+    places = np.flatnonzero(residues >= 0)
+    aligned = _best_shift(places, residues[places], chain, sequence)
+    options = filter(None, (aligned, by_number))
+    return max(options, key=lambda each: (each.matches, each.agreeing))

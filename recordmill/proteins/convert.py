@@ -1,11 +1,11 @@
 """One protein's files to one record."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from recordmill.datasets.ledger import Tally
+from recordmill.datasets.inputs import Input, blaming
+from recordmill.datasets.ledger import Remarks, Tally
 from recordmill.datasets.parts import Batch
 from recordmill.datasets.units import Unit
 from recordmill.errors import InputError, Reject
@@ -15,42 +15,37 @@ from recordmill.schemas.proteins import CHANNELS, Protein, ProteinsConfig
 from recordmill.tfrecord.framing import frame_records
 
 
-class ProteinFiles(NamedTuple):
-    name: str
-    length: int
-    fasta: str
-    ccmpred: str
-    ss3: str
-    pdb: str
-
-
 def as_reject(name: str, error: InputError) -> Reject:
     """Names the protein as well, since one structure file may serve several."""
     return Reject(error.reject.path, f"protein {name}: {error.reject.reason}", error.reject.remedy)
 
 
-def convert_protein(files: ProteinFiles, config: ProteinsConfig) -> Protein:
-    sequence = read_sequence(files.fasta, config)
-    length = len(sequence)
-    ss3 = read_matrix(files.ss3, (length, 3), config)
-    labels = compute_labels(files.pdb, sequence, chain_ids(files.name), config)
-    image = np.empty((length, length, CHANNELS))
-    image[..., 0] = read_matrix(files.ccmpred, (length, length), config)
-    image[..., 1:4], image[..., 4:] = ss3[:, None], ss3
-    return Protein(files.name, image, labels.boxes, labels.masks)
+def convert_protein(protein: Input, config: ProteinsConfig) -> tuple[Protein, list[str]]:
+    """Also returns the remarks that it earns."""
+    fasta, ccmpred, ss3_path, pdb = (file.path for file in protein.files)
+    with blaming(pdb, protein.files):
+        length = len(sequence := read_sequence(fasta, config))
+        ss3 = read_matrix(ss3_path, (length, 3), config)
+        labels, remarks = compute_labels(pdb, sequence, chain_ids(protein.name), config)
+        image = np.empty((length, length, CHANNELS))
+        image[..., 0] = read_matrix(ccmpred, (length, length), config)
+        image[..., 1:4], image[..., 4:] = ss3[:, None], ss3
+    return Protein(protein.name, image, labels.boxes, labels.masks), remarks
 
 
 def convert_unit(
-    order: int, unit: Unit[ProteinFiles], config: ProteinsConfig
+    order: int, unit: Unit, config: ProteinsConfig
 ) -> Iterator[Batch | Reject | Tally]:
     """Holds one protein at a time."""
-    converted = 0
-    for files in unit.items:
+    converted, noted = 0, Remarks()
+    for each in unit.inputs:
         try:
-            yield Batch(
-                unit.series, unit.shard, frame_records([convert_protein(files, config).encode()])
-            )
-            converted += 1
+            protein, remarks = convert_protein(each, config)
         except InputError as error:
-            yield as_reject(files.name, error)
-    yield Tally(converted, converted)
+            yield as_reject(each.name, error)
+            continue
+        yield Batch(unit.series, unit.shard, frame_records([protein.encode()]))
+        converted += 1
+        for remark in remarks:
+            noted.add(remark, each.name)
+    yield Tally(converted, converted, remarks=noted)

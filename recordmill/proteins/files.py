@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.datasets.inputs import files_under
+from recordmill import storage
 from recordmill.datasets.text import parse_numbers, read_text
 from recordmill.errors import InputError, RecordmillError
 from recordmill.schemas.proteins import ProteinsConfig
@@ -50,7 +50,8 @@ class Folder:
         ranked = defaultdict(list)
         suffixes = SUFFIXES[kind]
         shape = re.compile(rf"(?:.*/)?(.+)\.({'|'.join(suffixes)})(\.gz)?", re.I)
-        for name, file in files_under(path).items():
+        self.tree = storage.walk(path)
+        for name, file in self.tree.files.items():
             if found := shape.fullmatch(name):
                 rank = suffixes.index(found[2].lower()), bool(found[3])
                 ranked[name_key(found[1])].append((rank, found[1], file))
@@ -105,7 +106,9 @@ def read_sequence(path: str, config: ProteinsConfig) -> str:
 
 
 def read_matrix(path: str, shape: tuple[int, int], config: ProteinsConfig) -> NDArray[np.float64]:
-    matrix = parse_numbers(read_text(path, config.max_text_mb).split("\n"), path)
+    matrix = parse_numbers(
+        read_text(path, config.max_text_mb, shape[0] * shape[1]).split("\n"), path
+    )
     if matrix.shape != shape:
         reason = "it is {:,} x {:,}, but the sequence calls for {:,} x {:,}.".format(
             *matrix.shape, *shape

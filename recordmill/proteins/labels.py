@@ -2,19 +2,37 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.datasets.inputs import blaming
 from recordmill.datasets.text import read_text
 from recordmill.errors import InputError
-from recordmill.proteins.alignment import align
+from recordmill.proteins.alignment import Placement, place
 from recordmill.proteins.contacts import Geometry, contact_boxes, contact_masks, find_contacts
 from recordmill.proteins.dssp import secondary_structure
-from recordmill.proteins.structure import read_chain
+from recordmill.proteins.structure import CB, Chain, read_chain
 from recordmill.schemas.proteins import ProteinsConfig, record_bytes
+
+_LEAST_COVERAGE = 2 / 3
+_LEAST_SHARE_OF_A_COPY = 0.9
+_POORLY_COVERED = (
+    "Structures that give a whole backbone for under two thirds of their sequence, "
+    "so that contacts "
+    "may be missing. Check that the files are whole, or leave them out with --names."
+)
+_LEFT_OUT = (
+    "Structures with residues that have no place in the sequence, and so no labels. That is right "
+    "for a tag or a second copy; otherwise check the FASTA file."
+)
+_AMBIGUOUS = (
+    "Structures that fit a repeat in their sequence at several places. Number their residues by "
+    "their place in the sequence to settle it."
+)
+_NO_BOXES = "Proteins without a box: no helices or strands touch. Check their structures."
 
 
 class ProteinLabels(NamedTuple):
@@ -43,12 +61,31 @@ def check_size(path: str, length: int, boxes: int, config: ProteinsConfig) -> No
         )
 
 
+def _doubts(chain: Chain, placed: Placement, residues_in_file: int, boxes: int) -> Iterator[str]:
+    present = placed.residues[placed.residues >= 0]
+    whole = np.isfinite(chain.atoms[present, :CB]).all(axis=(1, 2)).sum()
+    if whole < _LEAST_COVERAGE * len(placed.residues):
+        yield _POORLY_COVERED
+    if len(present) < residues_in_file:
+        yield _LEFT_OUT
+    if placed.is_ambiguous:
+        yield _AMBIGUOUS
+    if not boxes:
+        yield _NO_BOXES
+
+
 def compute_labels(
     path: str, sequence: str, chain_ids: Sequence[str], config: ProteinsConfig
-) -> ProteinLabels:
+) -> tuple[ProteinLabels, list[str]]:
+    """Also returns the remarks that the labels earn."""
     chain = read_chain(read_text(path, config.max_text_mb), path, chain_ids)
-    _check_length(path, len(chain.letters), config)
-    residues = align(chain, sequence)
+    _check_length(path, residues_in_file := len(chain.letters), config)
+    placed = place(chain, sequence)
+    if (copy := chain.first_copy()) and (
+        alone := place(copy, sequence)
+    ).matches >= _LEAST_SHARE_OF_A_COPY * placed.matches:
+        chain, placed = copy, alone
+    residues = placed.residues
     # Index -1, which marks a missing residue, picks what is appended here.
     letters = np.array([*chain.letters, "-"])[residues]
     atoms = np.append(chain.atoms, chain.atoms[:1] * np.nan, axis=0)[residues]
@@ -72,7 +109,8 @@ def compute_labels(
         contact_boxes(contacts, len(sequence)),
         contact_masks(contacts, geometry, len(sequence)),
     )
-    return ProteinLabels(ss3, observed, boxes, masks)
+    doubts = list(_doubts(chain, placed, residues_in_file, len(boxes)))
+    return ProteinLabels(ss3, observed, boxes, masks), doubts
 
 
 def protein_labels(
@@ -86,4 +124,5 @@ def protein_labels(
         raise ValueError("sequence must be one-letter amino acid codes")
     config = ProteinsConfig.model_construct(output_dir="", min_identity=min_identity)
     check_size(os.fspath(structure), len(sequence), 0, config)
-    return compute_labels(os.fspath(structure), sequence.upper(), [chain], config)
+    with blaming(path := os.fspath(structure)):
+        return compute_labels(path, sequence.upper(), [chain], config)[0]

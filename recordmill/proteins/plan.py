@@ -1,18 +1,31 @@
 """From four folders and a list of names to units of work."""
 
-import contextlib
 import glob
+from dataclasses import dataclass
+
+import numpy as np
 
 from recordmill import storage
-from recordmill.datasets.inputs import map_inputs, quick_reject, some_of, stat_input
+from recordmill.datasets.inputs import (
+    Input,
+    blaming,
+    link_notes,
+    map_inputs,
+    quick_reject,
+    some_of,
+    stat_input,
+)
 from recordmill.datasets.layout import Destination, Series
 from recordmill.datasets.plan import Forecast, Plan
+from recordmill.datasets.text import read_text
 from recordmill.datasets.units import Unit, series_units
 from recordmill.errors import InputError, Reject
-from recordmill.proteins.convert import ProteinFiles, as_reject, convert_protein
-from recordmill.proteins.files import Folder, entry_key, read_names, read_sequence
+from recordmill.proteins.alignment import align, place
+from recordmill.proteins.convert import as_reject, convert_protein
+from recordmill.proteins.files import Folder, chain_ids, entry_key, read_names, read_sequence
 from recordmill.proteins.labels import check_size
-from recordmill.proteins.structure import import_gemmi
+from recordmill.proteins.residues import with_three_letter_names
+from recordmill.proteins.structure import import_gemmi, read_chain
 from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.proteins import KINDS, ProteinsConfig, record_bytes
 from recordmill.tfrecord.gzip_blocks import deflate_block
@@ -25,11 +38,30 @@ _FORECAST_PROTEINS = 6
 _FORECAST_RESIDUES = 500
 _RESIDUES_PER_BOX = 10
 
-Work = list[Unit[ProteinFiles]]
+
+@dataclass(frozen=True)
+class Work:
+    units: list[Unit]
+    lengths: dict[str, int]
+    """By name."""
+    details: Details
 
 
-def _cost(files: ProteinFiles) -> int:
-    return files.length * (files.length + _COST_PER_RESIDUE)
+def _cost(length: int) -> int:
+    return length * (length + _COST_PER_RESIDUE)
+
+
+def _is_unaffected(protein: Input, config: ProteinsConfig) -> bool:
+    """Revision 1 was right for a regular chain that lies where its letters alone would put it."""
+    fasta, *_, pdb = (file.path for file in protein.files)
+    try:
+        sequence = read_sequence(fasta, config)
+        text = read_text(pdb, config.max_text_mb)
+        chain = read_chain(text, pdb, chain_ids(protein.name))
+    except InputError:
+        return False
+    is_regular = chain.is_regular and with_three_letter_names(text) is text
+    return is_regular and np.array_equal(place(chain, sequence).residues, align(chain, sequence))
 
 
 def _every_name(folders: list[Folder]) -> list[str]:
@@ -47,7 +79,7 @@ def _destination(config: ProteinsConfig) -> Destination:
     series = Series(f"{config.prefix}_", suffix, config.shards, gzip, numbering="{shard}")
     globs = tuple(f"{glob.escape(config.prefix)}*.tfrecord{end}" for end in ("", ".gz"))
     folder = storage.join(config.output_dir, "records")
-    return Destination(folder, config.prefix, (series,), globs, f"{config.prefix}_*{suffix}")
+    return Destination(folder, config.prefix, (series,), globs, f"{config.prefix}_[0-9]*{suffix}")
 
 
 def plan_proteins(config: ProteinsConfig) -> Plan[Work]:
@@ -55,52 +87,76 @@ def plan_proteins(config: ProteinsConfig) -> Plan[Work]:
     folders = [Folder(config.folder(kind), kind) for kind in KINDS]
     names = read_names(config.names, config) if config.names else _every_name(folders)
     files = [stat_input(config.names)] if config.names else []
+    lengths: dict[str, int] = {}
 
-    def check(name: str) -> ProteinFiles | Reject:
+    def check(name: str) -> Input | Reject:
         try:
             spellings, found = zip(*(folder.find(name) for folder in folders), strict=True)
             files.extend(found)
             if reject := next(filter(None, map(quick_reject, found)), None):
                 raise InputError(reject.path, reject.reason, reject.remedy)
-            length = len(read_sequence(found[0].path, config))
+            with blaming(found[0].path):
+                length = lengths[spellings[0]] = len(read_sequence(found[0].path, config))
             check_size(found[0].path, length, 0, config)
         except InputError as error:
             return as_reject(some_of([name]), error)
-        return ProteinFiles(spellings[0], length, *(file.path for file in found))
+        return Input(spellings[0], found)
+
+    def cost(protein: Input) -> int:
+        return _cost(lengths[protein.name])
 
     checked = map_inputs(check, names, is_remote=storage.is_url(folders[0].path))
-    proteins = [each for each in checked if isinstance(each, ProteinFiles)]
+    proteins = [each for each in checked if isinstance(each, Input)]
     rejects = [each for each in checked if isinstance(each, Reject)]
     if config.shards == "auto":
         # The longest first, so that dealing them out in turn is fair.
-        proteins.sort(key=_cost, reverse=True)
-    total, shards = sum(map(_cost, proteins)), 1 if config.shards == "auto" else config.shards
-    units = list(series_units(0, proteins, shards, _cost, min(_COST_PER_UNIT, total / 16)))
-    return Plan(_destination(config), files, len(names), rejects, units, total // _COST_PER_WORKER)
+        proteins.sort(key=cost, reverse=True)
+    total, shards = sum(map(cost, proteins)), 1 if config.shards == "auto" else config.shards
+    units = list(series_units(0, proteins, shards, cost, min(_COST_PER_UNIT, total / 16)))
+    details = Details(notes=[note for folder in folders for note in link_notes(folder.tree)])
+    return Plan(
+        _destination(config),
+        files,
+        len(names),
+        rejects,
+        Work(units, {each.name: lengths[each.name] for each in proteins}, details),
+        total // _COST_PER_WORKER,
+        splits={"": sorted(each.name for each in proteins)},
+        revision=2,
+        is_unaffected=lambda _: all(_is_unaffected(each, config) for each in proteins),
+    )
 
 
-def _usual_bytes(files: ProteinFiles) -> int:
-    return record_bytes(files.length, files.length // _RESIDUES_PER_BOX)
+def _usual_bytes(length: int) -> int:
+    return record_bytes(length, length // _RESIDUES_PER_BOX)
 
 
 def forecast_proteins(config: ProteinsConfig, plan: Plan[Work]) -> Forecast:
     """Scales a rule of thumb by the real size of a few records."""
-    proteins = sorted((files for unit in plan.work for files in unit.items), key=_cost)
-    short = [files for files in proteins if files.length <= _FORECAST_RESIDUES]
-    real = usual = 1
-    for files in short[:: -(-len(short) // _FORECAST_PROTEINS) or 1]:
-        with contextlib.suppress(InputError):
-            payload = convert_protein(files, config).encode()
-            real += len(deflate_block(payload) if config.compression == "gzip" else payload)
-            usual += _usual_bytes(files)
+    lengths = plan.work.lengths
+    proteins = sorted(
+        (each for unit in plan.work.units for each in unit.inputs),
+        key=lambda each: lengths[each.name],
+    )
+    short = [each for each in proteins if lengths[each.name] <= _FORECAST_RESIDUES]
+    real, usual, rejects = 1, 1, []
+    for each in short[:: -(-len(short) // _FORECAST_PROTEINS) or 1]:
+        try:
+            payload = convert_protein(each, config)[0].encode()
+        except InputError as error:
+            rejects.append(as_reject(each.name, error))
+            continue
+        real += len(deflate_block(payload) if config.compression == "gzip" else payload)
+        usual += _usual_bytes(lengths[each.name])
     rows: list[Row] = [
         {
             "protein": role,
-            "name": files.name,
-            "residues": files.length,
-            "MB": _usual_bytes(files) * real / usual / 1e6,
+            "name": each.name,
+            "residues": lengths[each.name],
+            "MB": _usual_bytes(lengths[each.name]) * real / usual / 1e6,
         }
-        for role, files in (("median", proteins[len(proteins) // 2]), ("longest", proteins[-1]))
+        for role, each in (("median", proteins[len(proteins) // 2]), ("longest", proteins[-1]))
     ]
-    size = sum(map(_usual_bytes, proteins)) * real // usual
-    return Forecast(len(proteins), size, 0, details=Details(tables={"records": rows}))
+    size = sum(map(_usual_bytes, lengths.values())) * real // usual
+    details = Details(tables={"records": rows}, notes=plan.work.details.notes)
+    return Forecast(len(proteins) - len(rejects), size, 0, rejects, details)

@@ -1,7 +1,6 @@
 """A row of labels for each input, from its folder, an array or a table."""
 
 import io
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,14 +10,22 @@ from numpy.typing import NDArray
 
 from recordmill import images
 from recordmill.datasets.ledger import StagedFile
-from recordmill.datasets.parts import stage_copy
+from recordmill.datasets.parts import stage_bytes
 from recordmill.datasets.run import Run
-from recordmill.datasets.tables import Line, Table, is_missing
+from recordmill.datasets.tables import Line, Table
 from recordmill.errors import InputError
+from recordmill.pyramids.class_names import (
+    are_counted,
+    class_name,
+    class_order,
+    lookalike_notes,
+    marks_of_no_value,
+)
 from recordmill.pyramids.name_column import rows_by_input
 from recordmill.pyramids.stacks import Stack
-from recordmill.schemas.manifest import OutputFile
 from recordmill.schemas.pyramids import PyramidsConfig
+
+_LEAST_ROUNDED_WHOLE_NUMBER = 2**24
 
 
 @dataclass
@@ -29,17 +36,12 @@ class Labels:
     """Of each column."""
     missing: dict[int, str] = field(default_factory=dict)
     """Why an input has none."""
+    notes: list[str] = field(default_factory=list)
 
 
 def stage_labels(name: str, values: NDArray[Any], run: Run) -> StagedFile:
-    buffer = io.BytesIO()
-    np.save(buffer, np.ascontiguousarray(values, "<f4"))
-    buffer.seek(0)
-    path, checksum = stage_copy(buffer, run)
-    return StagedFile(
-        path,
-        OutputFile(name=name, format="npy", records=0, bytes=checksum.size, crc32=checksum.crc32),
-    )
+    np.save(buffer := io.BytesIO(), np.ascontiguousarray(values, "<f4"))
+    return stage_bytes(name, "npy", buffer.getbuffer(), run)
 
 
 def _zeros(count: int, width: float, source: str, config: PyramidsConfig) -> NDArray[np.float32]:
@@ -53,9 +55,11 @@ def _zeros(count: int, width: float, source: str, config: PyramidsConfig) -> NDA
     return np.zeros((count, int(width)), np.float32)
 
 
-def _one_hot(classes: dict[int, Any], count: int, source: str, config: PyramidsConfig) -> Labels:
+def _one_hot(
+    classes: dict[int, Any], count: int, source: str, config: PyramidsConfig, order: Any = None
+) -> Labels:
     """Whole numbers from 0 are their own columns. Any other classes are sorted."""
-    found = sorted(set(classes.values()))
+    found = sorted(set(classes.values()), key=order)
     is_numbered = bool(found) and all(
         isinstance(each, float) and each >= 0 and each % 1 == 0 for each in found
     )
@@ -81,7 +85,7 @@ def from_folders(names: Sequence[str], config: PyramidsConfig) -> Labels:
 
 
 def from_array(path: str, names: Sequence[str], config: PyramidsConfig) -> Labels:
-    stack = Stack.open(path)
+    stack = Stack.open(path, config.max_label_mb)
     pictures = [
         number for number, name in enumerate(names) if name.lower().endswith(images.SUFFIXES)
     ]
@@ -140,51 +144,78 @@ def _columns(
     return {column: (fullest and fullest.cell(column)) or f"column {column + 1}" for column in used}
 
 
-def _class_name(cell: str, path: str) -> str:
-    """Spellings that a reader would take for one class become one."""
-    if "\N{REPLACEMENT CHARACTER}" in cell:
-        raise InputError(path, f"the class '{cell}' is not UTF-8.", "Save the table as UTF-8.")
-    return " ".join(unicodedata.normalize("NFKC", cell).casefold().split()).rstrip(".")
+def _column_labels(
+    table: Table,
+    column: int,
+    rows: dict[int, Line],
+    count: int,
+    is_alone: bool,
+    config: PyramidsConfig,
+) -> Labels:
+    """The meanings are those of the classes, or one empty one for a column of values."""
+    cells = {number: class_name(line.cell(column), table.path) for number, line in rows.items()}
+    spellings = set(cells.values())
+    starts_as_a_number = sum(cell.lstrip("+-(.$€£")[:1].isdigit() for cell in cells.values())
+    classes: dict[int, Any] = cells
+    if config.label_type == "classes":
+        if all(table.as_number(cell) is not None for cell in spellings):
+            numbers = {cell: table.as_number(cell) for cell in spellings}
+            is_fractional = any((number or 0) % 1 for number in numbers.values())
+            if len(set(numbers.values())) == len(numbers) and (
+                is_fractional or are_counted(spellings, table)
+            ):
+                classes = {number: numbers[cell] for number, cell in cells.items()}
+    elif (
+        config.label_type == "values"
+        or 2 * starts_as_a_number > len(cells)
+        or all(table.as_number(cell) is not None for cell in spellings)
+    ):
+        hint = " If these are classes, pass --label_type classes."
+        values = {number: table.number(line, column, hint) for number, line in rows.items()}
+        if not _are_classes(list(values.values()), is_alone, config):
+            labels = Labels(_zeros(count, 1, table.path, config), [""])
+            labels.values[list(values), 0] = list(values.values())
+            return labels
+        classes = values if are_counted(spellings, table) else cells
+    return _one_hot(classes, count, table.path, config, class_order)
 
 
 def from_table(path: str, names: Sequence[str], config: PyramidsConfig) -> Labels:
-    table = Table.read(path, config.max_text_mb)
-    key, rows = rows_by_input(table, names, config.image_dir or "")
+    table, key, rows = rows_by_input(path, config.max_text_mb, names, config.image_dir or "")
     columns = _columns(table, key, list(rows.values()), config)
     missing = dict.fromkeys(set(range(len(names))) - rows.keys(), f"{path} has no row for it")
-    for number, line in rows.items():
-        if empty := [
-            heading for column, heading in columns.items() if is_missing(line.cell(column))
-        ]:
-            missing[number] = f"line {line.number:,} of {path} has no value for {empty[0]}"
+    for column, heading in reversed(columns.items()):
+        cells = {line.cell(column) for line in rows.values()}
+        marks = marks_of_no_value(cells, table, are_classes=config.label_type == "classes")
+        doubtful = marks - marks_of_no_value(cells, table, are_classes=True)
+        for number, line in rows.items():
+            if (cell := line.cell(column)) in marks:
+                hint = f" (if '{cell}' is a class, pass --label_type classes)" * (cell in doubtful)
+                missing[number] = f"line {line.number:,} of {path} has no value for {heading}{hint}"
     rows = {number: line for number, line in rows.items() if number not in missing}
-    blocks, meanings = [], []
+    blocks, meanings, notes = [], [], list[str]()
     for column, heading in columns.items():
-        cells = {number: line.cell(column) for number, line in rows.items()}
-        starts_as_a_number = sum(cell.lstrip("+-(.$€£")[:1].isdigit() for cell in cells.values())
-        classes: dict[int, Any] = {
-            number: _class_name(cell, path) for number, cell in cells.items()
-        }
-        is_numeric = all(table.as_number(cell) is not None for cell in cells.values())
-        if (
-            is_numeric
-            or config.label_type == "values"
-            or (config.label_type == "auto" and 2 * starts_as_a_number > len(cells))
-        ):
-            classes = {number: table.number(line, column) for number, line in rows.items()}
-            if not _are_classes(list(classes.values()), len(columns) == 1, config):
-                blocks.append(_zeros(len(names), 1, path, config))
-                blocks[-1][list(classes), 0] = list(classes.values())
-                meanings.append(heading)
-                continue
-        one_hot = _one_hot(classes, len(names), path, config)
-        blocks.append(one_hot.values)
-        meanings += [f"{heading}: {each}" for each in one_hot.meanings]
-    return Labels(np.hstack(blocks), meanings, missing)
+        block = _column_labels(table, column, rows, len(names), len(columns) == 1, config)
+        blocks.append(block.values)
+        meanings += [f"{heading}: {each}" if each else heading for each in block.meanings]
+        notes += lookalike_notes(heading, block.meanings, table) if all(block.meanings) else ()
+    return Labels(np.hstack(blocks), meanings, missing, notes)
 
 
 def read_labels(names: Sequence[str], config: PyramidsConfig) -> Labels | None:
-    if config.label_file:
-        is_array = config.label_file.lower().endswith((".npy", ".labels"))
-        return (from_array if is_array else from_table)(config.label_file, names, config)
-    return from_folders(names, config) if config.folder_labels else None
+    if not config.label_file:
+        return from_folders(names, config) if config.folder_labels else None
+    is_array = config.label_file.lower().endswith((".npy", ".labels"))
+    with np.errstate(over="ignore"):
+        labels = (from_array if is_array else from_table)(config.label_file, names, config)
+    sizes = np.abs(np.delete(labels.values, list(labels.missing), 0)).max(axis=0, initial=0)
+    for column in np.flatnonzero(sizes >= _LEAST_ROUNDED_WHOLE_NUMBER):
+        if np.isinf(sizes[column]):
+            reason = f"{labels.meanings[column]} has a value that float32 cannot hold."
+            raise InputError(config.label_file, reason, "Scale that column.")
+        labels.notes.append(
+            "Labels are float32, which rounds the values of "
+            f"{labels.meanings[column]} to 7 digits. "
+            "If they are ids, leave them out with --label_columns."
+        )
+    return labels

@@ -66,9 +66,16 @@ def _key_column(table: Table, finder: _Finder, example: str) -> int:
     return key
 
 
-def rows_by_input(table: Table, names: Sequence[str], folder: str) -> tuple[int, dict[int, Line]]:
-    """Returns the column of the names, and each input's line, in the table's order."""
+def rows_by_input(
+    path: str, max_text_mb: int, names: Sequence[str], folder: str
+) -> tuple[Table, int, dict[int, Line]]:
+    """Returns the table, its column of the names, and each input's line, in the table's order."""
     finder = _Finder(names, folder)
+    table = Table.read(
+        path,
+        max_text_mb,
+        lambda start: sum(any(finder.find(cell)[0] for cell in line.cells) for line in start.lines),
+    )
     key = _key_column(table, finder, names[0])
     rows: dict[int, tuple[int, Line]] = {}
     for line in table.lines:
@@ -85,4 +92,4 @@ def rows_by_input(table: Table, names: Sequence[str], folder: str) -> tuple[int,
                 f"{names[first]} is on lines {earlier.number:,} and {line.number:,}, which differ."
             )
             raise InputError(table.path, reason, "Keep one.")
-    return key, {number: line for number, (_, line) in rows.items()}
+    return table, key, {number: line for number, (_, line) in rows.items()}

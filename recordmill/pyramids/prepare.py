@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from recordmill.errors import InputError
-from recordmill.images import Picture
+from recordmill.images import Picture, turned
 from recordmill.schemas.pyramids import PyramidsConfig, is_side
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -24,10 +24,13 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, picture: Picture, config: PyramidsConfig) -> "Form":
-        is_grey = picture.image.mode[0] in "1IF" or picture.image.mode in ("L", "LA")
-        return cls(
-            1 if is_grey else 3, *(picture.upright_size if config.apply_exif else picture.size)
-        )
+        if picture.colours not in (1, 3):
+            reason = (
+                f"it has {picture.colours:,} channels that are not transparency, and a pyramid "
+                "holds 1 or 3."
+            )
+            raise InputError(picture.path, reason, "Export the one or three that you train on.")
+        return cls(picture.colours, *(picture.upright_size if config.apply_exif else picture.size))
 
     def check(self, path: str, target: "Form", config: PyramidsConfig) -> None:
         if not config.resolution and (self[1:] != target[1:] or not is_side(self.width)):
@@ -44,8 +47,10 @@ class Form(NamedTuple):
             raise InputError(path, reason, "Pass --channels 3 or --channels 1.")
 
 
-def scaled(planes: NDArray[Any], path: str, config: PyramidsConfig) -> NDArray[Any]:
-    """Brings values to the scale of 0 to 255."""
+def scaled(
+    planes: NDArray[Any], path: str, config: PyramidsConfig, remarks: list[str], bits: int = 16
+) -> NDArray[Any]:
+    """Brings values to the scale of 0 to 255. `bits` are those in use of a uint16."""
     if planes.dtype == bool:
         return planes.astype(np.uint8) * np.uint8(255)
     if planes.dtype == np.uint8 and not config.value_range:
@@ -56,44 +61,44 @@ def scaled(planes: NDArray[Any], path: str, config: PyramidsConfig) -> NDArray[A
     least, most = float(values.min()), float(values.max())
     if not np.isfinite([least, most]).all():
         raise InputError(path, "it has NaN or infinite values.", "Replace them with numbers.")
+    low, high = config.value_range or (0, 2**bits - 1 if is_16_bit else 255)
+    slack = (high - low) / 255 / 2
+    if least < low - slack or most > high + slack:
+        remarks.append(
+            f"Values outside {low:g} to {high:g} were clipped. --value_range sets others."
+        )
     if config.value_range or is_16_bit:
-        low, high = config.value_range or (0, 65535)
+        remarks.append(
+            f"Values from {low:g} to {high:g} became 0 to 255. --value_range sets others."
+        )
         return ((values - np.float32(low)) * np.float32(255 / (high - low))).clip(0, 255)
-    if (
-        least < _PLAUSIBLE[0]
-        or most > _PLAUSIBLE[1]
-        or (planes.dtype.kind == "f" and least < most < _LEAST_FLOAT_PEAK)
-    ):
+    is_float = planes.dtype.kind == "f"
+    floor, ceiling = _PLAUSIBLE if is_float else (0, 255)
+    if least < floor or most > ceiling or (is_float and least < most < _LEAST_FLOAT_PEAK):
         reason = f"its values run from {least:.4g} to {most:.4g}, which is not a scale of 0 to 255."
         raise InputError(path, reason, "Say what its scale is with --value_range, such as 0,1.")
     return values
 
 
-def picture_planes(picture: Picture, config: PyramidsConfig) -> NDArray[Any]:
+def picture_planes(picture: Picture, config: PyramidsConfig, remarks: list[str]) -> NDArray[Any]:
     """Returns (C, H, W) on the scale of 0 to 255, with any transparency on the background."""
-    is_grey = Form.of(picture, config).channels == 1
-    if picture.is_deep or (picture.format == "PNG" and picture.image.mode == "RGB"):
-        planes = np.moveaxis(np.atleast_3d(picture.pixels(upright=config.apply_exif)), 2, 0)
-    else:
-        image = picture.loaded(upright=config.apply_exif)
-        mode = ("L" if is_grey else "RGB") + "A" * image.has_transparency_data
-        try:
-            image = image if image.mode == mode else image.convert(mode)
-        except ValueError as error:
-            raise InputError(
-                picture.path, f"its mode is {image.mode}.", "Save it as RGB."
-            ) from error
-        # Pillow unpacks a band faster than NumPy transposes.
-        bands = b"".join(
-            image.tobytes("raw", band) if mode == "RGB" else image.getchannel(band).tobytes()
-            for band in mode
-        )
-        planes = np.frombuffer(bands, np.uint8).reshape(len(mode), image.height, image.width)
-    has_alpha = len(planes) in (2, 4)
-    colours = scaled(planes[: len(planes) - has_alpha][: 1 if is_grey else 3], picture.path, config)
-    if not has_alpha or planes[-1].min() == (opaque := np.iinfo(planes.dtype).max):
+    pixels = turned(picture.shown(), picture.orientation if config.apply_exif else 1)
+    remarks += filter(None, [picture.doubt])
+    planes = np.moveaxis(pixels, 2, 0)
+    colours = scaled(planes[: picture.colours], picture.path, config, remarks, picture.bits)
+    if len(planes) == picture.colours:
         return colours
-    alpha = planes[-1] / np.float32(opaque)
+    opaque = (
+        1
+        if planes.dtype.kind == "f"
+        else min(2 ** max(picture.bits, 8) - 1, np.iinfo(planes.dtype).max)
+    )
+    if planes[-1].min() >= opaque:
+        return colours
+    remarks.append(
+        f"Transparent pixels were put on the grey level {config.background} of --background."
+    )
+    alpha = (planes[-1] / np.float32(opaque)).clip(0, 1)
     return np.asarray(colours * alpha + config.background * (1 - alpha), np.float32)
 
 
@@ -113,9 +118,13 @@ def _fitted(plane: NDArray[Any], side: int, config: PyramidsConfig) -> NDArray[A
     return np.pad(resized, margins, constant_values=config.background)
 
 
-def conformed(planes: NDArray[Any], target: Form, config: PyramidsConfig) -> NDArray[Any]:
+def conformed(
+    planes: NDArray[Any], target: Form, config: PyramidsConfig, remarks: list[str]
+) -> NDArray[Any]:
     if len(planes) > target.channels:
+        remarks.append("Colours were mixed into grey, as --channels 1 asks.")
         planes = (planes * _LUMA[:, None, None]).sum(axis=0, keepdims=True, dtype=np.float32)
     if planes.shape[1:] != target[1:]:
+        remarks.append(f"Images were brought to {target.width:,} pixels by --fit {config.fit}.")
         planes = np.stack([_fitted(plane, target.width, config) for plane in planes])
     return np.broadcast_to(planes, target)

@@ -13,11 +13,13 @@ from recordmill import storage
 from recordmill.datasets.inputs import NPY_ERRORS, stat_input
 from recordmill.datasets.run import Run
 from recordmill.errors import InputError
+from recordmill.schemas.config import BlockLimit
 from recordmill.schemas.volumes import Volume
 from recordmill.storage import FileInfo
-from recordmill.volumes.hdf5 import check_self_contained, open_dataset
+from recordmill.volumes.hdf5 import check_storage, open_dataset
 
 _SLAB_BYTES = 128 << 20
+_DEFAULT_BLOCK_MB = BlockLimit().max_block_mb
 ReadRows = Callable[[int, int], NDArray[Any]]
 
 
@@ -32,13 +34,15 @@ class Stack:
     """False if reading one row means reading many, as with HDF5 chunks or Fortran's order."""
     values: NDArray[Any] | None = None
     """For a text file, which can only be read whole."""
+    linked: tuple[FileInfo, ...] = ()
+    """Other files in which an HDF5 dataset keeps its values."""
 
     @classmethod
-    def open(cls, source: str | Volume) -> "Stack":
+    def open(cls, source: str | Volume, max_block_mb: int = _DEFAULT_BLOCK_MB) -> "Stack":
         """Reads the header alone. Nothing is ever unpickled."""
         if isinstance(source, Volume):
             with open_dataset(source) as dataset:
-                check_self_contained(source, dataset)
+                linked = check_storage(source, dataset, max_block_mb)
                 by_row = not dataset.chunks or dataset.chunks[0] == 1
                 stack = cls(
                     stat_input(source.path),
@@ -47,6 +51,7 @@ class Stack:
                     source,
                     0,
                     by_row,
+                    linked=tuple(linked),
                 )
         else:
             stack = cls._open_npy(stat_input(source))
@@ -55,6 +60,11 @@ class Stack:
                 f"it holds {np.dtype(stack.dtype)} of shape {stack.shape}, not rows of numbers."
             )
             raise InputError(str(source), reason, "Save it as one numeric array.")
+        if (row_mb := stack.bytes / len(stack) / 1e6) > max_block_mb:
+            reason = f"each of its rows takes {row_mb:,.0f} MB; the limit is {max_block_mb:,}."
+            raise InputError(
+                str(source), reason, "Cut it into smaller ones, or raise --max_block_mb."
+            )
         return stack
 
     @classmethod
@@ -83,6 +93,10 @@ class Stack:
 
     def __str__(self) -> str:
         return str(self.volume or self.file.path)
+
+    @property
+    def files(self) -> tuple[FileInfo, ...]:
+        return self.file, *self.linked
 
     @property
     def bytes(self) -> int:

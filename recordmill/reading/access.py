@@ -149,6 +149,12 @@ class BlockAccess:
 
         return fetch
 
+    def check(self) -> None:
+        """Raises DamageError unless every row of the table leads to its block."""
+        read_at = storage.open_at_random(self.data.path)
+        for block in range(len(self._table) - 1):
+            self._inflate(block, read_at)
+
     def _inflate(self, block: int, read_at: storage.ReadAt) -> tuple[bytes, Any]:
         (start, offset, first), (stop, end, after) = self._table[block : block + 2].tolist()
         try:
@@ -164,7 +170,7 @@ class BlockAccess:
         return data, edges
 
 
-def _block_table(data: FileInfo, stat: Stat) -> NDArray[np.int64] | None:
+def block_table(data: FileInfo, stat: Stat) -> NDArray[np.int64] | None:
     """Returns the ordered writer's table, if there is one and it fits the file."""
     if not stat(path := block_table_path(data.path)):
         return None
@@ -176,6 +182,7 @@ def _block_table(data: FileInfo, stat: Stat) -> NDArray[np.int64] | None:
     trailer = storage.read_bytes(data.path, max(data.size - _TRAILER_BYTES, 0))
     fits = (
         table.dtype == np.int64
+        and not table[0, 1:].any()
         and (start, stop + _TRAILER_BYTES) == (len(GZIP_HEADER), data.size)
         and trailer.startswith(FINAL_BLOCK)
         and int.from_bytes(trailer[-4:], "little") == size % 2**32
@@ -189,7 +196,7 @@ def access_file(
 ) -> Access:
     """Uses a block table or an index that fits the file, and otherwise scans it."""
     is_gzip = detect_compression(data.path, storage.read_bytes(data.path, 0, SNIFF_BYTES))
-    if is_gzip and (table := _block_table(data, stat)) is not None:
+    if is_gzip and (table := block_table(data, stat)) is not None:
         return BlockAccess(data, table)
     paths = existing_indexes(data.path, index_dir, stat)
     found = matching_index(paths, data)

@@ -34,6 +34,17 @@ class Index:
     def __len__(self) -> int:
         return len(self.edges) - 1
 
+    def agrees_with(self, other: "Index") -> bool:
+        """Compares all that both have."""
+        pairs = (
+            (self.edges, other.edges),
+            (self.locations, other.locations),
+            (self.stamp, other.stamp),
+        )
+        return all(
+            np.array_equal(ours, its) for ours, its in pairs if ours is not None and its is not None
+        )
+
     def rows(self, start: int = 0, stop: int | None = None) -> NDArray[np.int64]:
         """Returns each frame's offset and length, as index files have them."""
         edges = self.edges[start : None if stop is None else stop + 1]

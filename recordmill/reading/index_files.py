@@ -7,17 +7,18 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recordmill import storage
-from recordmill.datasets.inputs import NPY_ERRORS
-from recordmill.datasets.layout import OWN_FOLDER
+from recordmill.datasets.inputs import NPY_ERRORS, some_of
+from recordmill.datasets.layout import OWN_FOLDER, Destination
 from recordmill.errors import InputError
 from recordmill.reading.index import Index, matches
+from recordmill.schemas.manifest import Manifest, OutputFile
 from recordmill.schemas.reading import IndexFormat
 from recordmill.storage import FileInfo
 from recordmill.tfrecord.framing import OVERHEAD
@@ -38,6 +39,13 @@ def index_path(data_path: str, index_format: IndexFormat, output_dir: str | None
     names = {"slideflow": f"{stem}.index.npz", "npy": f"{stem}.index.npy", "dali": f"{name}.idx"}
     default = folder if stem != name else storage.join(folder, OWN_FOLDER)
     return storage.join(output_dir or default, names[index_format])
+
+
+def format_of(path: str) -> IndexFormat | None:
+    """Returns None for an index file in a format that we only read."""
+    if path.endswith((".npz", ".npy")):
+        return "slideflow" if path.endswith(".npz") else "npy"
+    return "dali" if storage.read_bytes(path, 0, 2) in (b"0 ", b"") else None
 
 
 def _candidates(data_path: str, index_dir: str | None) -> Iterator[str]:
@@ -135,6 +143,22 @@ def matching_index(paths: list[str], data: FileInfo) -> tuple[str, Index] | None
             if matches(index := read_index(path), data):
                 return path, index
     return None
+
+
+def stale_index_notes(
+    before: Mapping[str, OutputFile], now: Manifest, destination: Destination
+) -> list[str]:
+    """`before` has the files that a run replaced, by path."""
+    stat = stat_by_listing()
+    stale = [
+        index
+        for file in now.files
+        if (path := destination.path(file.name)) in before and before[path].crc32 != file.crc32
+        for index in existing_indexes(path, stat=stat)
+    ]
+    return (
+        [f"These indexes are stale now: {some_of(stale)}. Run 'recordmill index'."] if stale else []
+    )
 
 
 def stat_by_listing() -> Stat:

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
-
 from recordmill import storage
 from recordmill.datasets import each_alone
-from recordmill.datasets.inputs import map_inputs, some_of
-from recordmill.datasets.layout import Destination
+from recordmill.datasets.documents import read_receipt
+from recordmill.datasets.inputs import blaming, map_inputs, name_reject, some_of
+from recordmill.datasets.layout import Destination, own_folder
 from recordmill.datasets.plan import FileByFile, Forecast, Plan
 from recordmill.datasets.run import Run
 from recordmill.datasets.units import runs_of
-from recordmill.errors import InputError, RecordmillError, Reject
+from recordmill.errors import InputError, RecordmillError, Reject, as_text
 from recordmill.reading.index import Index, build_index
 from recordmill.reading.index_files import encode_index, index_path, read_index, stat_by_listing
 from recordmill.reading.paths import Found, find_records
+from recordmill.reading.promises import Promises
 from recordmill.schemas.manifest import Details, Receipt
 from recordmill.schemas.reading import IndexConfig
 from recordmill.storage import FileInfo
@@ -60,7 +60,9 @@ def _index_paths(files: list[FileInfo], config: IndexConfig) -> dict[str, FileIn
 
 def _notes(found: Found) -> list[str]:
     names = [storage.split(path)[1] for path in found.passed_over]
-    return [f"Passed over, since they are not TFRecords: {some_of(names)}."] if names else []
+    return found.notes + [f"Passed over, since they are not TFRecords: {some_of(names)}."] * bool(
+        names
+    )
 
 
 def _cost(task: Task) -> int:
@@ -75,14 +77,21 @@ def _describe(indexes: list[str]) -> str:
 
 def plan_index(config: IndexConfig) -> Plan[list[list[Task]]]:
     found = find_records(config.paths)
-    files = sorted({file.path: file for file in found.files}.values())
+    rejects = {
+        each.path: each for each in (*found.missing, *filter(None, map(name_reject, found.files)))
+    }
+    promises = Promises.about(found) if config.check_manifest else Promises()
+    for problem in promises.broken():
+        remedy = f"{problem.remedy} --no-check_manifest indexes what is there."
+        rejects.setdefault(problem.path, Reject(problem.path, problem.reason, remedy))
+    files = sorted(file for file in set(found.files) if as_text(file.path) not in rejects)
     if not files:
-        raise RecordmillError("There is nothing to index.", found.missing)
+        raise RecordmillError("There is nothing to index.", sorted(rejects.values()))
     indexes, stat = _index_paths(files, config), stat_by_listing()
 
     def review(path: str) -> Task | Receipt:
         present = stat(path)
-        receipt = each_alone.read_receipt(path) if present else None
+        receipt = read_receipt(path) if present else None
         if not present or not receipt:
             return Task(indexes[path], path, is_foreign=bool(present))
         is_current = each_alone.is_current(receipt, _settings(config), indexes[path], present)
@@ -96,13 +105,13 @@ def plan_index(config: IndexConfig) -> Plan[list[list[Task]]]:
 
     folder = config.output_dir or storage.split(files[0].path)[0]
     destination = Destination(folder, config.job, (), (), _describe(list(indexes)))
-    folders = {each_alone.own_folder(task.index) for task in tasks}
+    folders = {own_folder(task.index) for task in tasks}
     progress = FileByFile(current, len(tasks), sorted(folders), Details(notes=_notes(found)))
     # Large files first, so that dealing them out in turn is fair.
     batches = list(runs_of(sorted(tasks, key=_cost, reverse=True), _cost, _BYTES_PER_BATCH))
     workers = min(len(batches), sum(map(_cost, tasks)) // _BYTES_PER_WORKER)
-    inputs = len(files) + len(found.missing)
-    return Plan(destination, files, inputs, found.missing, batches, workers, progress)
+    inputs = len(files) + len(rejects)
+    return Plan(destination, files, inputs, list(rejects.values()), batches, workers, progress)
 
 
 def forecast_index(config: IndexConfig, plan: Plan[list[list[Task]]]) -> Forecast:
@@ -112,7 +121,7 @@ def forecast_index(config: IndexConfig, plan: Plan[list[list[Task]]]) -> Forecas
     records, sampled_bytes, rejects = 0.0, 0, []
     for task in sample:
         try:
-            with storage.open_file(task.data.path) as file:
+            with blaming(task.data.path), storage.open_file(task.data.path) as file:
                 scanner = Scanner(task.data.path, file, config, keep_large=False)
                 for _ in scanner:
                     if scanner.offset > _BYTES_PER_BATCH // 4:
@@ -131,7 +140,7 @@ def forecast_index(config: IndexConfig, plan: Plan[list[list[Task]]]) -> Forecas
 
 def _agrees(path: str, index: Index) -> bool:
     try:
-        return bool(np.array_equal(read_index(path).edges, index.edges))
+        return index.agrees_with(read_index(path))
     except InputError:
         return False
 
@@ -139,11 +148,10 @@ def _agrees(path: str, index: Index) -> bool:
 def index_file(task: Task, config: IndexConfig, run: Run) -> Receipt | Reject:
     """Checks one file and publishes its index. Safe to repeat."""
     try:
-        index = build_index(task.data.path, config, with_locations=config.format == "slideflow")
+        with blaming(task.data.path, [task.data]):
+            index = build_index(task.data.path, config, with_locations=config.format == "slideflow")
     except InputError as error:
         return error.reject
-    except (FileNotFoundError, PermissionError) as error:
-        return Reject(task.data.path, f"{error.strerror}.", "Check the file and its permissions.")
     data: bytes | memoryview = encode_index(index, config.format)
     is_ours = True
     if task.is_foreign and not run.overwrite:

@@ -100,7 +100,7 @@ def _plain(value: Any) -> Any:
 
 def inspect(config: InspectConfig) -> dict[str, Any]:
     """Counts all records, and describes the features of the first hundred."""
-    limits = config.model_dump(include={"max_record_mb", "max_expansion"})
+    limits = config.model_dump(include={"max_record_mb", "max_expansion", "check_manifest"})
     with RecordReader(config.paths, **limits) as reader:
         found = {"files": reader.paths, "records": len(reader), **describe_features(reader)}
         if config.record is not None:

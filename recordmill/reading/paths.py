@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from recordmill import storage
-from recordmill.datasets.inputs import files_under, glob_files
+from recordmill.datasets.inputs import glob_files, link_notes, matches_glob, split_glob
 from recordmill.errors import Reject
 from recordmill.schemas.config import SHARD_COUNT
 from recordmill.storage import FileInfo
@@ -26,18 +26,46 @@ class Found:
     missing: list[Reject] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     """Files in a named folder that are not TFRecords by their name or by their first bytes."""
+    notes: list[str] = field(default_factory=list)
+    named: set[str] = field(default_factory=set)
+    """The files that were asked for one by one, or by NAME@N."""
+    folders: list[str] = field(default_factory=list)
+    globs: list[tuple[str, list[str]]] = field(default_factory=list)
+    """Each one's folder, and its parts below that."""
+    is_a_list: bool = False
+
+    def sweeps(self, path: str) -> bool:
+        """Tells whether a folder or a glob would take in a file there."""
+        return any(path.startswith(storage.join(folder, "")) for folder in self.folders) or any(
+            path.startswith(start := storage.join(root, ""))
+            and matches_glob(path[len(start) :].split("/"), parts)
+            for root, parts in self.globs
+        )
+
+    def covers(self, path: str) -> bool:
+        return path in self.named or self.sweeps(path)
 
 
 def _without_indexes(files: Iterable[FileInfo]) -> list[FileInfo]:
     return sorted(file for file in files if not _NOT_DATA.search(storage.split(file.path)[1]))
 
 
+def _may_hold_records(file: FileInfo) -> bool:
+    try:
+        return starts_with_a_record(storage.read_bytes(file.path, 0, SNIFF_BYTES))
+    except OSError:
+        # Reading it will name the trouble.
+        return True
+
+
 def _add_folder(folder: str, found: Found) -> bool:
-    visible = _without_indexes(files_under(folder).values())
+    tree = storage.walk(folder)
+    visible = _without_indexes(tree.files.values())
+    found.notes += link_notes(tree)
     before = len(found.files)
     for file in visible:
         if _DATA_NAME.search(storage.split(file.path)[1]) or (
-            file.size and starts_with_a_record(storage.read_bytes(file.path, 0, SNIFF_BYTES))
+            file.size and _may_hold_records(file)
         ):
             found.files.append(file)
         else:
@@ -47,22 +75,25 @@ def _add_folder(folder: str, found: Found) -> bool:
 
 def find_records(paths: Sequence[str]) -> Found:
     """Keeps the order of `paths`, and sorts within a folder or a glob."""
-    found = Found()
+    found = Found(is_a_list=len(paths) > 1)
     for path in paths:
         if file := storage.stat(path):
             # The shell has expanded a glob before we see it, indexes and all.
             found.files += _without_indexes([file]) if len(paths) > 1 else [file]
+            found.named.add(path)
         elif _add_folder(path, found):
-            continue
+            found.folders.append(path)
         elif (at := SHARD_COUNT.search(path)) and 0 < (count := int(at[1])) < 100_000:
             stem, suffix = path[: at.start()], path[at.end() :]
             for shard in (f"{stem}-{n:05d}-of-{count:05d}{suffix}" for n in range(count)):
+                found.named.add(shard)
                 if file := storage.stat(shard):
                     found.files.append(file)
                 else:
                     found.missing.append(Reject(shard, "this shard is missing.", "Restore it."))
         elif matched := _without_indexes(glob_files(path)) if glob.has_magic(path) else []:
             found.files += matched
+            found.globs.append(split_glob(path))
         else:
             found.missing.append(Reject(path, "no TFRecord file is there.", "Check the path."))
     return found

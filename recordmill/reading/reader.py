@@ -5,51 +5,38 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self, SupportsIndex
 
 from recordmill import storage
-from recordmill.datasets.each_alone import read_receipt
-from recordmill.datasets.published import outputs_of
-from recordmill.errors import RecordmillError
+from recordmill.datasets.outputs import owners_of
+from recordmill.errors import RecordmillError, Reject
 from recordmill.reading.access import Fetch, access_file
+from recordmill.reading.decoders import SCHEMAS, Decoder
 from recordmill.reading.index_files import stat_by_listing
-from recordmill.reading.paths import find_records
+from recordmill.reading.promises import REBUILD, find_checked, refuse_broken
 from recordmill.schemas.config import absolute_path
-from recordmill.schemas.coordinates import decode_coordinate
 from recordmill.schemas.features import decode_features
-from recordmill.schemas.pairs import decode_pair
-from recordmill.schemas.proteins import decode_protein
-from recordmill.schemas.pyramids import decode_level
 from recordmill.schemas.reading import ReadLimits
-from recordmill.schemas.tiles import decode_tile
 from recordmill.tfrecord.scan import Scanner
 
 PathLike = str | os.PathLike[str]
-Decoder = Callable[[bytes], Any]
-_SCHEMAS: dict[str, Decoder] = {
-    "coordinates": decode_coordinate,
-    "pairs": decode_pair,
-    "proteins": decode_protein,
-    "pyramids": decode_level,
-    "facies": decode_level,
-    "tiles": decode_tile,
-}
 _DEFAULTS = ReadLimits()
 
 
-def _schema_decoder(paths: Sequence[str]) -> Decoder:
+def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
     """Returns the decoder of the job that, by their manifests, wrote all these files."""
-    outputs = outputs_of(paths)
-    documents = (outputs[path][1] if path in outputs else read_receipt(path) for path in paths)
+    owners = owners_of(paths)
+    documents = [owners[path].document for path in paths if path in owners] or [None]
     found = {document.job if document else "" for document in documents}
-    if len(found) > 1 or (job := found.pop()) not in _SCHEMAS:
+    is_covered = len(owners) == len(set(paths)) or not check_manifest
+    if not is_covered or len(found) > 1 or (job := found.pop()) not in SCHEMAS:
         raise RecordmillError(
             f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic', or "
             "copy the .recordmill folder along with them."
         )
-    return _SCHEMAS[job]
+    return SCHEMAS[job]
 
 
 class RecordReader:
@@ -63,6 +50,9 @@ class RecordReader:
     for the arrays of the job that wrote the dataset, "generic" for an array per feature, or a
     function of the payload. `index_dir` is where `recordmill index --output_dir` wrote.
 
+    Where a manifest describes the files, a missing, cut, foreign or half-published one is an error,
+    unless `check_manifest` is off.
+
     A reader holds 8 bytes per record. It can be pickled, shared by threads and inherited by forks.
     """
 
@@ -72,6 +62,7 @@ class RecordReader:
         *,
         decode: Literal["schema", "generic"] | Decoder | None = None,
         index_dir: PathLike | None = None,
+        check_manifest: bool = True,
         max_open_files: int = 64,
         max_record_mb: int = _DEFAULTS.max_record_mb,
         max_expansion: int = _DEFAULTS.max_expansion,
@@ -82,11 +73,11 @@ class RecordReader:
         if max_open_files < 1:
             raise ValueError("max_open_files must be at least 1")
         named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-        found = find_records([str(absolute_path(path)) for path in named])
-        if found.missing or not found.files:
-            raise RecordmillError(
-                str(next(iter(found.missing), "No path was given.")), found.missing
-            )
+        found, promises = find_checked(
+            [str(absolute_path(path)) for path in named],
+            check_manifest=check_manifest,
+            is_a_list=not isinstance(paths, str | os.PathLike),
+        )
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
             access_file,
@@ -99,11 +90,27 @@ class RecordReader:
             min(storage.PARALLEL_REQUESTS, max_open_files) if is_remote else 1
         ) as pool:
             self._files = list(pool.map(access, found.files))
+        refuse_broken(
+            [
+                Reject(
+                    path,
+                    f"it has {len(file):,} records, but the manifest says {promised.records:,}.",
+                    REBUILD,
+                )
+                for file in self._files
+                if (promised := promises.files.get(path := file.data.path))
+                and promised.records != len(file)
+            ]
+        )
         self._firsts = [0, *itertools.accumulate(map(len, self._files))]
         self._count = self._firsts[-1]
         self._max_open_files = max_open_files
         if isinstance(decode, str):
-            decode = _schema_decoder(self.paths) if decode == "schema" else decode_features
+            decode = (
+                _schema_decoder(self.paths, check_manifest)
+                if decode == "schema"
+                else decode_features
+            )
         self._decode = decode
 
     @property

@@ -11,6 +11,7 @@ from recordmill.errors import InputError
 from recordmill.reading.access import Access, access_file
 from recordmill.reading.index import build_index
 from recordmill.reading.index_files import existing_indexes, matching_index
+from recordmill.reading.promises import heed_manifest
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.reading import ReadLimits
 from recordmill.schemas.tiles import Tile
@@ -18,8 +19,10 @@ from recordmill.storage import FileInfo
 
 
 @functools.lru_cache(maxsize=16)
-def _located(file: FileInfo) -> tuple[Access, NDArray[np.int64]]:
+def _located(file: FileInfo, check_manifest: bool) -> tuple[Access, NDArray[np.int64]]:
     """Kept by the file's size and time too, so a changed file is looked at again."""
+    if check_manifest:
+        heed_manifest(file.path)
     found = matching_index(existing_indexes(file.path), file)
     locations = found[1].locations if found else None
     if locations is None:
@@ -29,9 +32,9 @@ def _located(file: FileInfo) -> tuple[Access, NDArray[np.int64]]:
     return access_file(file, ReadLimits()), locations
 
 
-def tile_at(path: str | os.PathLike[str], x: int, y: int) -> Tile:
+def tile_at(path: str | os.PathLike[str], x: int, y: int, *, check_manifest: bool = True) -> Tile:
     """Returns the tile of one slide's file that has this centre. Raises KeyError if none has."""
-    access, locations = _located(stat_input(str(absolute_path(path))))
+    access, locations = _located(stat_input(str(absolute_path(path))), check_manifest)
     nearest = int(np.argmin(abs(locations - (x, y)).sum(axis=1)))
     if (centre := tuple(locations[nearest].tolist())) != (x, y):
         raise KeyError(f"{path} has no tile centred at {(x, y)}. The nearest is at {centre}.")

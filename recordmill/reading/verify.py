@@ -2,27 +2,26 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from recordmill import storage
 from recordmill.datasets.checksums import TRUSTED, check_file, checksum_file
-from recordmill.datasets.each_alone import read_receipt
-from recordmill.datasets.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, OWN_FOLDER, Destination
-from recordmill.datasets.published import (
-    is_half_published,
-    read_manifest,
-    sizes_in_folder,
-    with_parents,
-)
-from recordmill.errors import InputError, RecordmillError, Reject
-from recordmill.reading.paths import find_records
-from recordmill.schemas.manifest import OutputFile
+from recordmill.datasets.inputs import blaming
+from recordmill.datasets.layout import OWN_FOLDER
+from recordmill.datasets.outputs import owners_of
+from recordmill.datasets.published import sizes_in_folder
+from recordmill.errors import InputError, Reject
+from recordmill.reading import side_files
+from recordmill.reading.index_files import Stat, stat_by_listing
+from recordmill.reading.paths import Found, find_records
+from recordmill.reading.promises import REBUILD, Promises, foreign
+from recordmill.schemas.manifest import Manifest, OutputFile
 from recordmill.schemas.reading import ReadLimits, VerifyConfig
 
-_REBUILD = "Restore it, or run the job again with --force."
-_SHARD_NAME = re.compile(r"(.*-)(\d{5})(-of-(\d{5}).*)")
+_SHARD_NAME = re.compile(r"(.*-)(\d{5})-of-(\d{5})(.*)")
+_LEVEL_NAME = re.compile(r"(.*-1?r)\d\d\.tfrecords")
 
 
 @dataclass(frozen=True)
@@ -31,117 +30,140 @@ class Verdict:
     records: int
     files_in_manifests: int
     problems: list[Reject]
+    notes: list[str]
 
 
-def _check_file(path: str, promised: OutputFile | None, limits: ReadLimits) -> int | Reject:
-    """Returns the file's number of records, or its first damage."""
-    try:
-        if promised is None:
-            return check_file(path, limits)[0]
-        if not promised.format.startswith("tfrecord"):
-            records, found = 0, checksum_file(path)
-        else:
-            records, found = check_file(path, TRUSTED)
-    except InputError as error:
-        return error.reject
-    except FileNotFoundError:
-        return Reject(path, "it is in the manifest, but missing.", _REBUILD)
-    except OSError as error:
-        return Reject(path, f"it cannot be read: {error.strerror}.", "Check it and its disk.")
+def _checked_records(path: str, promised: OutputFile | None, limits: ReadLimits) -> int:
+    """Raises InputError at the file's first damage."""
+    if promised is None:
+        return check_file(path, limits)[0]
+    if not storage.stat(path):
+        raise InputError(path, "it is in the manifest, but missing.", REBUILD)
+    has_records = promised.format.startswith("tfrecord")
+    records, found = check_file(path, TRUSTED) if has_records else (0, checksum_file(path))
     for what, value, expected in (
-        ("records", records, promised.records),
+        ("records", records, promised.records * has_records),
         ("bytes", found.size, promised.bytes),
     ):
         if value != expected:
-            return Reject(
-                path, f"it has {value:,} {what}, but the manifest says {expected:,}.", _REBUILD
-            )
+            reason = f"it has {value:,} {what}, but the manifest says {expected:,}."
+            raise InputError(path, reason, REBUILD)
     if found.crc32 != promised.crc32:
-        return Reject(path, "its checksum is not the one in the manifest.", _REBUILD)
+        raise InputError(path, "its checksum is not the one in the manifest.", REBUILD)
     return records
 
 
-def _outputs_under(folder: str, *, recursive: bool) -> set[tuple[str, str]]:
-    """Returns the folder and the name of each output that has a manifest or a journal."""
-    root = folder if recursive else storage.join(folder, OWN_FOLDER)
-    outputs = set()
-    for file in storage.list_files(root, recursive=recursive):
-        own, name = storage.split(file.path)
-        for suffix in (MANIFEST_SUFFIX, JOURNAL_SUFFIX):
-            if name.endswith(suffix) and storage.split(own)[1] == OWN_FOLDER:
-                outputs.add((storage.split(own)[0], name.removesuffix(suffix)))
-    return outputs
+def _check(
+    path: str, promises: Promises, limits: ReadLimits, stat: Stat
+) -> tuple[int | None, list[Reject]]:
+    """Returns a file's number of records if it is whole, and what is wrong with it or beside it."""
+    promised, owner = promises.files.get(path), promises.owners.get(path)
+    try:
+        with blaming(path):
+            records = _checked_records(path, promised, limits)
+            if not (data := storage.stat(path)) or (
+                promised and not promised.format.startswith("tfrecord")
+            ):
+                return records, []
+            problems = list(side_files.index_problems(data, TRUSTED if promised else limits, stat))
+            if not (owner and isinstance(owner.document, Manifest) and owner.document.own_files):
+                problems += side_files.block_table_problems(data, stat)
+            return records, problems
+    except InputError as error:
+        return None, [error.reject]
 
 
-def _gaps(paths: list[str]) -> Iterator[Reject]:
-    """Finds missing shards by their names alone."""
-    numbers = defaultdict(set)
-    for found in filter(None, map(_SHARD_NAME.fullmatch, paths)):
-        numbers[found[1], found[3], int(found[4])].add(int(found[2]))
-    for (stem, suffix, count), present in numbers.items():
-        # Some tools count from 1.
-        first = int(count in present)
-        if missing := sorted(set(range(first, first + count)) - present):
-            more = f" In all, {len(missing):,} of {count:,} are." if len(missing) > 1 else ""
-            path = f"{stem}{missing[0]:05d}{suffix}"
-            yield Reject(path, f"this shard is missing.{more}", "Restore it.")
+def _shard_problems(paths: Iterable[str], found: Found) -> Iterator[Reject]:
+    """Finds missing shards, and those of two runs, by their names alone."""
+    series: dict[tuple[str, str], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for name in filter(None, map(_SHARD_NAME.fullmatch, paths)):
+        series[name[1], name[4]][int(name[3])].add(int(name[2]))
+    for (stem, suffix), generations in series.items():
+        if len(generations) > 1:
+            counts = " and of ".join(f"{count:,}" for count in sorted(generations))
+            reason = f"there are shards of {counts}, so a glob reads two runs' records together."
+            yield Reject(f"{stem}*{suffix}", reason, "Move the older ones away.")
+        for count, present in generations.items():
+            # Some tools count from 1.
+            first = int(count in present)
+            names = (
+                f"{stem}{number:05d}-of-{count:05d}{suffix}"
+                for number in range(first, first + count)
+                if number not in present
+            )
+            if missing := list(filter(found.sweeps, names)):
+                more = f" In all, {len(missing):,} of {count:,} are." if len(missing) > 1 else ""
+                yield Reject(missing[0], f"this shard is missing.{more}", "Restore it.")
+
+
+def _level_problems(records: Mapping[str, int]) -> Iterator[Reject]:
+    first_levels: dict[str, str] = {}
+    for name in filter(None, map(_LEVEL_NAME.fullmatch, sorted(records))):
+        if records[first := first_levels.setdefault(name[1], name[0])] != records[name[0]]:
+            reason = f"it has {records[name[0]]:,} images, but {first} has {records[first]:,}."
+            yield Reject(name[0], reason, "Write the dataset again.")
+
+
+def _dataset_problems(promises: Promises) -> Iterator[Reject]:
+    """Looks at all of each dataset that was touched, as far as that needs no reading."""
+    for output in promises.outputs:
+        yield from side_files.own_file_problems(output)
+        if output.destination.globs and not output.fault:
+            present = set(map(output.destination.path, sizes_in_folder(output.destination)))
+            strays = {path for path in present - promises.owners.keys() if output.claims(path)}
+            yield from map(foreign, strays - owners_of(strays).keys())
+            for path in output.files.keys() - present:
+                yield Reject(path, "it is in the manifest, but missing.", REBUILD)
 
 
 def verify(config: VerifyConfig, threads: int) -> Verdict:
-    """Reads the named files, and all others of any dataset that a named folder holds."""
+    """Reads the named files, all of any dataset in a named folder, and their side files."""
     found = find_records(config.paths)
-    wanted: dict[str, OutputFile | None] = dict.fromkeys(file.path for file in found.files)
-    named = {*wanted, *(reject.path for reject in found.missing)}
-    under = {path: _outputs_under(path, recursive=True) for path in config.paths}
-    whole = set().union(*under.values())
-    own_folders = {storage.split(path)[0] for path in named}
-    folders = with_parents(own_folders)
-    roots = tuple(storage.join(path, "") for path in config.paths)
-    beside = set().union(*(_outputs_under(folder, recursive=False) for folder in folders))
-    problems = {reject.path: reject for reject in found.missing if not under.get(reject.path)}
-
-    for folder, name in sorted(whole | beside):
-        output = Destination(folder, name, (), (), name)
-        try:
-            manifest = read_manifest(output)
-            unfinished = is_half_published(output.journal_path, manifest)
-        except RecordmillError as error:
-            stem = output.path(name.partition(".")[0])
-            if (folder, name) in whole or any(path.startswith(stem) for path in named):
-                reason = "its manifest is unusable:"
-                problems[output.manifest_path] = Reject(output.path(name), reason, str(error))
-            continue
-        promised = {output.path(file.name): file for file in manifest.files} if manifest else {}
-        output = Destination(folder, name, (), tuple(manifest.globs) if manifest else (), name)
-        present = {output.path(each) for each in sizes_in_folder(output) if output.claims(each)}
-        is_related = named & {*promised, *present} if manifest else folder in own_folders
-        if (folder, name) not in whole and not is_related:
-            continue
-        if unfinished:
-            reason = "a run stopped while it was publishing, so old and new files may be mixed."
-            problems[output.journal_path] = Reject(output.path(name), reason, "Run the job again.")
-        for path in present - promised.keys():
-            reason = "it is not in the manifest, but a trainer would read it with the dataset."
-            problems[path] = Reject(path, reason, "Move it away.")
-        for path, file in promised.items():
-            if (
-                (folder, name) in whole
-                or path in named
-                or path not in present
-                or path.startswith(roots)
-            ):
-                wanted[path] = file
-
-    for path in [path for path, file in wanted.items() if not file]:
-        receipt = read_receipt(path)
-        wanted[path] = receipt.file if receipt else None
-    unlisted = [path for path, file in wanted.items() if not file and path.startswith(roots)]
-    problems |= {
-        gap.path: gap for gap in _gaps([path for path in unlisted if path not in problems])
+    trees = {path: storage.walk(path, also=OWN_FOLDER).files.values() for path in config.paths}
+    everything = [file.path for files in trees.values() for file in files]
+    own_folders = {
+        storage.split(path)[0]
+        for path in everything
+        if storage.split(storage.split(path)[0])[1] == OWN_FOLDER
     }
+    # A folder may hold a dataset and no TFRecord file: a volume, or files that are all missing.
+    found.folders += [
+        path for path in trees if any(own.startswith(storage.join(path, "")) for own in own_folders)
+    ]
+    promises = Promises.about(found, (storage.split(own)[0] for own in own_folders))
+    paths, stat = sorted({*(file.path for file in found.files), *promises.files}), stat_by_listing()
     with ThreadPoolExecutor(threads) as pool:
-        results = list(pool.map(lambda path: _check_file(path, wanted[path], config), wanted))
-    problems |= {each.path: each for each in results if isinstance(each, Reject)}
-    records = sum(each for each in results if isinstance(each, int))
-    in_manifests = sum(map(bool, wanted.values()))
-    return Verdict(len(wanted), records, in_manifests, sorted(problems.values()))
+        results = list(pool.map(lambda path: _check(path, promises, config, stat), paths))
+
+    records = {
+        path: count for path, (count, _) in zip(paths, results, strict=True) if count is not None
+    }
+    unlisted = [path for path in paths if path not in promises.owners]
+    problems = [
+        *(problem for _, some in results for problem in some),
+        *promises.faults,
+        *_dataset_problems(promises),
+        *(reject for reject in found.missing if reject.path not in found.folders),
+        *side_files.leftover_problems(everything),
+        *_level_problems({path: records[path] for path in unlisted if path in records}),
+    ]
+    problems += _shard_problems(
+        set(unlisted) - {problem.path for problem in problems if problem == foreign(problem.path)},
+        found,
+    )
+    tiles: dict[str, dict[str, int]] = defaultdict(dict)
+    for path in filter(lambda path: path.endswith(".tfrecords"), records):
+        tiles[storage.split(path)[0]][path] = records[path]
+    for folder, counts in tiles.items():
+        is_whole = found.sweeps(storage.join(folder, "any.tfrecords"))
+        problems += side_files.slideflow_problems(
+            folder, counts, promises.owners, is_whole=is_whole
+        )
+    first_problems = {problem.path: problem for problem in reversed(problems)}
+    return Verdict(
+        len(paths),
+        sum(records.values()),
+        len(promises.files),
+        sorted(first_problems.values()),
+        found.notes,
+    )

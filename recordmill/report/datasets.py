@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from recordmill import storage
-from recordmill.datasets.each_alone import read_receipt
-from recordmill.datasets.inputs import map_inputs
-from recordmill.datasets.layout import Destination
-from recordmill.datasets.published import outputs_of, read_rejects
+from recordmill.datasets.documents import read_rejects
 from recordmill.errors import InputError, Reject
-from recordmill.schemas.manifest import Details
+from recordmill.reading.promises import Promises
+from recordmill.schemas.manifest import Details, Manifest
 from recordmill.schemas.reading import ReadLimits
 from recordmill.storage import FileInfo
 from recordmill.tfrecord.scan import Scanner
@@ -67,54 +65,27 @@ def spaced(items: Sequence[T], most: int) -> list[T]:
     return [items[at * len(items) // min(most, len(items))] for at in range(min(most, len(items)))]
 
 
-def sort_into_datasets(files: Sequence[FileInfo], limits: ReadLimits) -> list[Dataset]:
-    outputs = outputs_of(file.path for file in files)
-    others = [file.path for file in files if file.path not in outputs]
-    receipts = dict(
-        zip(
-            others,
-            map_inputs(read_receipt, others, is_remote=storage.is_url(files[0].path)),
-            strict=True,
-        )
-    )
-    datasets: dict[object, Dataset] = {}
-    sizes: dict[str, int] = {}
+def sort_into_datasets(
+    files: Sequence[FileInfo], promises: Promises, limits: ReadLimits
+) -> list[Dataset]:
+    datasets: dict[str, Dataset] = {}
     for file in files:
-        folder = storage.split(file.path)[0]
-        if file.path in outputs:
-            destination, manifest = outputs[file.path]
-            if (key := destination.manifest_path) not in datasets:
-                records = {destination.path(each.name): each.records for each in manifest.files}
-                sizes |= {destination.path(each.name): each.bytes for each in manifest.files}
-                datasets[key] = Dataset(
-                    manifest.job,
-                    destination.folder,
-                    limits,
-                    [],
-                    records,
-                    manifest.config,
-                    manifest.details,
-                    read_rejects(destination),
-                )
-        elif receipt := receipts[file.path]:
-            destination = Destination(folder, receipt.job, (), (), "")
-            if (key := destination.manifest_path) not in datasets:
-                datasets[key] = Dataset(
-                    receipt.job,
-                    folder,
-                    limits,
-                    config=receipt.config,
-                    rejects=read_rejects(destination),
-                )
-            datasets[key].records[file.path], sizes[file.path] = (
-                receipt.file.records,
-                receipt.file.bytes,
+        owner = promises.owners.get(file.path)
+        if not owner or not (document := owner.document):
+            folder = storage.split(file.path)[0]
+            datasets.setdefault(folder, Dataset(None, folder, limits)).files.append(file)
+            continue
+        destination = owner.destination
+        if (key := destination.manifest_path) not in datasets:
+            dataset = datasets[key] = Dataset(
+                document.job, destination.folder, limits, config=document.config
             )
-        elif (key := folder) not in datasets:
-            datasets[key] = Dataset(None, folder, limits)
+            dataset.details = document.details if isinstance(document, Manifest) else Details()
+            try:
+                dataset.rejects = read_rejects(destination)
+            except InputError as error:
+                dataset.problems.append(str(error))
         datasets[key].files.append(file)
-        if sizes.get(file.path, file.size) != file.size:
-            datasets[key].problems.append(
-                f"{file.path} has changed since it was written. Run 'recordmill verify'."
-            )
+        if file.path in owner.files:
+            datasets[key].records[file.path] = owner.files[file.path].records
     return list(datasets.values())

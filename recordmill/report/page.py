@@ -8,8 +8,10 @@ import jinja2
 from rich import filesize
 
 from recordmill import storage
+from recordmill.datasets.outputs import protect_datasets
 from recordmill.errors import InputError, RecordmillError
 from recordmill.reading.paths import find_records
+from recordmill.reading.promises import Promises
 from recordmill.report.datasets import Dataset, sort_into_datasets
 from recordmill.report.figures import Section, bars
 from recordmill.report.pairs import pair_sections
@@ -99,12 +101,14 @@ def write_report(config: ReportConfig) -> list[str]:
         raise InputError(
             config.output, "it is one of the dataset's files.", "Choose another --output."
         )
-    datasets = sort_into_datasets(found.files, config)
+    protect_datasets(config.output)
+    promises = Promises.about(found)
+    datasets = sort_into_datasets(found.files, promises, config)
     if len(datasets) > _MOST_DATASETS:
         raise RecordmillError(
             f"The paths hold {len(datasets):,} datasets. Name up to {_MOST_DATASETS}."
         )
-    datasets[0].problems += map(str, found.missing)
+    datasets[0].problems += map(str, [*found.missing, *promises.broken(promises.files)])
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("recordmill.report", ""),
         autoescape=True,

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from recordmill.images import decode_pixels
 from recordmill.pairs.splits import SPLITS
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, GREY, Bar, Section, figure, photo, rgb, scaled_to
-from recordmill.schemas.pairs import Pair, decode_pixels
+from recordmill.schemas.pairs import Pair
 
 _SHOWN = 4
 _COUNTED = 12
@@ -65,7 +66,7 @@ def pair_sections(dataset: Dataset) -> Iterator[Section]:
         files = [file for file in dataset.files if dataset.name(file).startswith(f"{split}-")]
         for pair in map(Pair.decode, dataset.sample(_COUNTED, files) if files else ()):
             image = scaled_to(photo(decode_pixels(pair.image)), _SIDE)
-            values = _mask_values(decode_pixels(pair.mask), image.size)
+            values = _mask_values(decode_pixels(pair.mask, as_labels=True), image.size)
             samples.setdefault(split, []).append((pair.image_filename, image, values))
             found, pixels = np.unique(values, return_counts=True)
             counts.setdefault(split, Counter()).update(

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from recordmill.errors import InputError
-from recordmill.images import Picture
+from recordmill.images import decode_pixels, open_picture
 from recordmill.reading.index_files import existing_indexes, matching_index
 from recordmill.reading.inspection import describe_features, feature_rows, features_of
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import Figure, Section, figure, photo, scaled_to
 from recordmill.schemas.manifest import Details
-from recordmill.schemas.pairs import decode_pixels
 
 _SAMPLE = 100
 _SHOWN = 14
@@ -36,7 +35,7 @@ def _pictures(features: dict[str, Any]) -> Iterator[Figure]:
         first = values[0] if len(values) else None
         with contextlib.suppress(InputError):
             if isinstance(first, bytes):
-                Picture.open(name, first, _MOST_PIXELS).check()
+                open_picture(name, first, _MOST_PIXELS).check()
                 yield figure(name, scaled_to(photo(decode_pixels(first)), _SIDE), is_photo=True)
 
 

@@ -48,8 +48,9 @@ def _label_text(values: NDArray[Any], meanings: list[str]) -> str:
 
 def pyramid_sections(dataset: Dataset) -> Iterator[Section]:
     meanings = [str(row["meaning"]) for row in dataset.details.tables.get("labels", ())]
-    for path in sorted({storage.split(file.path)[0] for file in dataset.files}, reverse=True):
-        folder = Folder(path)
+    names = {storage.split(file.path)[0]: storage.split(file.path)[1] for file in dataset.files}
+    for path, name in sorted(names.items(), reverse=True):
+        folder = Folder(path, name.rpartition("-")[0])
         levels = [file for _, file in sorted(folder.levels().items(), reverse=True)]
         count, label_file = levels[0].count, folder.label_file(None)
         maps, wells = folder.companion(MAPS_SUFFIX), folder.companion(WELLS_SUFFIX)

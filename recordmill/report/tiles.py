@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
+from recordmill.images import decode_pixels
 from recordmill.reading.index_files import existing_indexes, matching_index
 from recordmill.report.datasets import Dataset, spaced
 from recordmill.report.figures import COLOURS, Figure, Section, figure, photo, scaled_to
-from recordmill.schemas.pairs import decode_pixels
 from recordmill.schemas.tiles import Tile
 from recordmill.storage import FileInfo
 

@@ -39,12 +39,12 @@ class _WorkerPool:
         self.failure: RecordmillError | None = None
         self._events = events
         self._beam_args = list(beam_args)
-        self._connections: list[Any] = []
+        self._handlers: list[Any] = []
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="recordmill-watchdog", daemon=True).start()
 
     def start(self, handler: "_Handler") -> None:
-        self._connections.append(handler.control_conn)
+        self._handlers.append(handler)
         request = WorkerRequest(
             handler.control_address, handler.worker_id, self._events.path, self._beam_args
         )
@@ -61,9 +61,12 @@ class _WorkerPool:
             if status is not None and not self.failure and not self.finishing:
                 self.failure = first_failure(self._events) or _describe_death(status)
             # Every round, since the runner may have sent a request after the last one.
-            for connection in self._connections if self.failure else ():
+            for handler in self._handlers if self.failure else ():
                 with contextlib.suppress(RuntimeError):
-                    connection.abort(self.failure)
+                    handler.control_conn.abort(self.failure)
+                # The runner waits for data without looking at an aborted request, and a worker
+                # that died before it opened its data channel leaves no broken stream to notice.
+                handler.data_conn._closed = True
 
 
 def _describe_death(status: int) -> RecordmillError:

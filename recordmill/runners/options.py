@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
@@ -89,6 +90,20 @@ def check_beam_args(words: Sequence[str], job_flags: Iterable[str]) -> list[str]
             "a path that has spaces in quotes."
         )
     return words
+
+
+def refuse_repeats(words: Sequence[str]) -> None:
+    """Of a flag that takes one value, Beam keeps the last."""
+    starts = [at for at, word in enumerate(words) if word.startswith("--")]
+    given: dict[str, object] = {}
+    for start, stop in itertools.pairwise([*starts, len(words)]):
+        action = beam_flags().get(words[start].lstrip("-").partition("=")[0])
+        if isinstance(action, argparse._StoreAction):
+            value = getattr(_parser().parse_known_args(words[start:stop])[0], action.dest)
+            if given.setdefault(action.dest, value) != value:
+                raise UsageError(
+                    f"--{action.dest} is given twice, with different values. Give one."
+                )
 
 
 def pipeline_options(beam_args: Sequence[str]) -> PipelineOptions:

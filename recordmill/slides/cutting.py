@@ -4,7 +4,6 @@ Each share is sorted by the tiles' place in the final order, so merging reads ev
 start to end, and the result does not depend on the number of shares.
 """
 
-import contextlib
 import hashlib
 import heapq
 import itertools
@@ -17,22 +16,31 @@ from typing import Any
 
 from recordmill import storage
 from recordmill.datasets import each_alone
-from recordmill.datasets.checksums import TRUSTED, Checksum
-from recordmill.datasets.layout import Destination
+from recordmill.datasets.checksums import TRUSTED, Checksum, ends_crc32
+from recordmill.datasets.inputs import blaming, stat_input
+from recordmill.datasets.layout import Destination, receipt_path
+from recordmill.datasets.ledger import Remarks
+from recordmill.datasets.outputs import outputs_in
+from recordmill.datasets.published import fingerprint
 from recordmill.datasets.run import Run
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.reading.index import build_index
-from recordmill.reading.index_files import encode_index, index_path
+from recordmill.reading.index_files import encode_index, existing_indexes, format_of
 from recordmill.reading.locations import tile_locations
+from recordmill.reading.slideflow import (
+    SLIDEFLOW_MANIFEST,
+    UNFINISHED_SUFFIX,
+    read_slideflow_manifest,
+)
 from recordmill.schemas.manifest import OutputFile, Receipt
 from recordmill.schemas.tiles import Tile, TilesConfig
-from recordmill.slides.grid import Grid
+from recordmill.slides.grid import Grid, scale_remark
 from recordmill.slides.slide import Slide, open_slide, slide_stem
 from recordmill.storage import FileInfo
 from recordmill.tfrecord.framing import frame_records
 from recordmill.tfrecord.scan import Scanner
 
-SLIDEFLOW_MANIFEST = "manifest.json"
+REVISION = 2
 _DARK = 60
 
 
@@ -50,6 +58,7 @@ class Part:
     share: Share
     path: str | None
     records: int
+    remark: str | None = None
     is_dark: bool = False
 
 
@@ -79,7 +88,11 @@ def cut_share(share: Share, config: TilesConfig, run: Run) -> Part | Reject:
     places = []
     temp_folder = run.events.path and os.path.dirname(run.events.path)
     try:
-        with open_slide(share.slide.path, temp_folder) as slide, tempfile.TemporaryFile() as spool:
+        with (
+            tempfile.TemporaryFile() as spool,
+            blaming(share.slide.path, [share.slide]),
+            open_slide(share.slide.path, temp_folder) as slide,
+        ):
             for tile in share_tiles(slide, share, config):
                 place, offset = _place(tile.loc_x, tile.loc_y, slide.path, config), spool.tell()
                 places.append((place, offset, spool.write(frame_records([tile.encode()]).data)))
@@ -90,7 +103,7 @@ def cut_share(share: Share, config: TilesConfig, run: Run) -> Part | Reject:
                 for _, offset, size in sorted(places):
                     spool.seek(offset)
                     part.write(spool.read(size))
-            return Part(share, path, len(places))
+            return Part(share, path, len(places), scale_remark(slide, config))
     except InputError as error:
         return error.reject
     finally:
@@ -113,27 +126,25 @@ def _placed_frames(
                 yield _place(x, y, part.share.slide.path, config), bytes(frames.data[start:end])
 
 
-def _no_tiles(slide: FileInfo, is_dark: bool) -> Reject:
+def no_tiles(path: str, is_dark: bool = False) -> Reject:
     if is_dark:
         reason = "the background filters drop every tile. It is dark, as a fluorescence slide is."
-        return Reject(
-            slide.path, reason, "Pass --grayspace_fraction 1, since black counts as grey."
-        )
+        return Reject(path, reason, "Pass --grayspace_fraction 1, since black counts as grey.")
     remedy = "If it has tissue, raise --grayspace_fraction or --whitespace_fraction; 1 is off."
-    return Reject(slide.path, "the background filters drop every tile.", remedy)
+    return Reject(path, "the background filters drop every tile.", remedy)
 
 
 def publish_slide(
     results: Iterable[Part | Reject], config: TilesConfig, run: Run
-) -> Receipt | Reject:
+) -> list[Receipt | Reject | Remarks]:
     """Merges one slide's parts and publishes its file. Safe to repeat."""
     everything = list(results)
     if rejects := [each for each in everything if isinstance(each, Reject)]:
-        return min(rejects)
+        return [min(rejects)]
     parts = [each for each in everything if isinstance(each, Part)]
     slide, due = parts[0].share.slide, sum(part.records for part in parts)
     if not due:
-        return _no_tiles(slide, any(part.is_dark for part in parts))
+        return [no_tiles(slide.path, any(part.is_dark for part in parts))]
     records, checksum = 0, Checksum()
     with storage.create(staged := run.new_staging_path(), durable=True) as file:
         for _, frame in heapq.merge(*(_placed_frames(part, config) for part in parts if part.path)):
@@ -144,46 +155,82 @@ def publish_slide(
         raise RecordmillError(
             f"{slide.path}: the books do not balance. Please report this as a bug."
         )
-    name = output_name(slide.path)
     entry = OutputFile(
-        name=name, format="tfrecord", records=records, bytes=checksum.size, crc32=checksum.crc32
+        name=output_name(slide.path),
+        format="tfrecord",
+        records=records,
+        bytes=checksum.size,
+        crc32=checksum.crc32,
+        ends_crc32=ends_crc32(staged, checksum.size),
     )
-    path = run.destination.path(name)
-    receipt = each_alone.publish_staged(staged, path, entry, tile_settings(config), slide, run)
-    # Slideflow trusts any index that it finds, so that of the replaced file must not stay.
-    if storage.stat(index := index_path(path, "slideflow")):
-        storage.write_bytes(
-            index, encode_index(build_index(path, TRUSTED, with_locations=True), "slideflow")
-        )
+    receipt = Receipt(
+        job=config.job,
+        revision=REVISION,
+        config=tile_settings(config),
+        fingerprint=fingerprint([slide]),
+        file=entry,
+        is_ours=True,
+    )
+    _replace(staged, receipt, run)
     for used in filter(None, (part.path for part in parts)):
         run.release(used)
-    return receipt
+    remarks = Remarks()
+    for remark in {part.remark for part in parts if part.remark}:
+        remarks.add(remark, storage.split(slide.path)[1])
+    return [receipt, remarks]
 
 
-def read_slideflow_manifest(destination: Destination) -> dict[str, Any]:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        path = destination.path(SLIDEFLOW_MANIFEST)
-        with contextlib.suppress(ValueError):
-            totals = json.loads(storage.read_bytes(path))
-            if isinstance(totals, dict) and all(name.endswith(".tfrecords") for name in totals):
-                return totals
-        raise InputError(
-            path, "it is not Slideflow's manifest.", "Move it away, or choose another output."
-        )
-    return {}
+def _replace(staged: str, receipt: Receipt, run: Run) -> None:
+    """Slideflow trusts any index that it finds, so the old ones go before the file changes."""
+    path = run.destination.path(receipt.file.name)
+    # After a kill, this makes the file ours, but not fit to read.
+    each_alone.write_receipt(path, receipt.model_copy(update={"fingerprint": ""}), run)
+    indexes = {index: format_of(index) for index in existing_indexes(path)}
+    for index in indexes:
+        storage.remove(receipt_path(index))
+        storage.remove(index)
+    storage.move(staged, path)
+    storage.remove(path.removesuffix(".tfrecords") + UNFINISHED_SUFFIX)
+    storage.sync(run.destination.folder)
+    rebuilt = build_index(path, TRUSTED, with_locations=True) if indexes else None
+    for index, index_format in indexes.items():
+        if rebuilt is not None and index_format:
+            data = encode_index(rebuilt, index_format)
+            each_alone.publish(
+                index, data, len(rebuilt), {"format": index_format}, stat_input(path), run
+            )
+    each_alone.write_receipt(path, receipt, run)
 
 
-def write_slideflow_manifest(destination: Destination) -> None:
+def tile_receipts(destination: Destination) -> dict[str, Receipt]:
+    """Returns them by their file's name, whether or not that is there."""
+    outputs = outputs_in(destination.folder, lambda path: path.endswith(".tfrecords"))
+    return {
+        each.document.file.name: each.document
+        for each in outputs
+        if isinstance(each.document, Receipt)
+    }
+
+
+def slideflow_totals(destination: Destination, receipts: dict[str, Receipt]) -> dict[str, Any]:
     """Counts each file that has our receipt, and keeps other tools' entries."""
-    known, totals = read_slideflow_manifest(destination), {}
+    known, totals = read_slideflow_manifest(destination.folder, is_ours=bool(receipts)), {}
     for file in sorted(storage.list_files(destination.folder)):
         name = storage.split(file.path)[1]
-        receipt = each_alone.read_receipt(file.path) if name.endswith(".tfrecords") else None
-        if receipt and receipt.file.bytes == file.size:
-            totals[name] = {"total": receipt.file.records}
+        if name in receipts and receipts[name].file.bytes == file.size:
+            totals[name] = {"total": receipts[name].file.records}
         elif name in known:
             totals[name] = known[name]
-    if totals or known:
-        storage.write_bytes(
-            destination.path(SLIDEFLOW_MANIFEST), json.dumps(totals, indent=1).encode()
-        )
+    return totals
+
+
+def write_slideflow_manifest(run: Run) -> None:
+    """Also forgets the files that users have deleted."""
+    destination = run.destination
+    receipts = tile_receipts(destination)
+    totals, path = slideflow_totals(destination, receipts), destination.path(SLIDEFLOW_MANIFEST)
+    if totals or storage.stat(path):
+        each_alone.write_synced(path, json.dumps(totals, indent=1).encode(), run)
+    for name in receipts:
+        if name not in totals and not storage.stat(destination.path(name)):
+            storage.remove(receipt_path(destination.path(name)))

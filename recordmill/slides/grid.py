@@ -23,11 +23,18 @@ _LEAST_PREVIEW_SIDE = 16
 Block = tuple[range, range]
 
 
+def scale_remark(slide: Slide, config: TilesConfig) -> str | None:
+    if slide.doubt:
+        return f"--mpp was used for a slide, since {slide.doubt}."
+    if slide.mpp and config.mpp and not math.isclose(slide.mpp, config.mpp, rel_tol=0.01):
+        return "--mpp was not used for slides that state other microns per pixel of their own."
+    return None
+
+
 def _span(slide: Slide, config: TilesConfig) -> int:
-    if not (mpp := slide.mpp or config.mpp):
-        raise InputError(
-            slide.path, "it does not state its microns per pixel.", "Give them with --mpp."
-        )
+    if not (mpp := (not slide.doubt and slide.mpp) or config.mpp):
+        reason = slide.doubt or "it does not state its microns per pixel"
+        raise InputError(slide.path, f"{reason}.", "Give its microns per pixel with --mpp.")
     if not isinstance(config.tile_um, str):
         return math.floor(config.tile_um / mpp)
     wanted, powers = float(config.tile_um[:-1]), [10 / (each * mpp) for each in slide.downsamples]

@@ -2,20 +2,36 @@
 
 import glob
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from recordmill import storage
 from recordmill.datasets import each_alone
-from recordmill.datasets.inputs import files_under, glob_files, map_inputs, quick_reject, some_of
+from recordmill.datasets.inputs import (
+    blaming,
+    glob_files,
+    link_notes,
+    map_inputs,
+    quick_reject,
+    some_of,
+)
 from recordmill.datasets.layout import Destination
+from recordmill.datasets.outputs import owners_of, refuse_to_replace
 from recordmill.datasets.plan import FileByFile, Forecast, Plan
 from recordmill.errors import InputError, RecordmillError, Reject
+from recordmill.reading.slideflow import UNFINISHED_SUFFIX, read_slideflow_manifest
 from recordmill.schemas.manifest import Details, Receipt
 from recordmill.schemas.tiles import TilesConfig
-from recordmill.slides.cutting import Share, output_name, read_slideflow_manifest, tile_settings
+from recordmill.slides.cutting import (
+    REVISION,
+    Share,
+    output_name,
+    slideflow_totals,
+    tile_receipts,
+    tile_settings,
+)
 from recordmill.slides.grid import Grid
-from recordmill.slides.slide import SUFFIXES, import_openslide, open_slide
+from recordmill.slides.slide import MOST_MPP, SUFFIXES, import_openslide, open_slide
 from recordmill.storage import FileInfo
 
 _BYTES_PER_SHARE = 4 << 20
@@ -28,13 +44,14 @@ _OURS = (".tfrecords", ".index.npz", "manifest.json", "_MASK.png")
 
 
 def find_slides(paths: Iterable[str]) -> tuple[list[FileInfo], list[Reject], list[str]]:
-    """Returns the slides, the paths at which there are none, and the files passed over."""
-    slides, missing, others = set(), [], []
+    """Returns the slides, the paths at which there are none, and notes on what is passed over."""
+    slides, missing, others, notes = set(), [], [], []
     for path in paths:
         if file := storage.stat(path):
             slides.add(file)
             continue
-        files = list(files_under(path).values()) or (
+        notes += link_notes(tree := storage.walk(path))
+        files = list(tree.files.values()) or (
             list(glob_files(path)) if glob.has_magic(path) else []
         )
         found = {file for file in files if file.path.lower().endswith(SUFFIXES)}
@@ -46,7 +63,9 @@ def find_slides(paths: Iterable[str]) -> tuple[list[FileInfo], list[Reject], lis
         slides |= found
         if not found:
             missing.append(Reject(path, "no slide is there.", "Check the path."))
-    return sorted(slides), missing, sorted(others)
+    notes += [f"Passed over, since they are not slides: {some_of(sorted(others))}."] * bool(others)
+    _check_stems(sorted(slides))
+    return sorted(slides), missing, notes
 
 
 def _check_stems(slides: Iterable[FileInfo]) -> None:
@@ -68,35 +87,64 @@ def shares_of(slides: Sequence[FileInfo]) -> list[Share]:
     return shares
 
 
-def _cut_otherwise(paths: Iterable[str], settings: dict[str, Any]) -> list[str]:
-    outputs = sorted(path for path in paths if path.endswith(".tfrecords"))
-    receipts = filter(None, map(each_alone.read_receipt, outputs))
-    return [receipt.file.name for receipt in receipts if receipt.config != settings]
+def _is_unaffected(slide: FileInfo) -> bool:
+    """Revision 1 believed any scale under 50 microns, and took any TIFF for 8-bit RGB."""
+    if storage.is_url(slide.path) and not slide.path.lower().endswith((".tif", ".tiff")):
+        return True
+    try:
+        with open_slide(slide.path) as opened:
+            return not opened.doubt or (opened.mpp or 0) >= MOST_MPP
+    except InputError:
+        return False
+
+
+def _leftover_notes(
+    receipts: dict[str, Receipt], present: Collection[str], settings: dict[str, Any]
+) -> Iterator[str]:
+    """`receipts` are those of slides that this run is not given."""
+    kept = sorted(name for name in receipts if name in present)
+    if unlike := [name for name in kept if receipts[name].config != settings]:
+        yield f"The folder also holds tiles that were cut with other settings: {some_of(unlike)}."
+    if kept:
+        yield (
+            f"The slides of {some_of(kept, 10)} are not among the inputs, but their "
+            "tiles stay in the "
+            "dataset. If they were withdrawn, delete those files and run again."
+        )
+    if gone := sorted(receipts.keys() - present):
+        yield f"Gone from the dataset: {some_of(gone, 10)}."
 
 
 def plan_tiles(config: TilesConfig) -> Plan[list[Share]]:
     import_openslide()
-    slides, rejects, others = find_slides(config.slides)
+    slides, rejects, notes = find_slides(config.slides)
     if not slides:
         raise RecordmillError(
             f"There is no slide to cut. Slides end in {', '.join(SUFFIXES)}.", rejects
         )
-    _check_stems(slides)
     inputs, settings = len(slides) + len(rejects), tile_settings(config)
     destination = Destination(config.output_dir, config.job, (), (), "*.tfrecords")
-    present = {file.path: file for file in storage.list_files(config.output_dir)}
+    present = {storage.split(file.path)[1]: file for file in storage.list_files(config.output_dir)}
+    receipts, names = tile_receipts(destination), [output_name(slide.path) for slide in slides]
+    strangers = [present[name].path for name in names if name in present and name not in receipts]
+    for path, owner in owners_of(strangers).items():
+        if owner.document:
+            raise refuse_to_replace(path, owner)
 
     def review(slide: FileInfo) -> FileInfo | Receipt | Reject:
-        output = present.get(destination.path(output_name(slide.path)))
-        receipt = output and each_alone.read_receipt(output.path)
+        output, receipt = present.get(name := output_name(slide.path)), receipts.get(name)
         if output and not receipt and not config.overwrite:
-            reason = f"{output.path} is there, and recordmill did not write it."
+            reason = (
+                f"{output.path} is there, and no readable receipt says that recordmill wrote it."
+            )
             return Reject(slide.path, reason, "Pass --overwrite to replace it.")
         if (
             output
             and receipt
             and not config.force
+            and name.removesuffix(".tfrecords") + UNFINISHED_SUFFIX not in present
             and each_alone.is_current(receipt, settings, slide, output)
+            and (receipt.revision == REVISION or _is_unaffected(slide))
         ):
             return receipt
         return quick_reject(slide) or slide
@@ -105,16 +153,17 @@ def plan_tiles(config: TilesConfig) -> Plan[list[Share]]:
     to_do = [each for each in reviewed if isinstance(each, FileInfo)]
     current = [each for each in reviewed if isinstance(each, Receipt)]
     rejects += [each for each in reviewed if isinstance(each, Reject)]
-    totals = read_slideflow_manifest(destination)
-    is_listed = all(totals.get(each.file.name) == {"total": each.file.records} for each in current)
-    notes = [f"Passed over, since they are not slides: {some_of(others)}."] if others else []
-    ours = {destination.path(output_name(slide.path)) for slide in slides}
-    if unlike := _cut_otherwise(present.keys() - ours, settings):
-        notes.append(
-            f"The folder also holds tiles that were cut with other settings: {some_of(unlike)}."
-        )
-    details = Details(notes=notes)
-    standing = FileByFile(current, len(to_do), (), details, is_unfinished=not is_listed)
+    others = {name: receipts[name] for name in receipts.keys() - names}
+    is_listed = others.keys() <= present.keys() and slideflow_totals(
+        destination, receipts
+    ) == read_slideflow_manifest(destination.folder, is_ours=bool(receipts))
+    details = Details(notes=[*notes, *_leftover_notes(others, present.keys(), settings)])
+    replaced = {
+        slide.path: name
+        for slide, name in zip(slides, names, strict=True)
+        if name in present and name in receipts
+    }
+    standing = FileByFile(current, len(to_do), (), details, not is_listed, replaced)
     workers = sum(slide.size for slide in to_do) // _BYTES_PER_SHARE
     return Plan(destination, slides, inputs, rejects, shares_of(to_do), workers, standing)
 
@@ -129,7 +178,7 @@ def forecast_tiles(config: TilesConfig, plan: Plan[list[Share]]) -> Forecast:
     rejects, sampled_bytes, usable_bytes = [], 0, sum(slide.size for slide in slides)
     for file in opened:
         try:
-            with open_slide(file.path) as slide:
+            with blaming(file.path), open_slide(file.path) as slide:
                 grid = Grid.of(slide, config)
                 if file in sampled:
                     count = len(grid.xs) * len(grid.ys)
@@ -146,5 +195,10 @@ def forecast_tiles(config: TilesConfig, plan: Plan[list[Share]]) -> Forecast:
             rejects.append(error.reject)
             usable_bytes -= file.size
     scale, files = usable_bytes / max(sampled_bytes, 1), len(slides) - len(rejects)
-    details = Details(notes=[f"Slides to cut: {files:,}. Their tiles are estimated from a sample."])
+    details = Details(
+        notes=[
+            f"Slides to cut: {files:,}. Their tiles are estimated from a sample.",
+            *(plan.file_by_file.details.notes if plan.file_by_file else ()),
+        ]
+    )
     return Forecast(round(records * scale), round(size * scale), 0, rejects, details, files)

@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from PIL import Image
 
 from recordmill import storage
 from recordmill.errors import InputError, import_extra
+from recordmill.images import peek_picture
 
 # Not .dcm: a DICOM slide is a file per level, and each of them opens the whole slide.
 SUFFIXES = (
@@ -32,8 +34,12 @@ SUFFIXES = (
 )
 # A level whose stated downsample is 4.003 serves a reduction of 4.
 _DOWNSAMPLE_TOLERANCE = 0.1
-# Coarser than any microscope: it is a TIFF's default of 72 dots per inch.
-_MOST_MPP = 50
+# Coarser than any microscope.
+MOST_MPP = 50
+# What scanners and image editors write when they know no scale.
+_DEFAULT_DPI = (600, 720, 800, 1200, 2400, 3200, 4800, 6400, 9600)
+_MICRONS_PER_INCH = 25_400
+_MOST_ANISOTROPY = 0.02
 _CACHE_BYTES = 64 << 20
 _BLOCK_PIXELS = 2048
 
@@ -53,6 +59,31 @@ def _shared_cache() -> Any:
     return import_openslide().OpenSlideCache(_CACHE_BYTES)
 
 
+def _doubt(across: float, down: float, is_generic: bool) -> str | None:
+    """Says what is wrong with the microns per pixel that a slide states."""
+    dpi = _MICRONS_PER_INCH / across
+    is_default = is_generic and any(math.isclose(dpi, each, rel_tol=1e-3) for each in _DEFAULT_DPI)
+    if is_default or not 0 < across < MOST_MPP:
+        return f"its scale is {dpi:,.0f} dots per inch, which is a scanner's or an editor's default"
+    if not math.isclose(across, down, rel_tol=_MOST_ANISOTROPY):
+        return f"its pixels are {across:.4g} microns across but {down:.4g} down"
+    return None
+
+
+def _check_samples(path: str, local_path: str) -> None:
+    """OpenSlide makes 8-bit RGB of any tiled TIFF, and drops the other bits, bands and pages."""
+    try:
+        picture = peek_picture(local_path, sys.maxsize)
+    except InputError as error:
+        raise InputError(path, error.reject.reason, "Export one plane as 8-bit RGB.") from error
+    if picture.bits > 8 or picture.model == "bands":
+        reason = (
+            f"it has {picture.bands} channels of {picture.bits} bits ({picture.model}), and tiles "
+            "are 8-bit RGB."
+        )
+        raise InputError(path, reason, "Export it as 8-bit RGB, with the contrast that you want.")
+
+
 class Slide:
     """Positions and spans are in full-size pixels. Threads may share one."""
 
@@ -69,8 +100,13 @@ class Slide:
         self.width, self.height = map(int, self._slide.dimensions)
         self.downsamples: tuple[float, ...] = self._slide.level_downsamples
         properties = self._slide.properties
-        mpp = float(properties.get("openslide.mpp-x", 0))
-        self.mpp = mpp if 0 < mpp < _MOST_MPP else None
+        is_generic = properties.get("openslide.vendor") == "generic-tiff"
+        self.mpp = float(properties.get("openslide.mpp-x", 0)) or None
+        self.doubt = self.mpp and _doubt(
+            self.mpp, float(properties.get("openslide.mpp-y", self.mpp)), is_generic
+        )
+        if is_generic:
+            _check_samples(path, local_path or path)
         self._background = background or "#" + properties.get(
             "openslide.background-color", "ffffff"
         )

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import os
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +16,7 @@ from scipy import ndimage
 from recordmill import storage
 from recordmill.datasets.inputs import read_input, stat_input
 from recordmill.errors import InputError
-from recordmill.images import Picture
+from recordmill.images import open_picture
 from recordmill.slides.slide import Slide
 
 Background = Literal["bright", "dark"]
@@ -64,16 +65,19 @@ def tissue_mask(slide: Slide, background: Background, mask_dir: str | None) -> M
     file, paths = stat_input(slide.path), _mask_paths(slide.path, mask_dir)
     made_from = f"{background} {file.size} {file.modified_ns}"
     for path in filter(os.path.exists, paths):
-        image = Picture.open(path, read_input(path), _MOST_MASK_PIXELS).loaded(upright=False)
-        if image.info.get(_MADE_FROM, made_from) == made_from:
-            if abs(image.width * slide.height / (image.height * slide.width) - 1) > 0.02 + 1 / min(
-                image.size
+        picture = open_picture(path, read_input(path), _MOST_MASK_PIXELS)
+        origin = re.search(rb"tEXt%b\0(\w+ \d+ \d+)" % _MADE_FROM.encode(), picture.data)
+        if not origin or origin[1].startswith(made_from.encode()):
+            width, height = picture.size
+            if abs(width * slide.height / (height * slide.width) - 1) > 0.02 + 1 / min(
+                width, height
             ):
-                reason = f"it is {image.width}x{image.height}, which is not the slide's proportion."
+                reason = f"it is {width}x{height}, which is not the slide's proportion."
                 raise InputError(path, reason, "Give a mask of the whole slide.")
-            values = np.asarray(
-                image if len(image.getbands()) == 1 and image.mode != "P" else image.convert("L")
-            )
+            is_labelled = picture.model == "grey"
+            values = (picture.stored() if is_labelled else picture.shown())[
+                ..., : picture.colours
+            ].max(axis=2)
             return np.asarray(values > values.max() / 2)
     mask, buffer, text = find_tissue(slide, background), io.BytesIO(), PngImagePlugin.PngInfo()
     text.add_text(_MADE_FROM, made_from)

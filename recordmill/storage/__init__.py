@@ -8,10 +8,10 @@ from typing import IO, cast
 
 from recordmill.errors import UsageError, import_extra
 from recordmill.schemas.config import is_url
-from recordmill.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Store
+from recordmill.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Store, Tree
 from recordmill.storage.local import LocalStore
 
-__all__ = ["PARALLEL_REQUESTS", "FileInfo", "ReadAt", "is_url"]
+__all__ = ["PARALLEL_REQUESTS", "FileInfo", "ReadAt", "Tree", "is_url"]
 
 _LOCAL = LocalStore()
 _EXTRAS = {"s3": "aws", "gs": "gcp"}
@@ -44,6 +44,14 @@ def stat(path: str) -> FileInfo | None:
 
 def list_files(folder: str, *, recursive: bool = False) -> Iterator[FileInfo]:
     return _store(folder).list(folder, recursive=recursive)
+
+
+def walk(folder: str, *, also: str = "") -> Tree:
+    return _store(folder).walk(folder, also)
+
+
+def sync(path: str) -> None:
+    _store(path).sync(path)
 
 
 def open_file(path: str) -> IO[bytes]:

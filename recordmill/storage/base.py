@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import IO, NamedTuple, Protocol
 
 # Requests to an object store mostly wait.
@@ -17,12 +18,33 @@ class FileInfo(NamedTuple):
     modified_ns: int
 
 
+@dataclass
+class Tree:
+    """The visible files in a folder and below, by relative path with forward slashes."""
+
+    files: dict[str, FileInfo] = field(default_factory=dict)
+    folder_links: dict[str, str] = field(default_factory=dict)
+    """Links that were not followed, since the folder is listed under the other name."""
+    file_links: dict[str, str] = field(default_factory=dict)
+    """Listed files that are links to another listed file."""
+
+
+def is_hidden(name: str, but: str = "") -> bool:
+    return name != but and (name.startswith(".") or name == "__MACOSX")
+
+
 class Store(Protocol):
     def stat(self, path: str) -> FileInfo | None:
         """Returns None if there is no such file."""
 
     def list(self, folder: str, *, recursive: bool) -> Iterator[FileInfo]:
-        """Yields the files in a folder, in any order. A missing folder has none."""
+        """Yields the files in a folder, hidden ones too, in any order. A missing one has none."""
+
+    def walk(self, folder: str, also: str) -> Tree:
+        """Enters each folder once, and no hidden one but those named `also`."""
+
+    def sync(self, path: str) -> None:
+        """Waits until a file's bytes, or a folder's names, would survive a power cut."""
 
     def open(self, path: str) -> IO[bytes]:
         """Opens a file for reading and seeking. Raises FileNotFoundError."""

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import IO, cast
 
 from recordmill.errors import RecordmillError
-from recordmill.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt
+from recordmill.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Tree, is_hidden
 from recordmill.storage.ranged import RangedReader
 
 
@@ -71,6 +71,20 @@ class ObjectStore(abc.ABC):
         with contextlib.suppress(FileNotFoundError), self.errors(path):
             return self.head(path)[0] if bucket_and_key(path)[1] else None
         return None
+
+    def walk(self, folder: str, also: str) -> Tree:
+        start = len(folder.rstrip("/")) + 1
+        named = ((file.path[start:], file) for file in self.list(folder, recursive=True))
+        return Tree(
+            {
+                name: file
+                for name, file in named
+                if not any(is_hidden(part, also) for part in name.split("/"))
+            }
+        )
+
+    def sync(self, path: str) -> None:  # noqa: B027
+        """An object is durable once it appears."""
 
     def open(self, path: str) -> IO[bytes]:
         with self.errors(path):

@@ -21,6 +21,8 @@ FINAL_BLOCK = b"\x03\x00"
 # Within 2% of the size that zlib's default level gives on coordinates, at 14 times its speed.
 _LEVEL = 2
 _PRIMER_BYTES = 16
+# Every block of records begins so, and then has its first frame's header as it is.
+BLOCK_START = struct.pack("<BHH", 0, _PRIMER_BYTES, _PRIMER_BYTES ^ 0xFFFF)
 
 
 def deflate_block(data: bytes | bytearray | memoryview) -> bytes:

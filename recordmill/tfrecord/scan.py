@@ -39,6 +39,15 @@ class DamageError(InputError):
         self.record, self.offset, self.cause = record, offset, cause
 
 
+def check_expansion(path: str, inflated: int, stored: int, limits: ReadLimits) -> None:
+    if inflated > _FREE_EXPANSION_BYTES + stored * limits.max_expansion:
+        raise InputError(
+            path,
+            f"it inflates to over {limits.max_expansion:,} times its size.",
+            "If you trust the file, raise --max_expansion.",
+        )
+
+
 class Stretch(NamedTuple):
     """Frames in a row. Their bytes are valid only until the next stretch is asked for."""
 
@@ -54,12 +63,18 @@ class Scanner:
     """
 
     def __init__(
-        self, path: str, file: IO[bytes], limits: ReadLimits, *, keep_large: bool = True
+        self,
+        path: str,
+        file: IO[bytes],
+        limits: ReadLimits,
+        *,
+        keep_large: bool = True,
+        may_be_gzip: bool = True,
     ) -> None:
         self._path, self._limits, self.keep_large = path, limits, keep_large
         self._size = file.seek(0, io.SEEK_END)
         file.seek(0)
-        self.compression = detect_compression(path, file.read(SNIFF_BYTES))
+        self.compression = detect_compression(path, file.read(SNIFF_BYTES)) if may_be_gzip else None
         file.seek(0)
         self.inflater = Inflater(file) if self.compression else None
         self._file: Any = file
@@ -98,13 +113,7 @@ class Scanner:
     def _read(self, target: memoryview) -> int:
         if not self.inflater:
             return int(self._file.readinto(target))
-        allowed = _FREE_EXPANSION_BYTES + self.inflater.consumed * self._limits.max_expansion
-        if self.inflater.position > allowed:
-            raise InputError(
-                self._path,
-                f"it inflates to over {self._limits.max_expansion:,} times its size.",
-                "If you trust the file, raise --max_expansion.",
-            )
+        check_expansion(self._path, self.inflater.position, self.inflater.consumed, self._limits)
         return self.inflater.readinto(target[:_BUFFER_BYTES])
 
     def _advance(self, frames: Frames) -> Stretch:

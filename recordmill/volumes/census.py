@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.datasets.inputs import blaming
 from recordmill.errors import InputError, Reject
 from recordmill.schemas.coordinates import CoordinatesConfig
 from recordmill.schemas.partitions import IGNORE
@@ -81,7 +82,8 @@ def usable_voxels(values: NDArray[np.uint8]) -> dict[int, int]:
 
 def count_block(number: int, source: Source, box: Box) -> BlockCounts | tuple[int, Reject]:
     try:
-        return BlockCounts(number, box, usable_voxels(read_partitions(source, box)))
+        with blaming(str(source.info.volume)):
+            return BlockCounts(number, box, usable_voxels(read_partitions(source, box)))
     except InputError as error:
         return number, source.reject(error.reject.reason, error.reject.remedy)
 

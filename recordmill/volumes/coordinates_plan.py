@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recordmill import storage
+from recordmill.datasets.inputs import blaming
 from recordmill.datasets.layout import Destination, Series
 from recordmill.datasets.plan import Forecast, Plan
 from recordmill.errors import InputError, Reject
@@ -41,7 +42,9 @@ def plan_coordinates(config: CoordinatesConfig) -> Plan[list[Source]]:
     sources, rejects = [], []
     for volume in config.partition_volumes:
         try:
-            sources.append(check_source(volume, config))
+            with blaming(str(volume)):
+                sources.append(check_source(volume, config))
+            files += sources[-1].info.linked
         except InputError as error:
             reason, remedy = error.reject.reason, error.reject.remedy
             rejects.append(Reject(f"{volume.name}:{volume}", reason, remedy))
@@ -52,7 +55,17 @@ def plan_coordinates(config: CoordinatesConfig) -> Plan[list[Source]]:
     slow_sink = 50 if config.shards == "auto" else 1
     workers = max(voxels // 10, records * slow_sink) // _VOXELS_PER_WORKER
     inputs = len(config.partition_volumes)
-    return Plan(_destination(config), files, inputs, rejects, sources, workers)
+    names = {"": [source.name for source in sources]}
+    return Plan(
+        _destination(config),
+        files,
+        inputs,
+        rejects,
+        sources,
+        workers,
+        splits=names,
+        shared_files=files,
+    )
 
 
 def forecast_size(

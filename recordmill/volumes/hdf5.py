@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +13,15 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from recordmill import storage
-from recordmill.errors import InputError, RecordmillError, did_you_mean, import_extra
+from recordmill.datasets.inputs import stat_input
+from recordmill.errors import TRY_AGAIN, InputError, RecordmillError, did_you_mean, import_extra
 from recordmill.schemas.volumes import Volume, VolumeJobConfig
 from recordmill.storage import FileInfo
 from recordmill.volumes.boxes import Box, Zyx, zyx
 
-_DAMAGE: Any = (OSError, KeyError, RuntimeError, ValueError, isal_zlib.error)
+_DAMAGE: Any = (OSError, KeyError, RuntimeError, ValueError, TypeError, isal_zlib.error)
 _SLAB_VOXELS = 1 << 21
+_MOST_NESTING = 8
 _SMALLEST_DIRECT_CHUNK_BYTES = 1 << 16
 
 
@@ -29,6 +32,8 @@ class VolumeInfo:
     chunks: Zyx
     """For a dataset without chunks, one row."""
     voxel_bytes: int
+    linked: tuple[FileInfo, ...] = ()
+    """Other files in which it keeps its values."""
 
     @property
     def box(self) -> Box:
@@ -51,7 +56,7 @@ def open_hdf5(path: str) -> Iterator[Any]:
     except IsADirectoryError as error:
         raise InputError(path, "it is a folder.", "Give the path of an HDF5 file.") from error
     except PermissionError as error:
-        raise InputError(path, "it may not be read.", "Check its permissions.") from error
+        raise InputError(path, "it may not be read.", TRY_AGAIN) from error
     except _DAMAGE as error:
         if "file signature not found" in str(error):
             raise InputError(path, "it is not an HDF5 file.", "Save the volume as HDF5.") from error
@@ -85,20 +90,89 @@ def open_dataset(volume: Volume) -> Iterator[Any]:
             )
         if not all(map(h5py.h5z.filter_avail, _filters(dataset))):
             import_extra("hdf5plugin", "hdf5", f"The compression of {volume}")
-        yield dataset
+        try:
+            yield dataset
+        finally:
+            # HDF5 crashes at exit if a traceback has kept a virtual dataset's properties alive.
+            vars(dataset).pop("_dcpl", None)
 
 
-def check_self_contained(volume: Volume, dataset: Any) -> None:
-    """HDF5 reads a virtual dataset's missing source as the fill value, and says nothing."""
-    folder = storage.split(volume.path)[0]
+def _linked_file(name: str, dataset: Any, volume: Volume) -> FileInfo:
+    """Looks where HDF5 does."""
+    folder = os.path.dirname(dataset.file.filename)
+    places = os.path.join(folder, name), name, os.path.join(folder, os.path.basename(name))
+    found = (
+        None if storage.is_url(volume.path) else next(filter(None, map(storage.stat, places)), None)
+    )
+    if not found:
+        raise InputError(
+            str(volume),
+            f"it keeps values in another file, {name}, which cannot be reached.",
+            "Put that beside it on a local disk, or save the volume as one file.",
+        )
+    return found._replace(path=os.path.abspath(found.path))
+
+
+def _check_source(
+    volume: Volume, source: Any, path: str, max_block_mb: int, depth: int
+) -> list[FileInfo]:
+    inner = Volume(path=path, dataset=source.dset_name)
+    try:
+        if depth > _MOST_NESTING:
+            raise InputError(path, "its virtual datasets lead in a circle.", "")
+        with open_dataset(inner) as dataset:
+            space, shape = source.src_space, dataset.shape or ()
+            if space.get_select_type() == h5py.h5s.SEL_HYPERSLABS:
+                last = space.get_select_bounds()[1]
+                is_short = any(
+                    size <= at < h5py.h5s.UNLIMITED - 1
+                    for at, size in zip(last, shape, strict=False)
+                )
+            else:
+                is_short = math.prod(shape) < source.vspace.get_select_npoints()
+            if is_short:
+                raise InputError(path, f"its shape {shape} is less than what is taken from it.", "")
+            return check_storage(inner, dataset, max_block_mb, depth + 1)
+    except InputError as error:
+        if depth:
+            raise
+        reason = (
+            f"it is a virtual dataset, and its source {error.reject.path} is unusable: "
+            f"{error.reject.reason}"
+        )
+        raise InputError(
+            str(volume), reason, "Mend the source, or save the volume as one file."
+        ) from error
+
+
+def check_storage(
+    volume: Volume, dataset: Any, max_block_mb: int, depth: int = 0
+) -> list[FileInfo]:
+    """Checks the chunks' size, and returns the other files that hold the dataset's values.
+
+    HDF5 reads whatever is missing from those as the fill value, and says nothing.
+    """
+    chunk_mb = math.prod(dataset.chunks or ()) * dataset.dtype.itemsize / 1e6
+    if chunk_mb > max_block_mb:
+        raise InputError(
+            str(volume),
+            f"each of its chunks takes {chunk_mb:,.0f} MB; the limit is {max_block_mb:,}.",
+            "Save it with smaller chunks, or raise --max_block_mb.",
+        )
+    own = volume.path if storage.is_url(volume.path) else os.path.abspath(dataset.file.filename)
+    files = [] if own == volume.path else [stat_input(own)]
+    left = dataset.nbytes if dataset.external else 0
+    for name, offset, size in dataset.external or ():
+        files.append(file := _linked_file(name, dataset, volume))
+        if file.size < offset + min(size, left):
+            raise InputError(str(volume), f"its values in {name} are cut off.", "Copy that again.")
+        left -= min(size, left)
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        name = source.file_name
-        if name != "." and (storage.is_url(folder) or not storage.stat(storage.join(folder, name))):
-            raise InputError(
-                str(volume),
-                f"it is a virtual dataset, and its source {name} cannot be reached.",
-                "Put the source beside it on a local disk, or save the volume as one file.",
-            )
+        if source.file_name != ".":
+            files.append(_linked_file(source.file_name, dataset, volume))
+        path = own if source.file_name == "." else files[-1].path
+        files += _check_source(volume, source, path, max_block_mb, depth)
+    return files
 
 
 def inspect_volume(
@@ -106,7 +180,7 @@ def inspect_volume(
 ) -> VolumeInfo:
     """Checks, from its header alone, that a dataset is a 3-D volume of integers."""
     with open_dataset(volume) as dataset:
-        check_self_contained(volume, dataset)
+        linked = check_storage(volume, dataset, config.max_block_mb)
         shape, dtype, chunks = list(dataset.shape or ()), dataset.dtype, dataset.chunks
     if len(shape) != 3:
         raise InputError(
@@ -118,14 +192,8 @@ def inspect_volume(
         raise InputError(
             str(volume), f"it holds {dtype}, not integers.", "Save it with an integer type."
         )
-    chunk_mb = math.prod(chunks or ()) * dtype.itemsize / 1e6
-    if chunk_mb > config.max_block_mb:
-        raise InputError(
-            str(volume),
-            f"each of its chunks takes {chunk_mb:,.0f} MB; the limit is {config.max_block_mb:,}.",
-            "Save it with smaller chunks, or raise --max_block_mb.",
-        )
-    return VolumeInfo(volume, zyx(shape), zyx(chunks or (1, 1, shape[2])), dtype.itemsize)
+    chunks = zyx(chunks or (1, 1, shape[2]))
+    return VolumeInfo(volume, zyx(shape), chunks, dtype.itemsize, tuple(linked))
 
 
 def check_voxel_limit(voxels: int, config: VolumeJobConfig) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recordmill import storage
+from recordmill.datasets.inputs import blaming
 from recordmill.datasets.layout import Destination, Series
 from recordmill.datasets.plan import Forecast, Plan
 from recordmill.errors import InputError, RecordmillError, UsageError
@@ -149,7 +150,8 @@ def plan_partitions(config: PartitionsConfig) -> Plan[Task]:
         raise UsageError("--output_volume: expected a dataset's name after the colon.")
     files = stat_volumes(*filter(None, [config.input_volume, config.mask_volume]))
     try:
-        task = _check_task(config)
+        with blaming(str(config.input_volume)):
+            task = _check_task(config)
     except InputError as error:
         raise RecordmillError("The input is not usable.", [error.reject]) from error
     _refuse_to_erase_datasets(config.output_volume)
@@ -157,7 +159,8 @@ def plan_partitions(config: PartitionsConfig) -> Plan[Task]:
     pattern = f"{name}:{config.output_volume.dataset}"
     destination = Destination(folder, name, (Series(name),), (glob.escape(name),), pattern)
     workers = min(task.block_count, task.segmentation.box.voxels // _BLOCK_SIDE**3)
-    return Plan(destination, files, 1, [], task, workers)
+    files += [*task.segmentation.linked, *(task.mask.linked if task.mask else ())]
+    return Plan(destination, files, 1, [], task, workers, shared_files=files)
 
 
 def forecast_partitions(config: PartitionsConfig, plan: Plan[Task]) -> Forecast:

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from recordmill.jobs import JOBS
+from tests.cases import CASES, comparable, coordinates, make_inputs
 from tests.helpers import run_process, snapshot
-from tests.runners.cases import CASES, comparable, coordinates, make_inputs
 
 ON_FLINK = pytest.mark.xdist_group("flink")
 

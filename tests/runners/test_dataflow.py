@@ -20,8 +20,8 @@ from recordmill.reading import index_job
 from recordmill.runners import cluster
 from recordmill.runners.options import pipeline_options
 from recordmill.volumes import census, coordinates_plan, hdf5
+from tests.cases import CASES, make_inputs
 from tests.helpers import ROOT, run_process
-from tests.runners.cases import CASES, make_inputs
 from tests.test_install import OFFLINE, PIP, copy_source
 
 DRY_RUN = [

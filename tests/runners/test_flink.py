@@ -5,8 +5,8 @@ import pytest
 
 from recordmill.runners import cluster
 from recordmill.runners.options import check_beam_args, pipeline_options
+from tests.cases import comparable, coordinates, make_inputs
 from tests.helpers import RECORDMILL, snapshot
-from tests.runners.cases import comparable, coordinates, make_inputs
 from tests.runners.servers import wait_until
 
 

@@ -11,8 +11,8 @@ import yaml
 import recordmill
 from recordmill import RecordmillError, storage
 from recordmill.storage.objects import ObjectStore
+from tests.cases import make_inputs
 from tests.helpers import ROOT, random_partitions, running_job, save_volume, snapshot
-from tests.runners.cases import make_inputs
 from tests.runners.servers import LOOPBACK, free_port
 
 LARGE = np.random.default_rng(0).bytes(1 << 20) * 35

@@ -19,20 +19,30 @@ from tests.helpers import random_partitions, save_volume
 PER_RUN = (".manifest.json", ".receipt.json")
 
 
-def make_inputs(folder):
-    folder.mkdir()
+def make_inputs(folder, *, is_small=False):
+    for name in ("records", "slides"):
+        (folder / name).mkdir(parents=True)
     rng = np.random.default_rng(0)
-    segments = rng.integers(0, 60, (3, 3, 70), np.uint64).repeat(8, 0).repeat(8, 1).repeat(8, 2)
+    segments = (
+        rng.integers(0, 60, (3, 3, 9 if is_small else 70), np.uint64)
+        .repeat(8, 0)
+        .repeat(8, 1)
+        .repeat(8, 2)
+    )
     save_volume(folder / "cells.h5", segments << 40, "stack", compression="gzip")
-    save_volume(folder / "a.h5", random_partitions((70, 130, 130)), compression="gzip")
+    save_volume(
+        folder / "a.h5",
+        random_partitions((12, 12, 12) if is_small else (70, 130, 130)),
+        compression="gzip",
+    )
     save_volume(folder / "b.h5", random_partitions((20, 20, 20), seed=1))
-    write_pairs(folder / "pairs", 24, 48, 32)
-    for number in range(5):
+    write_pairs(folder / "pairs", 10 if is_small else 24, 48, 32)
+    for number in range(3 if is_small else 5):
         write_protein(folder / "chains", f"p{number}_A", 50 + 9 * number, number)
     write_classes(folder / "stains", 20, 32)
     np.save(folder / "models.npy", make_channels(12, 32)[0])
-    write_slide(folder / "slide.tif", 1500, 1100)
-    (folder / "records").mkdir()
+    for name in ("slide", "other"):
+        write_slide(folder / f"slides/{name}.tif", *((600, 500) if is_small else (1500, 1100)))
     tiles = frame_records(make_tiles("slide", 50, 3000)).data
     (folder / "records/slide.tfrecords").write_bytes(tiles)
     (folder / "records/train-00000-of-00001.gz").write_bytes(gzip.compress(tiles))
@@ -64,7 +74,7 @@ CASES = {
     ],
     "coordinates": lambda inputs, out: coordinates(inputs, out, "--shards=3"),
     "coordinates-auto": lambda inputs, out: coordinates(
-        inputs, out, "--shards=auto", "--per_partition=34000"
+        inputs, out, "--shards=auto", "--per_partition=900"
     ),
     "pairs": lambda inputs, out: pairs(inputs, out, "--shards=2", "--class_ids=0=0,1-255=1"),
     "pairs-auto": pairs,
@@ -80,10 +90,38 @@ CASES = {
         f"--output_dir={out}",
     ],
     "tiles": lambda inputs, out: [
-        *("tiles", f"--slides={inputs}/slide.tif", "--tile_px=32", "--tile_um=40"),
+        *("tiles", f"--slides={inputs}/slides", "--tile_px=32", "--tile_um=40"),
         f"--output_dir={out}",
     ],
     "index": lambda inputs, out: ["index", f"{inputs}/records", f"--output_dir={out}"],
+}
+
+
+def _cut(name):
+    def spoil(inputs):
+        (inputs / name).write_bytes((inputs / name).read_bytes()[:30])
+        return inputs / name
+
+    return spoil
+
+
+def _with_a_wrong_code(inputs):
+    models = np.load(path := inputs / "models.npy")
+    models[3, 0, 0] = 9
+    np.save(path, models)
+    return path
+
+
+# Each makes one of a job's inputs unusable, and returns its file.
+SPOILERS = {
+    "partitions": _cut("cells.h5"),
+    "coordinates": _cut("b.h5"),
+    "pairs": _cut("pairs/patient00/1.jpg"),
+    "proteins": _cut("chains/ss3/p1_A.ss3"),
+    "pyramids": _cut("stains/dark/1.png"),
+    "facies": _with_a_wrong_code,
+    "tiles": _cut("slides/other.tif"),
+    "index": _cut("records/slide.tfrecords"),
 }
 
 
@@ -101,8 +139,10 @@ def comparable(case, files):
     assert files
     if not case.endswith("auto"):
         return files
-    records = {}
+    records = {name: [data] for name, data in files.items() if name.endswith((".json", ".jsonl"))}
     for name, data in files.items():
+        if ".recordmill" in name:
+            continue
         frames = gzip.decompress(data) if name.endswith(".gz") else data
         records.setdefault(re.split("[-_]", Path(name).name)[0], []).extend(_payloads(frames))
     return {series: sorted(payloads) for series, payloads in records.items()}

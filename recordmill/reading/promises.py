@@ -1,0 +1,112 @@
+"""Holding the files that a user names against what their manifests promise."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from recordmill import storage
+from recordmill.datasets.checksums import mismatch
+from recordmill.datasets.inputs import map_inputs
+from recordmill.datasets.outputs import Output, outputs_in, with_parents
+from recordmill.errors import RecordmillError, Reject
+from recordmill.reading.paths import Found, find_records
+from recordmill.schemas.manifest import OutputFile
+
+REBUILD = "Restore it, or run the job again."
+_FOREIGN = "it is not in the manifest, but a trainer would read it with the dataset."
+_SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+|\.tfrecord(\.gz)?$)")
+
+
+def foreign(path: str) -> Reject:
+    return Reject(path, _FOREIGN, "Move it away.")
+
+
+@dataclass
+class Promises:
+    outputs: list[Output] = field(default_factory=list)
+    """Those that the named paths touch."""
+    files: dict[str, OutputFile] = field(default_factory=dict)
+    """What should be among the named paths, whether or not it is."""
+    owners: dict[str, Output] = field(default_factory=dict)
+    """Of every file near the named paths."""
+    faults: list[Reject] = field(default_factory=list)
+    """All that shows without opening a file."""
+
+    @classmethod
+    def about(cls, found: Found, more_folders: Iterable[str] = ()) -> "Promises":
+        present = {file.path for file in found.files}
+        folders = {storage.split(path)[0] for path in present | found.named}
+        near = [
+            output
+            for folder in with_parents([*folders, *found.folders, *more_folders])
+            for output in outputs_in(folder, found.covers)
+        ]
+        promises = cls(owners={path: output for output in near for path in output.paths})
+        strays = sorted(present - promises.owners.keys())
+        # A list of shards has most likely come from a glob, which hides a missing one.
+        series = {_SHARD_NUMBER.sub("", path) for path in found.named if found.is_a_list}
+        for output in near:
+            wanted = {
+                path
+                for path in output.paths
+                if found.covers(path) or _SHARD_NUMBER.sub("", path) in series
+            }
+            claimed = [path for path in strays if output.claims(path)]
+            if output.is_unreadable:
+                folder = output.destination.path("")
+                is_touched = found.sweeps(folder) or any(path.startswith(folder) for path in strays)
+            else:
+                is_touched = bool(wanted or claimed)
+            if is_touched:
+                promises.outputs.append(output)
+                promises.faults += filter(None, [output.fault])
+            if not output.fault:
+                promises.files |= {path: output.files[path] for path in wanted}
+                promises.faults += [
+                    foreign(path) for path in claimed if found.is_a_list or found.sweeps(path)
+                ]
+        return promises
+
+    def broken(self, paths: Iterable[str] | None = None) -> list[Reject]:
+        """Returns the faults, and each of these files that is missing, cut or another one.
+
+        By default it looks at the files of records.
+        """
+        of_records = (
+            path for path, file in self.files.items() if file.format.startswith("tfrecord")
+        )
+        wanted = sorted(of_records if paths is None else self.files.keys() & paths)
+
+        def check(path: str) -> Reject | None:
+            reason = mismatch(path, (file := storage.stat(path)) and file.size, self.files[path])
+            return Reject(path, reason, REBUILD) if reason else None
+
+        is_remote = any(map(storage.is_url, wanted[:1]))
+        return [*self.faults, *filter(None, map_inputs(check, wanted, is_remote=is_remote))]
+
+
+def refuse_broken(problems: Sequence[Reject], way_out: str = "pass check_manifest=False") -> None:
+    if problems:
+        more = f" In all there are {len(problems):,} such faults." * (len(problems) > 1)
+        raise RecordmillError(
+            f"{problems[0]}{more} To read what is there anyway, {way_out}.", problems
+        )
+
+
+def heed_manifest(path: str, way_out: str = "pass check_manifest=False") -> None:
+    """For a reader of one file."""
+    found = Found(list(filter(None, [storage.stat(path)])), named={path})
+    refuse_broken(Promises.about(found).broken([path]), way_out)
+
+
+def find_checked(
+    paths: Sequence[str], *, check_manifest: bool, is_a_list: bool = False
+) -> tuple[Found, Promises]:
+    """Returns the files at `paths`. Raises unless all are there, and as their manifests say."""
+    found = find_records(paths)
+    found.is_a_list |= is_a_list
+    if found.missing or not found.files:
+        raise RecordmillError(str(next(iter(found.missing), "No path was given.")), found.missing)
+    promises = Promises.about(found) if check_manifest else Promises()
+    refuse_broken(promises.broken(), "pass check_manifest=False or --no-check_manifest")
+    return found, promises

@@ -1,0 +1,148 @@
+"""Checking what lies beside the records: all of it steers some trainer or reader."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from recordmill import storage
+from recordmill.datasets.checksums import mismatch
+from recordmill.datasets.documents import read_document, read_rejects
+from recordmill.datasets.layout import (
+    CATALOGUE_SUFFIX,
+    JOURNAL_SUFFIX,
+    MANIFEST_SUFFIX,
+    OWN_FOLDER,
+    RECEIPT_SUFFIX,
+    block_table_path,
+    receipt_path,
+)
+from recordmill.datasets.outputs import Output
+from recordmill.errors import InputError, Reject
+from recordmill.reading.access import BlockAccess, block_table
+from recordmill.reading.index import build_index
+from recordmill.reading.index_files import Stat, existing_indexes, read_index
+from recordmill.reading.promises import REBUILD
+from recordmill.reading.slideflow import (
+    SLIDEFLOW_MANIFEST,
+    UNFINISHED_SUFFIX,
+    read_slideflow_manifest,
+)
+from recordmill.schemas.manifest import Manifest, Receipt
+from recordmill.schemas.reading import ReadLimits
+from recordmill.storage import FileInfo
+
+_INDEX_AGAIN = "Run 'recordmill index --overwrite', or delete it."
+
+
+def _described(path: str, receipt: Receipt) -> Iterator[Reject]:
+    if reason := mismatch(path, (file := storage.stat(path)) and file.size, receipt.file):
+        yield Reject(path, reason.replace("it ", "this index ", 1), _INDEX_AGAIN)
+
+
+def index_problems(data: FileInfo, limits: ReadLimits, stat: Stat) -> Iterator[Reject]:
+    """Compares each index of a whole file with all of its records."""
+    truth = None
+    for path in existing_indexes(data.path, stat=stat):
+        try:
+            index, receipt = read_index(path), read_document(receipt_path(path), Receipt)
+            has_locations = index.locations is not None
+            if truth is None or has_locations:
+                truth = build_index(data.path, limits, with_locations=has_locations)
+        except InputError as error:
+            yield error.reject
+            continue
+        if not truth.agrees_with(index) or (has_locations and truth.locations is None):
+            yield Reject(path, f"this index does not fit {data.path}.", _INDEX_AGAIN)
+        elif receipt and receipt.is_ours:
+            yield from _described(path, receipt)
+
+
+def block_table_problems(data: FileInfo, stat: Stat) -> Iterator[Reject]:
+    """For a table whose checksum no manifest has."""
+    if stat(path := block_table_path(data.path)):
+        try:
+            if (table := block_table(data, stat)) is not None:
+                BlockAccess(data, table).check()
+                return
+        except InputError:
+            pass
+        yield Reject(path, f"this block table does not fit {data.path}.", REBUILD)
+
+
+def own_file_problems(output: Output) -> Iterator[Reject]:
+    if not isinstance(manifest := output.document, Manifest) or output.fault:
+        return
+    for file in manifest.own_files:
+        path = storage.join(output.destination.folder, OWN_FOLDER, file.name)
+        if reason := mismatch(path, (found := storage.stat(path)) and found.size, file):
+            yield Reject(path, reason, REBUILD)
+    try:
+        if (listed := len(read_rejects(output.destination))) != manifest.rejects:
+            reason = f"it lists {listed:,} rejects, but the manifest says {manifest.rejects:,}."
+            yield Reject(output.destination.rejects_path, reason, REBUILD)
+    except InputError as error:
+        yield error.reject
+
+
+def leftover_problems(paths: Iterable[str]) -> Iterator[Reject]:
+    """Looks at every path in a folder that was named, those in `.recordmill` too."""
+    present = set(paths)
+    for path in present:
+        if path.endswith(UNFINISHED_SUFFIX):
+            reason = "it marks a slide whose tiles were not all written."
+            yield Reject(path, reason, "Cut that slide again.")
+        stem = path.removesuffix(CATALOGUE_SUFFIX)
+        if stem != path and present.isdisjoint([stem + MANIFEST_SUFFIX, stem + JOURNAL_SUFFIX]):
+            reason = "the dataset's manifest is missing, so nothing proves it whole."
+            yield Reject(
+                stem + MANIFEST_SUFFIX, reason, "Restore it, or run the job with --overwrite."
+            )
+        if path.endswith(RECEIPT_SUFFIX) and (own := path.removesuffix(RECEIPT_SUFFIX)) in present:
+            try:
+                if (receipt := read_document(path, Receipt)) and receipt.is_ours:
+                    yield from _described(own, receipt)
+            except InputError as error:
+                yield error.reject
+
+
+def slideflow_problems(
+    folder: str, records: Mapping[str, int], owners: Mapping[str, Output], *, is_whole: bool
+) -> Iterator[Reject]:
+    """`records` has the counts of the folder's files that were checked, by path."""
+    path = storage.join(folder, SLIDEFLOW_MANIFEST)
+    receipts = {
+        each: owners[each].document
+        for each in records
+        if each in owners and isinstance(owners[each].document, Receipt)
+    }
+    for each in records:
+        if storage.stat(marker := each.removesuffix(".tfrecords") + UNFINISHED_SUFFIX):
+            yield from leftover_problems([marker])
+    try:
+        totals = read_slideflow_manifest(folder)
+    except InputError as error:
+        # Any program may keep a file of this name.
+        if receipts or re.search(rb"\.tfrecords\"\s*:\s*\{", storage.read_bytes(path, 0, 1 << 20)):
+            yield error.reject
+        return
+    entries = {storage.join(folder, name): entry for name, entry in totals.items()}
+    for each in sorted(entries.keys() | receipts.keys()):
+        total = entry.get("total") if isinstance(entry := entries.get(each), dict) else None
+        if each in records and total != records[each]:
+            reason = f"it gives {total} tiles for {each}, which has {records[each]:,}."
+            yield Reject(path, reason, "Run the job again, or let Slideflow count anew.")
+        elif is_whole and not storage.stat(each):
+            yield Reject(each, f"it is in {SLIDEFLOW_MANIFEST}, but missing.", REBUILD)
+    by_size = defaultdict(list)
+    for each, receipt in sorted(receipts.items()):
+        if receipt:
+            by_size[receipt.config.get("tile_px"), receipt.config.get("tile_um")].append(each)
+    (size, usual), *others = sorted(by_size.items(), key=lambda item: -len(item[1])) or [
+        ((None, None), [])
+    ]
+    for other_size, files in others:
+        reason = "its tile_px and tile_um are {} and {}, but those of {} are {} and {}."
+        for each in files:
+            yield Reject(
+                each, reason.format(*other_size, usual[0], *size), "Cut all alike, or move it away."
+            )
