@@ -110,7 +110,7 @@ def test_your_own_maps_wells_and_labels(cli, tmp_path):
     assert np.array_equal(STORED[wells[1::2]], facies)
     assert (
         "has 20 rows, but there are 10"
-        in cli(*command, "--max_rejects=1", "--no-flip", expect=1).err
+        in cli(*changed(*command), "--max_rejects=1", "--no-flip", expect=1).err
     )
 
 
