@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
-from recordmill.demo.pictures import make_cells
+from recordmill.jobs.pairs.demo import make_cells
 
 RATIOS = ["--train_size=0.8", "--validation_size=0.1", "--mask_suffix=_mask.png"]
 

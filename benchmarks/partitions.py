@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from benchmarks.measure import RECORDMILL, benchmark, median_of
-from recordmill.demo.volumes import make_segmentation
+from recordmill.jobs.partitions.demo import make_segmentation
 
 RADIUS = 24
 SIDE = 2 * RADIUS + 1

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
-from recordmill.demo.proteins import write_protein
-from recordmill.tfrecord.framing import frame_records
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.jobs.proteins.demo import write_protein
 
 DISTINCT = 100
 

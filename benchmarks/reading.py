@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.made_up import make_tiles
 from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
-from recordmill.tfrecord.framing import frame_records
-from recordmill.volumes.coordinate_frames import CoordinateFramer
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.jobs.coordinates.frames import CoordinateFramer
 
 BASELINE = [sys.executable, "-m", "benchmarks.reading_baselines"]
 

@@ -13,10 +13,10 @@ from benchmarks.measure import RECORDMILL, benchmark, measure
 from benchmarks.pairs import RATIOS, make_pairs
 from benchmarks.proteins import make_proteins
 from benchmarks.pyramids import make_images
-from recordmill.demo.pyramids import make_channels
-from recordmill.demo.slides import write_slide
-from recordmill.demo.volumes import make_segmentation
-from recordmill.volumes.coordinate_frames import CoordinateFramer
+from recordmill.jobs.coordinates.frames import CoordinateFramer
+from recordmill.jobs.facies.demo import make_channels
+from recordmill.jobs.partitions.demo import make_segmentation
+from recordmill.jobs.tiles.demo import write_slide
 
 Case = tuple[str, list[object]]
 

@@ -69,7 +69,7 @@ def loader_patches(folder: str) -> None:
 
 def main() -> None:
     from recordmill import RecordReader, Tile
-    from recordmill.demo.slides import write_slide
+    from recordmill.jobs.tiles.demo import write_slide
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=40_960)

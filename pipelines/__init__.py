@@ -1,1 +1,1 @@
-"""One module per job. Each offers `plan`, `forecast` and `build`; see `recordmill.jobs`."""
+"""One module per job: its `Job`, and its steps. Beam is imported when the steps are applied."""

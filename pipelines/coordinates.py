@@ -1,30 +1,36 @@
 """Partition volumes to balanced, shuffled FFN training coordinates."""
 
-import apache_beam as beam
+from typing import Any
 
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
-from recordmill.schemas.coordinates import CoordinatesConfig
-from recordmill.transforms.commit import Commit
-from recordmill.transforms.coordinates import (
-    BalancePartitions,
-    CountPartitions,
-    ShuffleCoordinates,
-    WriteCoordinates,
+from recordmill import transforms
+from recordmill.engine.job import Job
+from recordmill.engine.run import Run
+from recordmill.jobs.coordinates.census import count_block, list_blocks
+from recordmill.jobs.coordinates.demo import coordinate_commands
+from recordmill.jobs.coordinates.pictures import coordinate_sections
+from recordmill.jobs.coordinates.plan import arrange_selections, find_volumes
+from recordmill.jobs.coordinates.shuffle import deal_selection, frame_bucket
+from recordmill.schemas.coordinates import CoordinatesConfig, decode_coordinate
+
+
+def steps(pipeline: Any, run: Run) -> None:
+    (
+        pipeline
+        | transforms.PlanUnits(run, "Counting", "voxels")
+        | "Shuffle" >> transforms.Regroup(run, deal_selection, "Shuffling")
+        | transforms.WriteRecords(run, frame_bucket)
+        | transforms.Commit(run)
+    )
+
+
+JOB = Job(
+    config=CoordinatesConfig,
+    find=find_volumes,
+    inspections=list_blocks,
+    inspect=count_block,
+    arrange=arrange_selections,
+    steps=steps,
+    decode=decode_coordinate,
+    pictures=coordinate_sections,
+    demo=coordinate_commands,
 )
-from recordmill.volumes.census import Source
-from recordmill.volumes.coordinates_plan import forecast_coordinates, plan_coordinates
-
-plan = plan_coordinates
-forecast = forecast_coordinates
-
-
-def build(
-    pipeline: beam.Pipeline, config: CoordinatesConfig, plan: Plan[list[Source]], run: Run
-) -> None:
-    sources = run.hand_off(plan.work, list[Source])
-    counts = pipeline | CountPartitions(sources, run)
-    hands, books = counts | BalancePartitions(sources, config, plan.rejects, run)
-    buckets = hands | ShuffleCoordinates(sources, config.seed, run)
-    files = buckets | WriteCoordinates(sources, config.seed, run)
-    (files, books) | Commit(run, plan.rejects)

@@ -1,26 +1,30 @@
 """Facies models to GANSim's training and test sets."""
 
-import apache_beam as beam
+from typing import Any
 
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
-from recordmill.facies.convert import Converter, Portion
-from recordmill.facies.plan import Work, forecast_facies, plan_facies
+from recordmill import transforms
+from recordmill.engine.job import Job
+from recordmill.engine.run import Run
+from recordmill.jobs.facies.convert import convert_models, write_labels
+from recordmill.jobs.facies.demo import facies_commands
+from recordmill.jobs.facies.plan import arrange_models, copy_stacks, find_models
+from recordmill.jobs.pyramids.pictures import pyramid_sections
 from recordmill.schemas.facies import FaciesConfig
-from recordmill.transforms.commit import Commit
-from recordmill.transforms.pyramids import WriteLabels
-from recordmill.transforms.spread import Spread
-from recordmill.transforms.write import WriteRecords
-
-plan = plan_facies
-forecast = forecast_facies
+from recordmill.schemas.pyramids import decode_level
 
 
-def build(pipeline: beam.Pipeline, config: FaciesConfig, plan: Plan[Work], run: Run) -> None:
-    work = plan.work
-    forecast(config, plan).prepare(run)
-    portions = run.hand_off(work.portions, list[Portion])
-    convert = Converter(config, work.models.for_workers(run))
-    files, reports = pipeline | Spread(portions) | WriteRecords(run, convert)
-    books = reports | WriteLabels(work.labels, run)
-    (files, books) | Commit(run, plan.rejects, work.details)
+def steps(pipeline: Any, run: Run) -> None:
+    units = pipeline | transforms.PlanUnits(run, prepare=copy_stacks)
+    units | transforms.WriteRecords(run, convert_models) | transforms.Commit(run)
+
+
+JOB = Job(
+    config=FaciesConfig,
+    find=find_models,
+    arrange=arrange_models,
+    steps=steps,
+    review=write_labels,
+    decode=decode_level,
+    pictures=pyramid_sections,
+    demo=facies_commands,
+)

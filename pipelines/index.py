@@ -1,24 +1,26 @@
 """TFRecord files to their indexes."""
 
-import apache_beam as beam
+from typing import Any
 
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
-from recordmill.reading.index_job import Task, forecast_index, plan_index
+from recordmill import transforms
+from recordmill.engine.job import Job
+from recordmill.engine.run import Run
+from recordmill.jobs.index.convert import index_files
+from recordmill.jobs.index.demo import index_commands
+from recordmill.jobs.index.plan import arrange_files, find_files, forecast_indexes
 from recordmill.schemas.reading import IndexConfig
-from recordmill.transforms.commit import Report
-from recordmill.transforms.index import IndexFiles
-from recordmill.transforms.spread import Spread
-
-plan = plan_index
-forecast = forecast_index
 
 
-def build(
-    pipeline: beam.Pipeline, config: IndexConfig, plan: Plan[list[list[Task]]], run: Run
-) -> None:
-    run.events.expect(
-        "Indexing", sum(task.data.size for each in plan.work for task in each), "bytes"
-    )
-    batches = run.hand_off(plan.work, list[list[Task]])
-    pipeline | Spread(batches) | IndexFiles(config, run) | Report(run)
+def steps(pipeline: Any, run: Run) -> None:
+    units = pipeline | transforms.PlanUnits(run)
+    units | "Index" >> transforms.ForEachUnit(run, index_files) | transforms.Commit(run)
+
+
+JOB = Job(
+    config=IndexConfig,
+    find=find_files,
+    arrange=arrange_files,
+    forecast=forecast_indexes,
+    steps=steps,
+    demo=index_commands,
+)

@@ -1,28 +1,34 @@
 """Images and their masks to train, val and test shards."""
 
-import functools
+from typing import Any
 
-import apache_beam as beam
-
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
-from recordmill.datasets.units import Unit
-from recordmill.pairs.convert import convert_unit
-from recordmill.pairs.plan import Work, forecast_pairs, plan_pairs
+from recordmill import transforms
+from recordmill.engine.converting import one_by_one
+from recordmill.engine.job import Job
+from recordmill.engine.run import Run
+from recordmill.jobs.pairs.convert import convert_pair, decode_pair
+from recordmill.jobs.pairs.demo import pair_commands
+from recordmill.jobs.pairs.pictures import pair_sections
+from recordmill.jobs.pairs.plan import arrange_pairs, find_pairs, is_unaffected, splits_in_records
+from recordmill.jobs.pairs.review import review_pairs
 from recordmill.schemas.pairs import PairsConfig
-from recordmill.transforms.commit import Commit
-from recordmill.transforms.pairs import ReviewPairs
-from recordmill.transforms.spread import Spread
-from recordmill.transforms.write import WriteRecords
-
-plan = plan_pairs
-forecast = forecast_pairs
 
 
-def build(pipeline: beam.Pipeline, config: PairsConfig, plan: Plan[Work], run: Run) -> None:
-    forecast(config, plan).prepare(run)
-    units = run.hand_off(plan.work.units, list[Unit])
-    convert = functools.partial(convert_unit, config=config)
-    files, reports = pipeline | Spread(units) | WriteRecords(run, convert)
-    books = reports | ReviewPairs(run)
-    (files, books) | Commit(run, plan.rejects, plan.work.details)
+def steps(pipeline: Any, run: Run) -> None:
+    units = pipeline | transforms.PlanUnits(run)
+    units | transforms.WriteRecords(run, one_by_one(convert_pair)) | transforms.Commit(run)
+
+
+JOB = Job(
+    config=PairsConfig,
+    revision=2,
+    find=find_pairs,
+    arrange=arrange_pairs,
+    steps=steps,
+    review=review_pairs,
+    decode=decode_pair,
+    pictures=pair_sections,
+    demo=pair_commands,
+    is_unaffected=is_unaffected,
+    splits_in_records=splits_in_records,
+)

@@ -1,26 +1,35 @@
 """A segmentation to an FFN partition volume."""
 
-import apache_beam as beam
+from typing import Any
 
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
+from recordmill import transforms
+from recordmill.engine.job import Job
+from recordmill.engine.run import Run
+from recordmill.jobs.partitions.convert import assemble, finish_block
+from recordmill.jobs.partitions.demo import partition_commands
+from recordmill.jobs.partitions.pictures import partition_sections
+from recordmill.jobs.partitions.plan import arrange_blocks, find_volume
+from recordmill.jobs.partitions.segments import keep_segments, measure_block
 from recordmill.schemas.partitions import PartitionsConfig
-from recordmill.transforms.commit import Commit
-from recordmill.transforms.partitions import AssembleVolume, ComputePartitions, SelectSegments
-from recordmill.volumes.partitions_plan import Task, forecast_partitions, plan_partitions
-
-plan = plan_partitions
-forecast = forecast_partitions
 
 
-def build(pipeline: beam.Pipeline, config: PartitionsConfig, plan: Plan[Task], run: Run) -> None:
-    size = forecast(config, plan)
-    run.require_space(scratch_bytes=size.scratch_bytes, output_bytes=size.bytes)
-    task = run.hand_off(plan.work, Task)
-    entries = (
+def steps(pipeline: Any, run: Run) -> None:
+    (
         pipeline
-        | SelectSegments(task, run)
-        | ComputePartitions(task, run)
-        | AssembleVolume(task, run)
+        | transforms.PlanUnits(run)
+        | "Sizes by id" >> transforms.Regroup(run, measure_block, "Measuring")
+        | "Ids by block" >> transforms.Regroup(run, keep_segments)
+        | "Partition" >> transforms.ForEachUnit(run, finish_block)
+        | transforms.Commit(run)
     )
-    (entries,) | Commit(run)
+
+
+JOB = Job(
+    config=PartitionsConfig,
+    find=find_volume,
+    arrange=arrange_blocks,
+    steps=steps,
+    review=assemble,
+    pictures=partition_sections,
+    demo=partition_commands,
+)

@@ -1,26 +1,37 @@
 """Protein contact maps and structures to detection records."""
 
-import functools
+from typing import Any
 
-import apache_beam as beam
+from recordmill import transforms
+from recordmill.engine.converting import one_by_one
+from recordmill.engine.job import Job, each_input
+from recordmill.engine.run import Run
+from recordmill.jobs.proteins.convert import convert_protein
+from recordmill.jobs.proteins.demo import protein_commands
+from recordmill.jobs.proteins.pictures import protein_sections
+from recordmill.jobs.proteins.plan import (
+    arrange_proteins,
+    find_proteins,
+    is_unaffected,
+    sequence_length,
+)
+from recordmill.schemas.proteins import ProteinsConfig, decode_protein
 
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
-from recordmill.datasets.units import Unit
-from recordmill.proteins.convert import convert_unit
-from recordmill.proteins.plan import Work, forecast_proteins, plan_proteins
-from recordmill.schemas.proteins import ProteinsConfig
-from recordmill.transforms.commit import Commit
-from recordmill.transforms.spread import Spread
-from recordmill.transforms.write import WriteRecords
 
-plan = plan_proteins
-forecast = forecast_proteins
+def steps(pipeline: Any, run: Run) -> None:
+    units = pipeline | transforms.PlanUnits(run)
+    units | transforms.WriteRecords(run, one_by_one(convert_protein)) | transforms.Commit(run)
 
 
-def build(pipeline: beam.Pipeline, config: ProteinsConfig, plan: Plan[Work], run: Run) -> None:
-    forecast(config, plan).prepare(run)
-    units = run.hand_off(plan.work.units, list[Unit])
-    convert = functools.partial(convert_unit, config=config)
-    files, books = pipeline | Spread(units) | WriteRecords(run, convert)
-    (files, books) | Commit(run, plan.rejects, plan.work.details)
+JOB = Job(
+    config=ProteinsConfig,
+    revision=2,
+    find=find_proteins,
+    inspect=each_input(sequence_length),
+    arrange=arrange_proteins,
+    steps=steps,
+    decode=decode_protein,
+    pictures=protein_sections,
+    demo=protein_commands,
+    is_unaffected=is_unaffected,
+)

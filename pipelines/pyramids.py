@@ -1,31 +1,38 @@
 """Images to the multi-resolution files that ProGAN and StyleGAN train on."""
 
-import apache_beam as beam
+from typing import Any
 
-from recordmill.datasets.inputs import Input
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
-from recordmill.pyramids.convert import Converter
-from recordmill.pyramids.plan import Work, forecast_pyramids, plan_pyramids
-from recordmill.schemas.pyramids import PyramidsConfig
-from recordmill.transforms.commit import Commit
-from recordmill.transforms.pyramids import WriteLabels
-from recordmill.transforms.spread import Spread
-from recordmill.transforms.write import WriteRecords
+from recordmill import transforms
+from recordmill.engine.job import Job, each_input
+from recordmill.engine.run import Run
+from recordmill.jobs.pyramids.convert import convert_images, review_images
+from recordmill.jobs.pyramids.demo import pyramid_commands
+from recordmill.jobs.pyramids.pictures import pyramid_sections
+from recordmill.jobs.pyramids.plan import (
+    arrange_images,
+    copy_stack,
+    find_images,
+    is_unaffected,
+    peek,
+)
+from recordmill.schemas.pyramids import PyramidsConfig, decode_level
 
-plan = plan_pyramids
-forecast = forecast_pyramids
+
+def steps(pipeline: Any, run: Run) -> None:
+    units = pipeline | transforms.PlanUnits(run, prepare=copy_stack)
+    units | transforms.WriteRecords(run, convert_images) | transforms.Commit(run)
 
 
-def build(pipeline: beam.Pipeline, config: PyramidsConfig, plan: Plan[Work], run: Run) -> None:
-    work = plan.work
-    forecast(config, plan).prepare(run)
-    units = run.hand_off(work.units, list[list[Input]])
-    convert = Converter(
-        config, work.form, work.stack and work.stack.for_workers(run), work.labels_name
-    )
-    files, reports = pipeline | Spread(units) | WriteRecords(run, convert)
-    books = reports | WriteLabels(
-        {work.labels_name: work.labels.values} if work.labels else {}, run
-    )
-    (files, books) | Commit(run, plan.rejects, work.details)
+JOB = Job(
+    config=PyramidsConfig,
+    revision=2,
+    find=find_images,
+    inspect=each_input(peek),
+    arrange=arrange_images,
+    steps=steps,
+    review=review_images,
+    decode=decode_level,
+    pictures=pyramid_sections,
+    demo=pyramid_commands,
+    is_unaffected=is_unaffected,
+)

@@ -1,23 +1,33 @@
 """Whole slides to Slideflow's tile records."""
 
-import apache_beam as beam
+from typing import Any
 
-from recordmill.datasets.plan import Plan
-from recordmill.datasets.run import Run
+from recordmill import transforms
+from recordmill.engine.job import Job
+from recordmill.engine.run import Run
+from recordmill.jobs.tiles.demo import slide_commands
+from recordmill.jobs.tiles.locate import decode_tile
+from recordmill.jobs.tiles.pictures import tile_sections
+from recordmill.jobs.tiles.plan import REVISION, arrange_slides, find_uncut, forecast_tiles
+from recordmill.jobs.tiles.publishing import cut_and_publish, review_slides
 from recordmill.schemas.tiles import TilesConfig
-from recordmill.slides.cutting import Share, write_slideflow_manifest
-from recordmill.slides.plan import forecast_tiles, plan_tiles
-from recordmill.transforms.commit import Report
-from recordmill.transforms.spread import Spread
-from recordmill.transforms.tiles import CutSlides
-
-plan = plan_tiles
-forecast = forecast_tiles
 
 
-def build(pipeline: beam.Pipeline, config: TilesConfig, plan: Plan[list[Share]], run: Run) -> None:
-    run.events.expect(
-        "Cutting", sum(each.slide.size for each in plan.work if not each.number), "bytes"
-    )
-    shares = run.hand_off(plan.work, list[Share])
-    pipeline | Spread(shares) | CutSlides(config, run) | Report(run, write_slideflow_manifest)
+def steps(pipeline: Any, run: Run) -> None:
+    shares = pipeline | transforms.PlanUnits(run)
+    published = shares | "Cut" >> transforms.ForEachUnit(run, cut_and_publish, "Cutting")
+    published | transforms.Commit(run)
+
+
+JOB = Job(
+    config=TilesConfig,
+    revision=REVISION,
+    find=find_uncut,
+    arrange=arrange_slides,
+    forecast=forecast_tiles,
+    steps=steps,
+    review=review_slides,
+    decode=decode_tile,
+    pictures=tile_sections,
+    demo=slide_commands,
+)

@@ -1,6 +1,6 @@
 """Turn scientific data into TFRecord training sets.
 
-The names in `__all__` are the public API. `run` and `plan` import Beam when first used.
+The names in `__all__` are the public API. Each is imported when it is first used.
 """
 
 import importlib
@@ -9,11 +9,16 @@ from typing import TYPE_CHECKING, Any
 from recordmill.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from recordmill.engine.execution import plan, run
     from recordmill.errors import RecordmillError, Reject, UsageError
-    from recordmill.execution import plan, run
-    from recordmill.proteins.labels import ProteinLabels, protein_labels
+    from recordmill.jobs.build.samples import Sample
+    from recordmill.jobs.build.values import EncodedImage
+    from recordmill.jobs.proteins.labels import ProteinLabels, protein_labels
+    from recordmill.jobs.tiles.locate import tile_at
+    from recordmill.pipelines.build import make_job
     from recordmill.reading.reader import RecordReader
-    from recordmill.reading.tiles import tile_at
+    from recordmill.reading.tensors import record_parser
+    from recordmill.schemas.build import BuildConfig, DatasetConfig
     from recordmill.schemas.coordinates import Coordinate, CoordinatesConfig
     from recordmill.schemas.facies import FaciesConfig
     from recordmill.schemas.pairs import Pair, PairsConfig
@@ -25,8 +30,11 @@ if TYPE_CHECKING:
     from recordmill.schemas.tiles import Tile, TilesConfig
 
 __all__ = [
+    "BuildConfig",
     "Coordinate",
     "CoordinatesConfig",
+    "DatasetConfig",
+    "EncodedImage",
     "FaciesConfig",
     "IndexConfig",
     "Level",
@@ -40,30 +48,38 @@ __all__ = [
     "RecordReader",
     "RecordmillError",
     "Reject",
+    "Sample",
     "Summary",
     "Tile",
     "TilesConfig",
     "UsageError",
     "__version__",
+    "make_job",
     "plan",
     "protein_labels",
+    "record_parser",
     "run",
     "tile_at",
 ]
 
 _MODULES = {
+    "reading.tensors": ("record_parser",),
+    "pipelines.build": ("make_job",),
+    "jobs.build.samples": ("Sample",),
+    "jobs.build.values": ("EncodedImage",),
+    "schemas.build": ("BuildConfig", "DatasetConfig"),
     "errors": ("RecordmillError", "Reject", "UsageError"),
-    "execution": ("plan", "run"),
+    "engine.execution": ("plan", "run"),
     "reading.reader": ("RecordReader",),
     "schemas.coordinates": ("Coordinate", "CoordinatesConfig"),
     "schemas.pairs": ("Pair", "PairsConfig"),
     "schemas.partitions": ("PartitionsConfig",),
-    "proteins.labels": ("ProteinLabels", "protein_labels"),
+    "jobs.proteins.labels": ("ProteinLabels", "protein_labels"),
     "schemas.proteins": ("Protein", "ProteinsConfig"),
     "schemas.pyramids": ("Level", "PyramidsConfig"),
     "schemas.facies": ("FaciesConfig",),
     "schemas.tiles": ("Tile", "TilesConfig"),
-    "reading.tiles": ("tile_at",),
+    "jobs.tiles.locate": ("tile_at",),
     "schemas.reading": ("IndexConfig",),
     "schemas.summary": ("Summary",),
 }

@@ -111,3 +111,9 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
 
 def import_tensorflow() -> ModuleType:
     return import_extra("tensorflow", "tensorflow", "Reading with TensorFlow")
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """Returns the first names and the number of the others, for a message."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return as_text(", ".join(names[:most]) + more)

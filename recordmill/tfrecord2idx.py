@@ -15,19 +15,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill import storage
 from recordmill.errors import InputError, RecordmillError
-from recordmill.reading import index_files
+from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord import index_files
+from recordmill.formats.tfrecord.index import Index, build_index
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
 from recordmill.reading.access import Access, GzipAccess, access_file, checked_payload
-from recordmill.reading.index import Index, build_index
 from recordmill.reading.promises import heed_manifest
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.example import Example
 from recordmill.schemas.features import feature_values
 from recordmill.schemas.reading import IndexFormat, ReadLimits
-from recordmill.storage import FileInfo
-from recordmill.tfrecord.scan import Scanner
-from recordmill.tfrecord.streams import SNIFF_BYTES, detect_compression
 
 __all__ = [
     "FEATURE_DESCRIPTION",

@@ -19,11 +19,8 @@ def feature_values(feature: Any) -> NDArray[Any]:
     return np.array(list(feature.bytes_list.value), object)
 
 
-def decode_features(payload: bytes) -> dict[str, Any]:
-    """Returns an array for each feature, and a list of arrays for each feature list.
-
-    Raises ValueError for any other payload.
-    """
+def parse_message(payload: bytes) -> tuple[Any, dict[str, Any]]:
+    """Returns the features and the feature lists. Raises ValueError for any other payload."""
     # An Example is a SequenceExample without feature lists.
     try:
         message = SequenceExample.FromString(payload)
@@ -34,8 +31,14 @@ def decode_features(payload: bytes) -> dict[str, Any]:
     if message.ByteSize() != size:
         raise ValueError("the record is a protobuf, but not an Example or a SequenceExample")
     features = message.context.feature
+    return features, {
+        f"feature_lists/{name}" if name in features else name: steps.feature
+        for name, steps in sorted(message.feature_lists.feature_list.items())
+    }
+
+
+def decode_features(payload: bytes) -> dict[str, Any]:
+    """Returns an array for each feature, and a list of arrays for each feature list."""
+    features, lists = parse_message(payload)
     decoded: dict[str, Any] = {name: feature_values(features[name]) for name in sorted(features)}
-    for name, steps in sorted(message.feature_lists.feature_list.items()):
-        key = f"feature_lists/{name}" if name in decoded else name
-        decoded[key] = [feature_values(step) for step in steps.feature]
-    return decoded
+    return decoded | {name: list(map(feature_values, steps)) for name, steps in lists.items()}

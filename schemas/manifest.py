@@ -4,7 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from recordmill.schemas.description import Feature
+
 FORMAT_VERSION = 2
+OWN_FOLDER = ".recordmill"
 
 # A later run removes the files that a manifest names, so a name must not lead out of its folder.
 FileName = Annotated[str, Field(pattern=r"^([^/.][^/]*/)?[^/]+$")]
@@ -42,27 +45,30 @@ class Details(Stored):
     notes: list[str] = []
 
 
-class Origin(Stored):
-    """Everything that decides a dataset. A rerun with the same origin has nothing to do."""
+class Manifest(Stored):
+    """The fields up to `fingerprint` decide a dataset. A rerun with the same has nothing to do."""
 
+    format_version: int = FORMAT_VERSION
     job: str
     revision: int = 1
     """The job's. It is raised when the same inputs would give other records."""
     config: dict[str, Any]
+    code: str = ""
+    """A digest of the user's converter, if there is one."""
     inputs: int
     fingerprint: str
     """SHA-256 over the input files' paths, sizes and modification times."""
-
-
-class Manifest(Origin):
-    format_version: int = FORMAT_VERSION
     tool_version: str
     run_id: str
+    features: dict[str, Feature] | None = None
+    """None for the jobs whose record has a class of its own."""
     files: list[OutputFile]
     own_files: list[OutputFile] = []
     """Those in `.recordmill/`: block tables, the rejects and the catalogue."""
     globs: list[str]
     """Names that a trainer would take for part of this output."""
+    pattern: str = ""
+    """What to give the trainer."""
     rejects: int
     details: Details
 

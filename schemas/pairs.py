@@ -11,16 +11,12 @@ from recordmill.schemas.config import (
     AnyPath,
     Cumulative,
     ImageJobConfig,
-    Operational,
-    Seed,
     Shards,
-    count_or,
     lower_case,
 )
 from recordmill.schemas.example import Example, encode_example
+from recordmill.schemas.splits import SplitConfig
 
-# Ratios this near to a sum of 1 are meant to be all of the data, as thirds typed out are.
-RATIO_TOLERANCE = 1e-6
 MOST_CLASS_ID = 65_535
 _PNG_DEPTH_OFFSET = 24
 _ENTRY = re.compile(r"[\s,;]*(\([^)]*\)|[^=:,;]+?)\s*[=:]\s*(\d+)[\s,;]*")
@@ -150,13 +146,16 @@ def _class_map(value: object) -> object:
     return classes
 
 
-class PairsConfig(ImageJobConfig):
+class _Images(ImageJobConfig):
+    image_dir: AnyPath
+    """The folder of the images. Its subfolders are searched too."""
+
+
+class PairsConfig(SplitConfig, _Images):
     """Turn images and their masks into train, val and test shards."""
 
     job = "pairs"
 
-    image_dir: AnyPath
-    """The folder of the images. Its subfolders are searched too."""
     mask_dir: AnyPath | None = None
     """The folder of the masks, if it is not --image_dir."""
     image_suffix: str = ".jpg"
@@ -168,24 +167,12 @@ class PairsConfig(ImageJobConfig):
     mask_pattern: str | None = None
     """A mask's path under --mask_dir, from its image's {dir} and {stem}, such as
     '{dir}/../masks/{stem}.png'. It takes the place of --mask_suffix."""
-    train_size: Annotated[float, Field(gt=0, le=1)]
-    """The share of the pairs for training, such as 0.8."""
-    validation_size: Annotated[float, Field(ge=0, le=1)]
-    """The share for validation. The rest is the test set."""
     output_dir: Annotated[AnyPath, Field(validate_default=True)] = "./"
     """Where train-, val- and test-SSSSS-of-NNNNN go."""
     shards: Shards = "auto"
     """N shards per split, or with auto as many as the runner likes, through WriteToTFRecord."""
-    threads: Annotated[int | None, count_or(), Operational] = None
-    """The number of local workers, if not one per core."""
     shuffle: bool = True
     """Split and write in a seeded random order, and not in name order."""
-    seed: Seed = 0
-    """Decides the splits and the order."""
-    group_by: str | None = None
-    """Keep images in one split if this regular expression finds the same text in their paths."""
-    split_mode: Annotated[Literal["exact", "stable"], BeforeValidator(lower_case)] = "exact"
-    """exact meets the ratios; stable assigns by hash, so new files never move old ones."""
     class_ids: Annotated[
         Literal["palette"] | dict[str, int] | None, BeforeValidator(_class_map), Cumulative
     ] = None
@@ -198,15 +185,6 @@ class PairsConfig(ImageJobConfig):
     apply_exif: bool = False
     """Turn files upright by their EXIF orientation. Off, since it re-encodes those as PNG."""
 
-    @field_validator("group_by")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"not a regular expression: {error}") from error
-        return pattern
-
     @field_validator("mask_pattern")
     @classmethod
     def _has_a_stem(cls, pattern: str | None) -> str | None:
@@ -217,8 +195,6 @@ class PairsConfig(ImageJobConfig):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if self.train_size + self.validation_size > 1 + RATIO_TOLERANCE:
-            raise ValueError("--train_size and --validation_size add up to more than 1")
         if self.ignore_label is not None and not self.class_ids:
             raise ValueError("--ignore_label needs --class_ids")
         if self.keep_bytes and self.apply_exif:

@@ -156,3 +156,9 @@ class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
         if "fit" in self.model_fields_set and not self.resolution:
             raise ValueError("--fit needs --resolution")
         return self
+
+
+def level_sides(resolution: int) -> list[int]:
+    return [
+        resolution >> lod for lod in range(resolution.bit_length() - SMALLEST_SIDE.bit_length() + 1)
+    ]

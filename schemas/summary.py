@@ -5,10 +5,12 @@ from typing import Literal
 from recordmill.errors import Reject
 from recordmill.schemas.manifest import Details, Stored
 
+Status = Literal["done", "up to date", "planned", "dry run"]
+
 
 class Summary(Stored):
     job: str
-    status: Literal["done", "up to date", "planned", "dry run"]
+    status: Status
     output: str
     """The output as a trainer takes it: a path, or a pattern for its shards."""
     inputs: int

@@ -8,13 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.made_up import make_tiles
-from recordmill.demo.pictures import write_pairs
-from recordmill.demo.proteins import write_protein
-from recordmill.demo.pyramids import make_channels, write_classes
-from recordmill.demo.slides import write_slide
-from recordmill.tfrecord.framing import frame_records
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.jobs.build.demo import write_spectra
+from recordmill.jobs.facies.demo import make_channels
+from recordmill.jobs.pairs.demo import write_pairs
+from recordmill.jobs.proteins.demo import write_protein
+from recordmill.jobs.pyramids.demo import write_classes
+from recordmill.jobs.tiles.demo import write_slide
 from tests.helpers import random_partitions, save_volume
 
+WINDOWS = """
+import numpy as np
+
+def convert(sample):
+    for start, window in enumerate(np.load(sample.path).reshape(8, -1)):
+        yield {"window": window, "name": sample.name, "start": start}
+"""
 # These hold paths and times.
 PER_RUN = (".manifest.json", ".receipt.json")
 
@@ -40,6 +49,8 @@ def make_inputs(folder, *, is_small=False):
     for number in range(3 if is_small else 5):
         write_protein(folder / "chains", f"p{number}_A", 50 + 9 * number, number)
     write_classes(folder / "stains", 20, 32)
+    write_spectra(folder, 10 if is_small else 24)
+    (folder / "windows.py").write_text(WINDOWS)
     np.save(folder / "models.npy", make_channels(12, 32)[0])
     for name in ("slide", "other"):
         write_slide(folder / f"slides/{name}.tif", *((600, 500) if is_small else (1500, 1100)))
@@ -64,6 +75,13 @@ def pairs(inputs, out, *more):
 
 def proteins(inputs, out, *more):
     return ["proteins", f"--data_dir={inputs}/chains", f"--output_dir={out}", *more]
+
+
+def build(inputs, out, *more):
+    return [
+        *("build", f"--inputs={inputs}/spectra/*.npy", f"--convert={inputs}/windows.py:convert"),
+        *("--train_size=0.6", "--validation_size=0.2", "--threads=1", f"--output_dir={out}", *more),
+    ]
 
 
 # Each gives the command for a folder of inputs and an output folder, which may be URLs.
@@ -93,6 +111,10 @@ CASES = {
         *("tiles", f"--slides={inputs}/slides", "--tile_px=32", "--tile_um=40"),
         f"--output_dir={out}",
     ],
+    "build": lambda inputs, out: build(
+        inputs, out, "--shards=2", "--shuffle=records", "--compression=gzip"
+    ),
+    "build-auto": lambda inputs, out: build(inputs, out, "--shards=auto"),
     "index": lambda inputs, out: ["index", f"{inputs}/records", f"--output_dir={out}"],
 }
 
@@ -121,6 +143,7 @@ SPOILERS = {
     "pyramids": _cut("stains/dark/1.png"),
     "facies": _with_a_wrong_code,
     "tiles": _cut("slides/other.tif"),
+    "build": _cut("spectra/star01_1.npy"),
     "index": _cut("records/slide.tfrecords"),
 }
 

@@ -27,11 +27,9 @@ class Outcome:
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     """Runs the command in this process, from an empty folder."""
-    from recordmill.cli import jobs
     from recordmill.cli.main import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(jobs, "start_launcher_early", lambda job: None)
     monkeypatch.setattr(logging, "basicConfig", lambda **options: None)
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
 
@@ -63,7 +61,7 @@ def runner(monkeypatch):
 
     from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 
-    from recordmill.runners import cluster
+    from recordmill.engine.runners import cluster
 
     def use(attempts=1, restarts=0):
         def run(pipeline):

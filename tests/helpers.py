@@ -12,6 +12,9 @@ import psutil
 import pytest
 from PIL import Image
 
+from recordmill.engine.job import job_names, load_job
+
+JOBS = {name: load_job(name).config for name in job_names()}
 ROOT = Path(__file__).parents[1]
 REAL_DATA = Path(os.environ.get("RECORDMILL_DATA", ROOT.parent / "shared" / "data"))
 needs_real_data = pytest.mark.skipif(

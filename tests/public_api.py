@@ -8,10 +8,9 @@ import re
 from pydantic import BaseModel
 
 from recordmill.cli.flags import job_parser, names_of
-from recordmill.jobs import JOBS
 from recordmill.schemas.reading import InspectConfig, SalvageConfig, VerifyConfig
 from recordmill.schemas.report import ReportConfig
-from tests.helpers import ROOT
+from tests.helpers import JOBS, ROOT
 
 PINNED = ROOT / "tests/fixtures/public_api.txt"
 MODULES = (

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import recordmill
-from recordmill import storage
-from recordmill.datasets import parts
-from recordmill.transforms import coordinates, write
+from recordmill.engine import parts
+from recordmill.formats import storage
+from recordmill.jobs.coordinates import shuffle
+from recordmill.transforms import write
 from tests.helpers import (
     changed,
     coordinates_command,
@@ -139,8 +140,8 @@ def earlier_dataset(cli, tmp_path):
 
 @pytest.mark.parametrize("shards", [2, "auto"])
 def test_a_lost_record_stops_the_commit(shards, earlier_dataset, cli, tmp_path, monkeypatch):
-    read_pieces = coordinates.read_pieces
-    monkeypatch.setattr(coordinates, "read_pieces", lambda pieces: read_pieces(pieces)[:-4])
+    read_pieces = shuffle.read_pieces
+    monkeypatch.setattr(shuffle, "read_pieces", lambda pieces: read_pieces(pieces)[:-4])
     error = cli(*coordinates_command(tmp_path, "--shards", shards), expect=1).err
     assert "The books do not balance" in error
     assert snapshot(tmp_path / "out") == earlier_dataset

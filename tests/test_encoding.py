@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 from recordmill import Coordinate
-from recordmill.tfrecord.framing import frame_records
-from recordmill.tfrecord.gzip_blocks import BLOCK_BYTES, BlockCutter, deflate_block
-from recordmill.volumes.coordinate_frames import CoordinateFramer
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.formats.tfrecord.gzip_blocks import BLOCK_BYTES, BlockCutter, deflate_block
+from recordmill.jobs.coordinates.frames import CoordinateFramer
 
 # The longer ones push each enclosing length past one varint byte in turn.
 NAMES = ["a", "fib25", "Gehirn-ü/脳 🧠", "\0\n", *("n" * size for size in (70, 78, 104, 127, 999))]

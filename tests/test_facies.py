@@ -3,7 +3,7 @@ import pytest
 from scipy import signal
 
 from recordmill import RecordReader
-from recordmill.demo.pyramids import make_channels, write_gslib
+from recordmill.jobs.facies.demo import make_channels, write_gslib
 from tests.helpers import REAL_DATA, changed, needs_real_data, read_levels
 
 FACIES = ["facies", "--models=m.gslib", "--output_dir=out", "--json"]

@@ -11,18 +11,18 @@ from PIL import Image
 
 from benchmarks.made_up import make_tiles
 from recordmill import FaciesConfig, ProteinsConfig, PyramidsConfig, RecordmillError, protein_labels
-from recordmill.demo.proteins import write_protein
-from recordmill.facies.gslib import read_gslib
-from recordmill.facies.labels import facies_labels
-from recordmill.images import open_picture
-from recordmill.proteins.files import read_matrix, read_names, read_sequence
-from recordmill.pyramids.labels import from_table
-from recordmill.pyramids.prepare import picture_planes
-from recordmill.pyramids.stacks import Stack
-from recordmill.reading.index import Index, build_index
-from recordmill.reading.index_files import encode_index, read_index
+from recordmill.formats.images import open_picture
+from recordmill.formats.stacks import Stack
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.formats.tfrecord.index import Index, build_index
+from recordmill.formats.tfrecord.index_files import encode_index, read_index
+from recordmill.jobs.facies.gslib import read_gslib
+from recordmill.jobs.facies.labels import facies_labels
+from recordmill.jobs.proteins.demo import write_protein
+from recordmill.jobs.proteins.files import read_matrix, read_names, read_sequence
+from recordmill.jobs.pyramids.labels import from_table
+from recordmill.jobs.pyramids.prepare import picture_planes
 from recordmill.schemas.reading import ReadLimits
-from recordmill.tfrecord.framing import frame_records
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 PIECES = [

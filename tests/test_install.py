@@ -16,8 +16,9 @@ OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
 
 
 def copy_source(target, *, links):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "recordmill-demo")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "recordmill-demo")
     shutil.copytree(ROOT, target, symlinks=True, ignore=ignored)
+    shutil.rmtree(target / "build", ignore_errors=True)
     for name in () if links else ("pipelines", "transforms", "schemas"):
         # What git leaves where symlinks are not supported.
         (target / "recordmill" / name).unlink()

@@ -7,7 +7,8 @@ import pytest
 from scipy import ndimage
 
 from recordmill import Level, RecordmillError
-from recordmill.demo.pyramids import make_channels
+from recordmill.formats.tfrecord.arrays import frame_arrays
+from recordmill.jobs.facies.demo import make_channels
 from recordmill.loaders import (
     GANSimDataset,
     OutOfRangeError,
@@ -15,7 +16,6 @@ from recordmill.loaders import (
     SyntheticDataset,
     TFRecordDataset,
 )
-from recordmill.tfrecord.arrays import frame_arrays
 from tests.helpers import (
     REAL_DATA,
     flip,

@@ -7,8 +7,7 @@ import shutil
 import pytest
 import yaml
 
-from recordmill.jobs import JOBS
-from tests.helpers import ROOT
+from tests.helpers import JOBS, ROOT
 
 # Their examples need a cluster or a bucket. tests/runners covers the same flags.
 REMOTE = {"flink.md", "dataflow.md", "object-stores.md"}

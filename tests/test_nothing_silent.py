@@ -8,10 +8,10 @@ import pytest
 import tifffile
 
 from recordmill import RecordReader
-from recordmill.demo.pictures import write_pairs
-from recordmill.demo.proteins import write_protein
-from recordmill.demo.pyramids import make_channels, write_gslib
-from recordmill.pairs import convert
+from recordmill.jobs.facies.demo import make_channels, write_gslib
+from recordmill.jobs.pairs import convert
+from recordmill.jobs.pairs.demo import write_pairs
+from recordmill.jobs.proteins.demo import write_protein
 from tests.helpers import coordinates_command, run_process, save_image, save_volume, snapshot
 
 PAIRS = ["pairs", "--image_dir=in", "--mask_suffix=_mask.png", "--output_dir=out", "--json"]

@@ -9,9 +9,9 @@ import pytest
 
 import recordmill
 from recordmill import RecordmillError, RecordReader, tfrecord2idx
-from recordmill.demo.pyramids import write_classes
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.jobs.pyramids.demo import write_classes
 from recordmill.loaders import GANSimDataset, TFRecordDataset
-from recordmill.tfrecord.framing import frame_records
 from tests.helpers import coordinates_command, flip, random_payloads, read_payloads, snapshot
 
 

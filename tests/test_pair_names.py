@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from recordmill import PairsConfig
-from recordmill.pairs.pairing import Naming, pair_names
-from recordmill.pairs.splits import split_names
+from recordmill.engine.splits import split_names
+from recordmill.jobs.pairs.pairing import Naming, pair_names
 
 
 def config(**fields):

@@ -8,8 +8,8 @@ import tifffile
 from PIL import Image, ImageOps
 
 from recordmill import Pair, RecordReader
-from recordmill.demo.pictures import write_pairs
-from recordmill.images import open_picture, turned
+from recordmill.formats.images import open_picture, turned
+from recordmill.jobs.pairs.demo import write_pairs
 from tests.helpers import (
     REAL_DATA,
     changed,

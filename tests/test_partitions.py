@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from recordmill.transforms import partitions as transforms
-from recordmill.volumes import partitions_plan
-from recordmill.volumes.partitions import box_counts
+from recordmill.jobs.partitions import plan as partitions_plan
+from recordmill.jobs.partitions import segments
+from recordmill.jobs.partitions.fractions import box_counts
 from tests.helpers import changed, load_volume, save_volume
 
 
@@ -63,7 +63,7 @@ IDS = [
 def test_blocks_with_halos_equal_the_definition(seed, cli, monkeypatch):
     monkeypatch.setattr(partitions_plan, "OUTPUT_CHUNK", 4)
     monkeypatch.setattr(partitions_plan, "_BLOCK_SIDE", 8)
-    monkeypatch.setattr(transforms, "_BLOCKS_PER_GROUP", 5)
+    monkeypatch.setattr(segments, "_BLOCKS_PER_GROUP", 5)
     rng = np.random.default_rng(seed)
     ids = IDS[seed % 3]
     volume = blobs(rng, rng.integers(15, 30, 3), ids)

@@ -12,8 +12,8 @@ from PIL import Image
 
 from recordmill import Pair, PairsConfig, RecordReader
 from recordmill.errors import InputError
-from recordmill.images import open_picture
-from recordmill.pairs.encoding import encode_image, encode_mask
+from recordmill.formats.images import open_picture
+from recordmill.jobs.pairs.encoding import encode_image, encode_mask
 from tests.helpers import read_levels, read_payloads, save_image
 
 CONFIG = PairsConfig(image_dir="in", train_size=1, validation_size=0)

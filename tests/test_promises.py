@@ -13,9 +13,8 @@ import pytest
 
 import recordmill
 from recordmill.cli.flags import job_parser, names_of, positional_fields
-from recordmill.jobs import JOBS
 from recordmill.loaders import GANSimDataset, TFRecordDataset
-from tests.helpers import ROOT
+from tests.helpers import JOBS, ROOT
 from tests.public_api import PINNED, public_api
 
 V1 = ROOT / "tests/fixtures/v1"

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from recordmill import RecordReader, protein_labels
-from recordmill.demo.proteins import write_protein
-from recordmill.proteins.alignment import _blosum62, align
-from recordmill.proteins.contacts import _strands_pair
-from recordmill.proteins.structure import Chain
+from recordmill.jobs.proteins.alignment import _blosum62, align
+from recordmill.jobs.proteins.contacts import _strands_pair
+from recordmill.jobs.proteins.demo import write_protein
+from recordmill.jobs.proteins.structure import Chain
 from tests.helpers import REAL_DATA, needs_real_data
 
 

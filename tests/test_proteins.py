@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from recordmill import Protein, RecordReader
-from recordmill.demo.proteins import write_protein
+from recordmill.jobs.proteins.demo import write_protein
 from tests.helpers import capped, changed, read_payloads, run_process
 
 PROTEINS = ["proteins", "--data_dir=in", "--output_dir=out", "--json"]

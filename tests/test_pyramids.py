@@ -8,9 +8,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from recordmill import Level
-from recordmill.pyramids.levels import mean_levels
-from recordmill.tfrecord.arrays import frame_arrays, wrappings
-from recordmill.tfrecord.framing import frame_records
+from recordmill.formats.tfrecord.arrays import frame_arrays, wrappings
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.jobs.pyramids.levels import mean_levels
 from tests.helpers import REAL_DATA, capped, needs_real_data, read_levels, run_process, save_image
 
 PYRAMIDS = ["pyramids", "--image_dir=in", "--output_dir=out/", "--json"]
@@ -288,5 +288,5 @@ def test_writing_imports_no_tensorflow(tmp_path):
     save_image(tmp_path / "in/a.png", RGB)
     python = [sys.executable, "-X", "importtime", "-m", "recordmill"]
     imports = run_process(*PYRAMIDS, "--verbose", command=python, cwd=tmp_path).stderr
-    assert "recordmill.pyramids" in imports
+    assert "recordmill.jobs.pyramids" in imports
     assert " tensorflow" not in imports

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from recordmill import RecordmillError, RecordReader
+from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.reading import access
-from recordmill.tfrecord.framing import frame_records
 from tests.helpers import (
     coordinates_command,
     flip,

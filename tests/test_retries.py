@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from recordmill import RecordmillError, storage
-from recordmill.datasets import commit, parts
-from recordmill.runners import cluster
-from recordmill.transforms import commit as commit_transform
-from recordmill.transforms import regroup, write
+from recordmill import RecordmillError
+from recordmill.engine import commit, parts
+from recordmill.engine.runners import cluster
+from recordmill.formats import storage
+from recordmill.transforms import regroup, steps, write
 from recordmill.transforms.stock_sink import sink_files
 from tests.helpers import (
     CLUSTER,
@@ -78,7 +78,7 @@ def test_concurrent_attempts_at_writing_joining_and_committing(
     runner()
     monkeypatch.setattr(write, "write_parts", at_once(parts.write_parts))
     monkeypatch.setattr(write, "join_parts", at_once(parts.join_parts))
-    monkeypatch.setattr(commit_transform, "commit", at_once(commit.commit))
+    monkeypatch.setattr(steps, "commit", at_once(commit.commit))
     cli(*coordinates_command(tmp_path, "--shards=20", *CLUSTER, output="out/c.gz"))
     assert dataset(tmp_path / "out") == dataset(tmp_path / "local")
 
@@ -99,7 +99,7 @@ def test_a_commit_that_dies_is_finished_by_its_retry(moves, runner, cli, tmp_pat
     cli(*coordinates_command(tmp_path, "--shards=2", output="local/c.gz"))
     cli(*coordinates_command(tmp_path, "--shards=3", output="out/c.gz"))
     runner()
-    monkeypatch.setattr(commit_transform, "commit", die_then_retry)
+    monkeypatch.setattr(steps, "commit", die_then_retry)
     cli(*coordinates_command(tmp_path, "--shards=2", *CLUSTER, output="out/c.gz"))
     assert dataset(tmp_path / "out") == dataset(tmp_path / "local")
 
@@ -110,12 +110,11 @@ def test_a_job_that_outlived_its_driver_cannot_publish_over_a_later_run(
     command = coordinates_command(tmp_path, *CLUSTER)
     runner()
     with monkeypatch.context() as patch:
-        patch.setattr(commit_transform, "commit", hold_commit)
+        patch.setattr(steps, "commit", hold_commit)
         patch.setattr(cluster, "is_dry_run", lambda options: True)
         patch.setattr(storage, "remove_tree", lambda folder: None)
         cli(*command, "--seed=1")
     entries, orphan = HELD_COMMITS.pop()
-    orphan.origin.load()
     cli(*command, "--seed=2")
     later = dataset(tmp_path / "out")
     with pytest.raises(RecordmillError, match="probably by a later run"):
@@ -129,4 +128,6 @@ def test_only_the_sinks_last_attempt_counts(tmp_path):
     for age, name in enumerate(names):
         (tmp_path / name).touch()
         os.utime(tmp_path / name, (age, age))
-    assert sorted(sink_files(str(tmp_path))) == [str(tmp_path / name) for name in names[1:3]]
+    assert [file.path for file in sink_files(str(tmp_path))] == [
+        str(tmp_path / name) for name in names[1:3]
+    ]

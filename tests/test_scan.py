@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from recordmill.errors import InputError
-from recordmill.reading.locations import tile_locations
+from recordmill.formats.tfrecord.framing import frame_header, frame_records
+from recordmill.formats.tfrecord.locations import tile_locations
+from recordmill.formats.tfrecord.scan import DamageError, Scanner
 from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.reading import ReadLimits
-from recordmill.tfrecord.framing import frame_header, frame_records
-from recordmill.tfrecord.scan import DamageError, Scanner
 from tests.helpers import capped, random_payloads, run_process, write_records
 
 

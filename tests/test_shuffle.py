@@ -1,16 +1,18 @@
 """The balance is exact and the shuffle uniform, however the work is cut."""
 
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from recordmill import Coordinate, CoordinatesConfig
-from recordmill.volumes import census, shuffle
-from recordmill.volumes.balance import Balance, plan_hands, shard_of, split_sample
-from recordmill.volumes.boxes import Box, block_shape
-from recordmill.volumes.coordinate_frames import CoordinateFramer
+from recordmill.engine.books import Tally
+from recordmill.engine.units import Unit
+from recordmill.formats.boxes import Box, block_shape
+from recordmill.jobs.coordinates import census, shuffle
+from recordmill.jobs.coordinates.balance import Balance, plan_selections, split_sample
 from tests.helpers import assert_balanced, random_partitions, save_volume
 
 
@@ -23,19 +25,21 @@ def prepare(tmp_path, monkeypatch, volumes, block_voxels, **settings):
     monkeypatch.setattr(
         census, "read_box", lambda info, box: volumes[info.volume.dataset][box.slices()]
     )
-    counts = (census.count_block(n, s, box) for n, s in enumerate(sources) for box in s.blocks())
-    blocks, _ = census.settle_census(counts, sources)
-    balance, packing = Balance.of(blocks, config), shuffle.Packing.of(sources)
-    framer = CoordinateFramer(list(volumes))
+    plan, counts = SimpleNamespace(context=shuffle.Volumes(sources)), Tally()
+    for unit in census.list_blocks(plan):
+        census.count_block(unit, plan, counts)
+    blocks, _ = census.settle_census(counts.findings, sources)
+    balance, run = Balance.of(blocks, config), SimpleNamespace(plan=plan)
 
     def records(seed, shards, size):
-        buckets, by_shard = defaultdict(bytearray), [[] for _ in range(shards)]
-        for number, hand in enumerate(plan_hands(blocks, balance, shards, seed, size)):
-            for bucket, data in shuffle.deal_hand(number, hand, sources, packing, seed):
-                buckets[bucket] += data
-        for bucket in sorted(buckets):
-            for frames in shuffle.frame_bucket(bucket, buckets[bucket], framer, packing, seed):
-                by_shard[shard_of(bucket)] += map(Coordinate.decode, frames.payloads())
+        plan.config = SimpleNamespace(seed=seed)
+        buckets, by_shard = defaultdict(list), [[] for _ in range(shards)]
+        for order, selection in enumerate(plan_selections(blocks, balance, shards, seed, size)):
+            for bucket, data in shuffle.deal_selection(Unit(part=selection, order=order), run):
+                buckets[bucket].append((order, 0, data))
+        for bucket, pieces in sorted(buckets.items()):
+            for batch in shuffle.frame_bucket(Unit(part=pieces, order=bucket), run, Tally()):
+                by_shard[batch.shard] += map(Coordinate.decode, batch.frames.payloads())
         return by_shard
 
     return records, balance

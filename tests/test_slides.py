@@ -10,11 +10,12 @@ import pytest
 import tifffile
 from PIL import Image
 
-from recordmill import RecordmillError, RecordReader, Tile, storage, tile_at
-from recordmill.demo.slides import write_slide
+from recordmill import RecordmillError, RecordReader, Tile, tile_at
+from recordmill.formats import storage
+from recordmill.formats.slide import Slide
+from recordmill.jobs.tiles.demo import write_slide
 from recordmill.loaders import OutOfRangeError, SlideDataset
-from recordmill.slides.slide import Slide
-from recordmill.slides.tissue import find_tissue
+from recordmill.loaders.tissue import find_tissue
 from tests.helpers import REAL_DATA, changed, needs_real_data, read_payloads, save_image
 
 TILES = ["tiles", "--slides", "in", "--tile_px=64", "--tile_um=32", "--output_dir=out", "--json"]
@@ -90,7 +91,7 @@ def test_the_order_depends_on_the_seed_and_not_on_the_shares(slide, cli, tmp_pat
         return read_tiles(tmp_path / "out/a.b.tfrecords")
 
     whole = cut()
-    monkeypatch.setattr("recordmill.slides.plan._BYTES_PER_SHARE", 50_000)
+    monkeypatch.setattr("recordmill.jobs.tiles.plan._BYTES_PER_SHARE", 50_000)
     assert cut("--direct_num_workers=2") == whole != sorted(whole, key=lambda tile: tile[:1:-1])
     assert whole != (other := cut("--seed=1", "--direct_num_workers=1"))
     assert sorted(other) == sorted(whole)
@@ -225,7 +226,7 @@ def test_masks_are_cached_also_for_a_read_only_folder(slide, tmp_path, monkeypat
     glass = loader(slide.parent, background="dark").get_minibatch_np(8)[0]
     assert (glass[:, 1] > 230).mean() > 0.5
     assert (slide.parent / "a.b_MASK.png").exists()
-    monkeypatch.setattr("recordmill.slides.tissue.find_tissue", None)
+    monkeypatch.setattr("recordmill.loaders.tissue.find_tissue", None)
     assert (loader(slide.parent).get_minibatch_np(8)[0][:, 1] > 230).mean() < 0.4
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.made_up import make_tiles
-from recordmill.tfrecord.framing import frame_records
+from recordmill.formats.tfrecord.framing import frame_records
 from tests.helpers import coordinates_command, flip, random_payloads, read_payloads, write_records
 
 

@@ -1,1 +1,27 @@
-"""Beam transforms. Each is a thin wrapper around plain functions."""
+"""Beam transforms, each a thin wrapper around plain functions.
+
+Beam is imported when the first is used, so that naming them in a job's steps costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recordmill.transforms.regroup import Regroup as Regroup
+    from recordmill.transforms.steps import Commit as Commit
+    from recordmill.transforms.steps import ForEachUnit as ForEachUnit
+    from recordmill.transforms.steps import PlanUnits as PlanUnits
+    from recordmill.transforms.write import MixRecords as MixRecords
+    from recordmill.transforms.write import WriteRecords as WriteRecords
+
+_MODULES = {
+    **dict.fromkeys(["PlanUnits", "ForEachUnit", "Commit"], "steps"),
+    **dict.fromkeys(["WriteRecords", "MixRecords"], "write"),
+    "Regroup": "regroup",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,66 +1,67 @@
 """Grouping bulk data by key in flat memory."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
 
-from recordmill import storage
-from recordmill.datasets.run import Run
-from recordmill.transforms.base import Collection, Transform
+from recordmill.engine.run import Run
+from recordmill.engine.units import Unit
+from recordmill.formats import storage
+from recordmill.transforms.base import RunFn, Transform, Units
 
 # Flink sorts whole elements in a fixed buffer, which elements of 10 MB have overflowed.
 MAX_ELEMENT_BYTES = 1 << 20
 
-Scatter = Callable[[int, Any], Iterable[tuple[int, bytes]]]
 # The source's order, the piece's number there, and the data or its file, offset and size.
-_Piece = tuple[int, int, bytes | tuple[str, int, int]]
+_Piece = tuple[int, int, Any]
+
+
+class _SendData(RunFn):
+    def process(self, unit: Unit) -> Iterator[tuple[int, _Piece]]:
+        numbers = itertools.count()
+        with self.tallying(unit):
+            for key, data in self.work(unit, self.run):
+                for start in range(0, max(len(data), 1), MAX_ELEMENT_BYTES):
+                    yield key, (unit.order, next(numbers), data[start : start + MAX_ELEMENT_BYTES])
+
+
+class _SendReferences(RunFn):
+    def process(self, unit: Unit) -> Iterator[tuple[int, _Piece]]:
+        references = []
+        with self.tallying(unit), storage.create(path := self.run.new_scratch_path()) as file:
+            offset = 0
+            for number, (key, data) in enumerate(self.work(unit, self.run)):
+                file.write(data)
+                references.append((key, (unit.order, number, (path, offset, len(data)))))
+                offset += len(data)
+        yield from references
+
+
+def _as_unit(group: tuple[int, Iterable[_Piece]]) -> Unit:
+    return Unit(part=sorted(group[1], key=lambda piece: piece[:2]), order=group[0])
 
 
 @dataclass
 class Regroup(Transform):
-    """`(order, unit)` pairs in, `(key, pieces)` out. `read_pieces` turns `pieces` into bytes.
+    """Units in. Out, a unit for each key that `scatter` yields data for; see `read_pieces`.
 
-    `scatter(order, unit)` yields `(key, data)`. On a cluster the data crosses the runner's own
-    GroupByKey. The local runner would hold it all in memory, several times over, so there it waits
-    in a scratch file per unit, and only references are grouped.
+    On a cluster the data crosses the runner's own GroupByKey. The local runner would hold it all in
+    memory, several times over, so there it waits in scratch files and only references are grouped.
     """
 
     run: Run
-    scatter: Scatter
+    scatter: Callable[[Unit, Run], Iterable[tuple[int, bytes]]]
+    stage: str = ""
 
-    def expand(self, units: Collection) -> Collection:
-        send = _send_references if self.run.is_local else _send_data
-        scatter, run = self.scatter, self.run
-        pieces = units | "Scatter" >> beam.FlatMapTuple(
-            lambda at, unit: send(at, unit, scatter, run)
+    def expand(self, units: Units) -> Units:
+        send = _SendReferences if self.run.is_local else _SendData
+        regrouped: Units = (
+            units
+            | "Scatter" >> beam.ParDo(send(self.run, self.scatter, self.stage))
+            | beam.GroupByKey()
+            | "Units" >> beam.Map(_as_unit)
         )
-        return pieces | beam.GroupByKey()
-
-
-def _send_data(order: int, unit: Any, scatter: Scatter, run: Run) -> Iterator[tuple[int, _Piece]]:
-    number = 0
-    for key, data in scatter(order, unit):
-        for start in range(0, max(len(data), 1), MAX_ELEMENT_BYTES):
-            yield key, (order, number, data[start : start + MAX_ELEMENT_BYTES])
-            number += 1
-
-
-def _send_references(order: int, unit: Any, scatter: Scatter, run: Run) -> list[tuple[int, _Piece]]:
-    path, offset = run.new_scratch_path(), 0
-    references: list[tuple[int, _Piece]] = []
-    with storage.create(path) as file:
-        for number, (key, data) in enumerate(scatter(order, unit)):
-            file.write(data)
-            references.append((key, (order, number, (path, offset, len(data)))))
-            offset += len(data)
-    return references
-
-
-def read_pieces(pieces: Iterable[_Piece]) -> bytearray:
-    """Returns one key's data end to end, by the order of its sources, whatever the runner."""
-    joined = bytearray()
-    for _, _, data in sorted(pieces, key=lambda piece: piece[:2]):
-        joined += data if isinstance(data, bytes) else storage.read_bytes(*data)
-    return joined
+        return regrouped

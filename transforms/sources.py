@@ -5,32 +5,35 @@ any input that a job would reject raises `RecordmillError`.
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
 
-from recordmill import storage
-from recordmill.datasets.inputs import Input, blaming, quick_reject
-from recordmill.datasets.run import check_rejects
+from recordmill.engine.books import Tally, check_rejects
+from recordmill.engine.inputs import quick_reject
+from recordmill.engine.plan import Plan
+from recordmill.engine.units import Input, Unit
 from recordmill.errors import RecordmillError
-from recordmill.pairs.convert import Findings, convert_pair
-from recordmill.pairs.plan import plan_pairs
-from recordmill.proteins.convert import convert_protein
-from recordmill.proteins.plan import plan_proteins
+from recordmill.formats import storage
+from recordmill.formats.files import blaming
+from recordmill.formats.slide import open_slide
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.jobs.pairs.convert import read_pair
+from recordmill.jobs.pairs.plan import find_pairs
+from recordmill.jobs.proteins.convert import read_protein
+from recordmill.jobs.proteins.plan import find_proteins
+from recordmill.jobs.tiles.cutting import no_tiles, share_tiles
+from recordmill.jobs.tiles.grid import scale_remark
+from recordmill.jobs.tiles.plan import find_slides, shares_of
 from recordmill.reading.promises import find_checked
-from recordmill.schemas.config import absolute_path
-from recordmill.schemas.pairs import Pair, PairsConfig
-from recordmill.schemas.proteins import Protein, ProteinsConfig
+from recordmill.schemas.config import JobConfig, absolute_path
+from recordmill.schemas.pairs import PairsConfig
+from recordmill.schemas.proteins import ProteinsConfig
 from recordmill.schemas.reading import ReadLimits
 from recordmill.schemas.tiles import TilesConfig
-from recordmill.slides.cutting import Share, no_tiles, share_tiles
-from recordmill.slides.grid import scale_remark
-from recordmill.slides.plan import find_slides, shares_of
-from recordmill.slides.slide import open_slide
-from recordmill.tfrecord.scan import Scanner
-from recordmill.transforms.base import Collection, Transform
+from recordmill.transforms.base import Transform, count
 
 __all__ = ["ReadPairs", "ReadProteins", "ReadRecords", "ReadTiles"]
 
@@ -57,7 +60,7 @@ class ReadRecords(Transform):
     paths: str | Sequence[str]
     check_manifest: bool = True
 
-    def expand(self, pipeline: Any) -> Collection:
+    def expand(self, pipeline: Any) -> Any:
         named = [self.paths] if isinstance(self.paths, str) else self.paths
         found, _ = find_checked(
             [str(absolute_path(path)) for path in named],
@@ -75,26 +78,32 @@ class ReadRecords(Transform):
         return pipeline | beam.Create([file.path for file in found.files]) | beam.FlatMap(payloads)
 
 
+class _Read(beam.DoFn):
+    def __init__(self, read: Callable[[Input, Any, Tally], Any], config: JobConfig) -> None:
+        self.read, self.config = read, config
+
+    def process(self, each: Input) -> Iterator[Any]:
+        with blaming(each.path, each.files):
+            record = self.read(each, self.config, tally := Tally())
+        _log_once(tally.remarks, each.name)
+        count(inputs=1, records=1)
+        yield (each.split, record) if each.split else record
+
+
+def _read_each(pipeline: Any, plan: Plan[Any], read: Callable[[Input, Any, Tally], Any]) -> Any:
+    check_rejects(plan.tally.rejects, plan.count, 0)
+    _log(plan.tally.notes)
+    return pipeline | beam.Create(plan.inputs) | beam.ParDo(_Read(read, plan.config))
+
+
 @dataclass
 class ReadPairs(Transform):
     """`(split, Pair)` for each checked pair. The split is "train", "val" or "test"."""
 
     config: PairsConfig
 
-    def expand(self, pipeline: Any) -> Collection:
-        config = self.config
-        plan = plan_pairs(config)
-        check_rejects(plan.rejects, plan.inputs, 0)
-        splits = [series.stem for series in plan.destination.series]
-        pairs = [(splits[unit.series], files) for unit in plan.work.units for files in unit.inputs]
-        _log(plan.work.details.notes)
-
-        def convert(split: str, files: Input) -> tuple[str, Pair]:
-            pair = convert_pair(files, config, findings := Findings(0))
-            _log_once(findings.remarks.found, files.name)
-            return split, pair
-
-        return pipeline | beam.Create(pairs) | beam.MapTuple(convert)
+    def expand(self, pipeline: Any) -> Any:
+        return _read_each(pipeline, find_pairs(self.config), read_pair)
 
 
 @dataclass
@@ -103,17 +112,8 @@ class ReadProteins(Transform):
 
     config: ProteinsConfig
 
-    def expand(self, pipeline: Any) -> Collection:
-        plan = plan_proteins(self.config)
-        check_rejects(plan.rejects, plan.inputs, 0)
-        proteins = [files for unit in plan.work.units for files in unit.inputs]
-
-        def convert(files: Input, config: ProteinsConfig) -> Protein:
-            protein, remarks = convert_protein(files, config)
-            _log(f"{files.name}: {remark}" for remark in remarks)
-            return protein
-
-        return pipeline | beam.Create(proteins) | beam.Map(convert, self.config)
+    def expand(self, pipeline: Any) -> Any:
+        return _read_each(pipeline, find_proteins(self.config), read_protein)
 
 
 @dataclass
@@ -122,7 +122,7 @@ class ReadTiles(Transform):
 
     config: TilesConfig
 
-    def expand(self, pipeline: Any) -> Collection:
+    def expand(self, pipeline: Any) -> Any:
         config = self.config
         slides, missing, notes = find_slides(config.slides)
         check_rejects(
@@ -130,22 +130,22 @@ class ReadTiles(Transform):
         )
         _log(notes)
 
-        def cut(share: Share) -> Iterator[Any]:
-            count = 0
-            with blaming(share.slide.path, [share.slide]), open_slide(share.slide.path) as slide:
-                _log_once(filter(None, [scale_remark(slide, config)]), share.slide.path)
-                for tile in share_tiles(slide, share, config):
-                    count += 1
+        def cut(unit: Unit) -> Iterator[Any]:
+            (each,), tiles = unit.inputs, 0
+            with blaming(each.path, each.files), open_slide(each.path) as slide:
+                _log_once(filter(None, [scale_remark(slide, config)]), each.path)
+                for tile in share_tiles(slide, unit.part, config):
+                    tiles += 1
                     yield tile
-            yield beam.pvalue.TaggedOutput("counts", (share.slide.path, count))
+            yield beam.pvalue.TaggedOutput("counts", (each.path, tiles))
 
-        def insist(path: str, count: int) -> None:
-            if not count:
+        def insist(path: str, tiles: int) -> None:
+            if not tiles:
                 raise RecordmillError(str(reject := no_tiles(path)), [reject])
 
         tiles, counts = (
             pipeline
-            | beam.Create(shares_of(slides))
+            | beam.Create(shares_of([Input(slide.path, (slide,)) for slide in slides]))
             | beam.FlatMap(cut).with_outputs("counts", main="tiles")
         )
         counts | beam.CombinePerKey(sum) | beam.MapTuple(insist)

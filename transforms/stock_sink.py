@@ -1,4 +1,4 @@
-"""Writing one series through Beam's own `WriteToTFRecord`."""
+"""Writing through Beam's own `WriteToTFRecord`."""
 
 import contextlib
 import threading
@@ -11,19 +11,18 @@ from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.options.value_provider import RuntimeValueProvider, StaticValueProvider
-from apache_beam.transforms.combiners import Count
+from apache_beam.pvalue import PCollection
 
-from recordmill import storage
-from recordmill.datasets.layout import Series
-from recordmill.datasets.ledger import StagedFile
-from recordmill.datasets.parts import audit_file
-from recordmill.datasets.run import Run
-from recordmill.schemas.manifest import OutputFile
-from recordmill.tfrecord.framing import Frames
-from recordmill.transforms.base import Collection, Transform
-from recordmill.transforms.gather import Gather
+from recordmill.engine.books import Tally
+from recordmill.engine.run import Run
+from recordmill.engine.units import Unit
+from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.framing import Frames
+from recordmill.transforms.base import Tallies, Transform
 
 _PREFIX = "shard"
+_EMPTY_GZIP_BYTES = 20
 _SECONDS_BETWEEN_SYNCS = 1
 _syncing: threading.Thread | None = None
 
@@ -46,31 +45,31 @@ class _SinkPrefix(StaticValueProvider):
 
 @dataclass
 class WriteSeries(Transform):
-    """Batches of frames in; staged files out, as many as the runner made bundles."""
+    """One series' frames in. Out, empty tallies that tell when the sink has finished."""
 
     run: Run
-    series: Series
+    number: int
 
-    def expand(self, frames: Collection) -> Collection:
-        series, folder = self.series, self.run.new_staging_path()
-        compression = CompressionTypes.GZIP if series.gzip else CompressionTypes.UNCOMPRESSED
+    def expand(self, frames: PCollection[Frames]) -> Tallies:
+        folder, gzip = _folder(self.run, self.number), self.run.destination.series[self.number].gzip
         # Any num_shards but 0 would send every payload through a GroupByKey.
         sink = beam.io.WriteToTFRecord(
             _SinkPrefix(storage.join(folder, _PREFIX)),
             num_shards=0,
-            compression_type=compression,
+            compression_type=CompressionTypes.GZIP if gzip else CompressionTypes.UNCOMPRESSED,
         )
-        return (
-            frames
-            | "Payloads" >> beam.FlatMap(_payloads, folder)
-            | sink
-            | "Wait" >> Count.Globally()
-            | "List" >> beam.FlatMap(lambda _: sink_files(folder))
-            | "Spread" >> beam.Reshuffle()
-            | "Audit" >> beam.Map(lambda path: (path, audit_file(path, series.gzip)))
-            | Gather()
-            | "Number" >> beam.FlatMap(_number_files, series)
+        signals: Tallies = (
+            frames | "Payloads" >> beam.FlatMap(_payloads, folder) | sink | beam.Map(_signal)
         )
+        return signals
+
+
+def _folder(run: Run, series: int) -> str:
+    return storage.join(run.staging, f"series{series}")
+
+
+def _signal(_: str) -> Tally:
+    return Tally()
 
 
 def _sync_all(folder: str) -> None:
@@ -90,7 +89,7 @@ def _payloads(frames: Frames, folder: str) -> Iterator[bytes]:
     return frames.payloads()
 
 
-def sink_files(folder: str) -> list[str]:
+def sink_files(folder: str) -> list[FileInfo]:
     """Returns the files of the sink's last attempt.
 
     The names that the sink emits will not do: when its last step is retried, it leaves out those
@@ -104,13 +103,13 @@ def sink_files(folder: str) -> list[str]:
     if not files:
         return []
     count = max(files, key=lambda file: file.modified_ns).path.rpartition("-of-")[2]
-    return [file.path for file in files if file.path.endswith(f"-of-{count}")]
+    return sorted(file for file in files if file.path.endswith(f"-of-{count}"))
 
 
-def _number_files(files: Iterable[tuple[str, OutputFile]], series: Series) -> Iterator[StagedFile]:
-    """Gives final names to the sink's files. Empty ones are dropped, unless there is no other."""
-    ordered = sorted(files, key=lambda entry: entry[0])
-    kept = [entry for entry in ordered if entry[1].records] or ordered[:1]
-    for shard, (path, file) in enumerate(kept):
-        name = series.file_name(shard, len(kept))
-        yield StagedFile(path, file.model_copy(update={"name": name}))
+def files_to_audit(_: Iterable[Tally], run: Run) -> Iterator[Unit]:
+    """Gives final names to the sink's files, and leaves out the empty ones."""
+    for number, series in enumerate(run.destination.series):
+        files = sink_files(_folder(run, number))
+        kept = [file for file in files if file.size > _EMPTY_GZIP_BYTES * series.gzip]
+        for shard, file in enumerate(kept):
+            yield Unit(series=number, part=(file.path, series.file_name(shard, len(kept))))

@@ -3,112 +3,121 @@
 import functools
 import glob
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
 
-from recordmill.datasets.events import Events
-from recordmill.datasets.ledger import StagedFile
-from recordmill.datasets.parts import Batch, Part, join_parts, write_parts
-from recordmill.datasets.run import Run
-from recordmill.transforms.base import Collection, Transform
-from recordmill.transforms.stock_sink import WriteSeries
+from recordmill.engine import mixing
+from recordmill.engine.books import Tally
+from recordmill.engine.parts import Batch, MakeBatches, Part, audit_file, join_parts, write_parts
+from recordmill.engine.run import Run
+from recordmill.engine.units import Unit
+from recordmill.formats.tfrecord.framing import Frames
+from recordmill.transforms.base import RunFn, Tallies, Transform, Units, count
+from recordmill.transforms.steps import Deal, ForEachUnit
+from recordmill.transforms.stock_sink import WriteSeries, files_to_audit
 
-MakeBatches = Callable[[int, Any], Iterable[Batch | object]]
-_REPORTS = "reports"
+_TALLIES = "tallies"
+_SECONDS_BETWEEN_EVENTS = 0.2
+
+
+class _Convert(RunFn):
+    def batches(self, unit: Unit, tally: Tally) -> Iterator[Batch]:
+        records, size, due = 0, 0, time.monotonic()
+        for batch in self.work(unit, self.run, tally):
+            yield batch
+            records, size = records + len(batch.frames.ends), size + len(batch.frames.data)
+            if time.monotonic() > due:
+                self._written(records, size)
+                records, size, due = 0, 0, time.monotonic() + _SECONDS_BETWEEN_EVENTS
+        self._written(records, size)
+
+    def _written(self, records: int, size: int) -> None:
+        count(records=records, bytes=size)
+        self.run.events.advance("Writing", records)
+
+
+class _ConvertToParts(_Convert):
+    def process(self, unit: Unit) -> Iterator[Any]:
+        with self.tallying(unit) as tally:
+            parts = write_parts(unit.order, self.batches(unit, tally), self.run)
+        yield from (((part.series, part.shard), part) for part in parts)
+        yield beam.pvalue.TaggedOutput(_TALLIES, tally)
+
+
+class _ConvertToFrames(_Convert):
+    def process(self, unit: Unit) -> Iterator[Any]:
+        with self.tallying(unit) as tally:
+            for batch in self.batches(unit, tally):
+                yield beam.pvalue.TaggedOutput(str(batch.series), batch.frames)
+        yield tally
+
+
+class _Join(RunFn):
+    def process(self, group: tuple[tuple[int, int], Iterable[Part]]) -> Iterator[Tally]:
+        (number, shard), parts = group
+        with self.working():
+            series = self.run.plan.destination.series[number]
+            name = series.file_name(shard, series.file_count or 1)
+            yield Tally(files=[self.work(name, series.gzip, parts, self.run)])
 
 
 @dataclass
 class WriteRecords(Transform):
-    """`(order, unit)` pairs in. Out: a staged file for each shard of the destination, and reports.
+    """Units in; out, their tallies and the staged files.
 
-    `make_batches(order, unit)` yields a unit's records, which go straight to disk, so no payload
-    crosses a shuffle. With a fixed shard count, each file holds its units by ascending `order`,
-    whatever the runner. With "auto", Beam's `WriteToTFRecord` picks the files and the order.
-    Whatever it yields that is not a `Batch`, such as a reject, is a report.
+    The records of `batches` go straight to disk, so no payload crosses a shuffle. With a fixed
+    shard count, each file holds its units in their order, whatever the runner. With "auto", Beam's
+    `WriteToTFRecord` picks the files and the order.
     """
 
     run: Run
-    make_batches: MakeBatches
+    batches: MakeBatches
+    stage: str = ""
 
-    def expand(self, units: Collection) -> tuple[Collection, Collection]:
-        automatic = any(series.shards == "auto" for series in self.run.destination.series)
+    def expand(self, units: Units) -> Tallies:
+        is_automatic = any(series.shards == "auto" for series in self.run.destination.series)
         # Beam's sink finds its own files by a glob, and does not escape the folder's name.
-        suits_the_sink = not glob.has_magic(self.run.staging)
-        writer = _WriteAnyOrder if automatic and suits_the_sink else _WriteInOrder
-        counted = functools.partial(_report_progress, self.make_batches, self.run.events)
-        files, reports = units | writer(self.run, counted)
-        return files, reports
+        suits_the_sink = is_automatic and not glob.has_magic(self.run.staging)
+        both = self._by_the_sink(units) if suits_the_sink else self._in_order(units)
+        tallies: Tallies = both | beam.Flatten()
+        return tallies
 
+    def _in_order(self, units: Units) -> Any:
+        convert = beam.ParDo(_ConvertToParts(self.run, self.batches, self.stage))
+        convert.with_output_types(tuple[tuple[int, int], Part], **{_TALLIES: Tally})
+        parts, tallies = units | "Convert" >> convert.with_outputs(_TALLIES, main="parts")
+        return tallies, parts | beam.GroupByKey() | beam.ParDo(_Join(self.run, join_parts))
 
-def _report_progress(
-    make_batches: MakeBatches, events: Events, order: int, unit: Any
-) -> Iterator[Batch | object]:
-    records, due = 0, time.monotonic()
-    for batch in make_batches(order, unit):
-        yield batch
-        records += len(batch.frames.ends) if isinstance(batch, Batch) else 0
-        if time.monotonic() > due:
-            events.advance("Writing", records)
-            records, due = 0, time.monotonic() + 0.2
-    events.advance("Writing", records)
-
-
-class _WriteInOrder(WriteRecords):
-    def expand(self, units: Collection) -> Collection:
-        run, make_batches = self.run, self.make_batches
-
-        def write(order: int, unit: Any) -> Iterator[Any]:
-            reports = []
-
-            def batches() -> Iterator[Batch]:
-                for each in make_batches(order, unit):
-                    if isinstance(each, Batch):
-                        yield each
-                    else:
-                        reports.append(beam.pvalue.TaggedOutput(_REPORTS, each))
-
-            for part in write_parts(order, batches(), run):
-                yield (part.series, part.shard), part
-            yield from reports
-
-        def name_every_shard(_: bytes) -> Iterator[tuple[tuple[int, int], Part | None]]:
-            for number, series in enumerate(run.destination.series):
-                yield from (((number, shard), None) for shard in range(series.file_count or 1))
-
-        def join(target: tuple[int, int], parts: Iterable[Part | None]) -> StagedFile:
-            series = run.destination.series[target[0]]
-            name = series.file_name(target[1], series.file_count or 1)
-            return join_parts(name, series.gzip, filter(None, parts), run)
-
-        parts, reports = units | "Write parts" >> beam.FlatMapTuple(write).with_outputs(
-            _REPORTS, main="parts"
-        )
-        # A shard without records must exist too, or a trainer that expands NAME@N fails.
-        shards = units.pipeline | beam.Impulse() | "Name shards" >> beam.FlatMap(name_every_shard)
-        grouped = (parts, shards) | beam.Flatten() | beam.GroupByKey()
-        return grouped | "Join" >> beam.MapTuple(join), reports
-
-
-class _WriteAnyOrder(WriteRecords):
-    def expand(self, units: Collection) -> Collection:
-        run, make_batches = self.run, self.make_batches
-
-        def split_by_series(order: int, unit: Any) -> Iterator[Any]:
-            for batch in make_batches(order, unit):
-                if isinstance(batch, Batch):
-                    yield beam.pvalue.TaggedOutput(str(batch.series), batch.frames)
-                else:
-                    yield batch
-
-        tags = [str(number) for number in range(len(run.destination.series))]
-        frames = units | "Make records" >> beam.FlatMapTuple(split_by_series).with_outputs(
-            *tags, main=_REPORTS
-        )
-        files = [
-            frames[tag] | f"Series {tag}" >> WriteSeries(run, series)
-            for tag, series in zip(tags, run.destination.series, strict=True)
+    def _by_the_sink(self, units: Units) -> Any:
+        tags = list(map(str, range(len(self.run.destination.series))))
+        convert = beam.ParDo(_ConvertToFrames(self.run, self.batches, self.stage))
+        convert.with_output_types(Tally, **dict.fromkeys(tags, Frames))
+        tallies, *frames = units | "Convert" >> convert.with_outputs(*tags, main=_TALLIES)
+        signals = [
+            each | f"Series {number}" >> WriteSeries(self.run, number)
+            for number, each in enumerate(frames)
         ]
-        return files | beam.Flatten(), frames[_REPORTS]
+        return tallies, (
+            # With an element of its own, since a sink that is repeated may give no signal.
+            (
+                *signals,
+                tallies | "Converted" >> beam.Map(lambda _: Tally()).with_output_types(Tally),
+            )
+            | "Finished" >> beam.Flatten()
+            | Deal(self.run, files_to_audit)
+            | "Audit" >> ForEachUnit(self.run, audit_file)
+        )
+
+
+class MixRecords(WriteRecords):
+    """As `WriteRecords`, but each series' records are shuffled across its inputs."""
+
+    def expand(self, units: Units) -> Tallies:
+        spill = functools.partial(mixing.spill, self.batches)
+        spilled = units | "Spill" >> ForEachUnit(self.run, spill, self.stage)
+        written = spilled | Deal(self.run, mixing.buckets) | WriteRecords(self.run, mixing.mix)
+        tallies: Tallies = (spilled, written) | beam.Flatten()
+        return tallies

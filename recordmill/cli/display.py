@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, Task, TaskID, TextColumn, TimeRem
 from rich.table import Table
 from rich.text import Text
 
-from recordmill.datasets.events import ProgressCallback
+from recordmill.engine.events import ProgressCallback
 from recordmill.errors import RecordmillError, Reject
 from recordmill.schemas.manifest import Row, shown_cell
 from recordmill.schemas.summary import Summary
@@ -119,7 +119,7 @@ def _headline(summary: Summary) -> str:
     return f"done: {contents}, {size}, in {summary.seconds:.1f} s."
 
 
-def show_summary(summary: Summary, *, as_json: bool) -> None:
+def show_summary(summary: Summary, *, as_json: bool, is_a_dataset: bool) -> None:
     if as_json:
         print(json.dumps(summary.model_dump()))
         return
@@ -133,7 +133,7 @@ def show_summary(summary: Summary, *, as_json: bool) -> None:
         lines.append(f"{len(summary.rejects):,} of {summary.inputs:,} inputs rejected{listed}:")
         lines += _reject_lines(summary.rejects)
     lines.append(f"{summary.job}: {_headline(summary)}")
-    if "*" in summary.output and summary.job != "index":
+    if "*" in summary.output and is_a_dataset:
         lines.append(
             "Give TensorFlow a glob as below. A bare * would match the folder .recordmill too."
         )

@@ -80,10 +80,15 @@ def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
     common["action"] = _Joined if Cumulative in field.metadata else _Once
     if Several in field.metadata:
         common |= {"nargs": "+", "action": "extend"}
-    if field.annotation is bool:
+    if field.annotation is bool or isinstance(field.default, bool):
         common |= {"nargs": "?", "const": True}
         off = common | {"nargs": 0, "const": False}
-        group.add_argument(f"--{name}", metavar="BOOL", help=_help(field), **common)
+        words = [
+            word for each in typing.get_args(field.annotation) for word in typing.get_args(each)
+        ]
+        group.add_argument(
+            f"--{name}", metavar="|".join(["BOOL", *words]), help=_help(field), **common
+        )
         # absl, which the replaced scripts use, spells it --noNAME.
         for flag in {f"--no{dash}{spelling}" for dash in "-_" for spelling in _spellings(name)} | {
             f"--no{name}"

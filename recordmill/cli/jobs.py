@@ -1,11 +1,14 @@
 """`recordmill JOB`, `recordmill run` and `recordmill demo`."""
 
-import gc
+import contextlib
+import importlib
 import itertools
+import logging
 import os
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
-from types import ModuleType
+from typing import Any
 
 from recordmill.cli import display
 from recordmill.cli.flags import (
@@ -18,59 +21,48 @@ from recordmill.cli.flags import (
 )
 from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_configs
 from recordmill.cli.tools import run_report
-from recordmill.errors import UsageError, did_you_mean
-from recordmill.jobs import JOBS
-from recordmill.runners.launcher import start_launcher_early
-from recordmill.schemas.config import JobConfig
+from recordmill.engine import execution, runners
+from recordmill.engine.job import job_names, load_job
+from recordmill.engine.runners.launcher import lasting_imports
+from recordmill.errors import RecordmillError, UsageError, did_you_mean
 
+_LOG = logging.getLogger(__name__)
 _CLI_FLAGS = ("plan", "json", "verbose")
 
 
-def _import_execution() -> ModuleType:
-    # Importing Beam makes a million lasting objects, which the collector would scan in vain.
-    gc.disable()
-    from recordmill import execution
+def _beam_options() -> Any:
+    """Only for flags that cannot be understood without Beam."""
+    with lasting_imports():
+        return importlib.import_module("recordmill.engine.runners.options")
 
-    gc.freeze()
-    gc.enable()
-    return execution
+
+def _takes_a_value(flag: str) -> bool:
+    if "=" in flag or (name := flag.lstrip("-").replace("-", "_")) in runners.PLAIN_FLAGS:
+        return "=" not in flag
+    action = _beam_options().beam_flags().get(name)
+    return action is not None and action.nargs != 0
 
 
 def _split_off_positional(words: list[str]) -> tuple[list[str], list[str]]:
     """Returns the words that belong to no flag of Beam's, and the others."""
-    if not any(word.startswith("-") for word in words):
-        return words, []
-    _import_execution()
-    from recordmill.runners.options import beam_flags
-
-    loose: list[str] = []
-    beam_words: list[str] = []
-    wants_value = False
+    loose, beam_words, wants_value = list[str](), list[str](), False
     for word in words:
         is_flag = word.startswith("-")
         (beam_words if is_flag or wants_value else loose).append(word)
-        action = beam_flags().get(word.lstrip("-").replace("-", "_"))
-        wants_value = is_flag and action is not None and action.nargs != 0
+        wants_value = is_flag and _takes_a_value(word)
     return loose, beam_words
 
 
-def run_job(
-    config_type: type[JobConfig],
-    words: Sequence[str],
-    settings: Mapping[str, Setting] | None = None,
-) -> int:
+def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | None = None) -> int:
     """Runs a job with the flags in `words`, which override the `settings` from run configs."""
+    config_type = (job := load_job(name)).config
     fields = config_type.model_fields
-    parsed, beam_words = job_parser(config_type, f"recordmill {config_type.job}").parse_known_args(
-        words
-    )
+    parsed, beam_words = job_parser(config_type, f"recordmill {name}").parse_known_args(words)
     values = {name: value for name, value in vars(parsed).items() if name in fields}
     sources, beam_args = {}, []
-    if not parsed.plan and "runner" not in " ".join([*beam_words, *(settings or ())]):
-        start_launcher_early(config_type.job)
-    for name in positional_fields(config_type):
+    for key in positional_fields(config_type):
         loose, beam_words = _split_off_positional(beam_words)
-        values |= {name: loose} if loose else {}
+        values |= {key: loose} if loose else {}
     aliases = {alias: name for name, field in fields.items() for alias in names_of(name, field)}
     for given, setting in (settings or {}).items():
         key = aliases.get(given, given)
@@ -80,22 +72,18 @@ def run_job(
             raise UsageError(f"{setting.file}: '{given}' is another name for '{key}'. Give one.")
         elif key not in values:
             values[key], sources[key] = expanded(setting), setting.file
-    if beam_args or beam_words:
-        # Before the config, so that a misspelt flag is not reported as a missing one.
-        _import_execution()
-        from recordmill.runners.options import check_beam_args, refuse_repeats
-
-        known = [*fields, *_CLI_FLAGS]
-        refuse_repeats(beam_words := check_beam_args(beam_words, known))
-        beam_args = check_beam_args(beam_args, known) + beam_words
+    # Before the config, so that a misspelt flag is not reported as a missing one.
+    if not runners.are_plain(beam_words):
+        beam_words = _beam_options().check_beam_args(beam_words, [*fields, *_CLI_FLAGS])
+        _beam_options().refuse_repeats(beam_words)
     config = make_config(config_type, values, sources)
-    with display.progress() as progress:
-        execution = _import_execution()
+    # What a user's converter prints must not get into the result.
+    with contextlib.redirect_stdout(sys.stderr), display.progress() as progress:
         if parsed.plan:
             summary = execution.plan(config)
         else:
-            summary = execution.run(config, beam_args, progress=progress)
-    display.show_summary(summary, as_json=parsed.json)
+            summary = execution.run(config, beam_args + beam_words, progress=progress)
+    display.show_summary(summary, as_json=parsed.json, is_a_dataset=bool(job.pictures))
     return 0
 
 
@@ -115,14 +103,14 @@ def run_from_files(words: Sequence[str]) -> int:
     settings = read_run_configs(files)
     if "job" not in settings:
         raise UsageError(
-            f"{', '.join(files)}: no job is named. Add 'job:' with one of {', '.join(JOBS)}."
+            f"{', '.join(files)}: no job is named. Add 'job:' with one of {', '.join(job_names())}."
         )
     setting = settings.pop("job")
     job = str(expanded(setting)).lower()
-    if job not in JOBS:
-        hint = did_you_mean(job, JOBS) or f" The jobs are {', '.join(JOBS)}."
+    if job not in job_names():
+        hint = did_you_mean(job, job_names()) or f" The jobs are {', '.join(job_names())}."
         raise UsageError(f"{setting.file}: there is no job '{job}'.{hint}")
-    return run_job(JOBS[job], words[len(files) :], settings)
+    return run_job(job, words[len(files) :], settings)
 
 
 def run_demo(words: Sequence[str]) -> int:
@@ -136,18 +124,24 @@ def run_demo(words: Sequence[str]) -> int:
     )
     add_display_flags(parser)
     parsed = parser.parse_args(words)
-    from recordmill.demo import demo_commands
-
-    outputs = {}
-    for command in demo_commands(parsed.output_dir):
-        if not parsed.json:
-            print(f"\n$ recordmill {display.printable(shlex.join(command))}\n", flush=True)
-        run_job(JOBS[command[0]], command[1:] + ["--json"] * parsed.json)
-        if command[0] != "index":
-            outputs[command[0]] = command[-1].removesuffix(":af")
+    os.makedirs(parsed.output_dir, exist_ok=True)
+    done: dict[str, list[str]] = {}
+    for name in job_names():
+        try:
+            commands = list(demo(parsed.output_dir)) if (demo := load_job(name).demo) else []
+        except RecordmillError as error:
+            _LOG.warning("Part of the demo is left out. %s", error)
+            continue
+        for command in commands:
+            if done.setdefault(command[0], command) is command:
+                if not parsed.json:
+                    print(f"\n$ recordmill {display.printable(shlex.join(command))}\n", flush=True)
+                run_job(command[0], command[1:] + ["--json"] * parsed.json)
     if not parsed.json:
         print("\nTo see each dataset, open its report in a browser:\n")
-    for job, output in outputs.items():
-        page = os.path.join(parsed.output_dir, "reports", f"{job}.html")
-        run_report([output, "--output", page] + ["--json"] * parsed.json)
+    for name, (*_, output) in sorted(done.items()):
+        if load_job(name).pictures:
+            page = os.path.join(parsed.output_dir, "reports", f"{name}.html")
+            path = output if os.path.exists(output) else output.rpartition(":")[0]
+            run_report([path, "--output", page] + ["--json"] * parsed.json)
     return 0

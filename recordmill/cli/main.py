@@ -13,8 +13,8 @@ from types import FrameType
 from recordmill.cli import display
 from recordmill.cli.jobs import run_demo, run_from_files, run_job
 from recordmill.cli.tools import run_inspect, run_report, run_salvage, run_verify
+from recordmill.engine.job import job_names, load_job
 from recordmill.errors import RecordmillError, UsageError, did_you_mean, explain
-from recordmill.jobs import JOBS
 from recordmill.version import VERSION
 
 FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
@@ -30,20 +30,28 @@ _TOOLS: dict[str, Command] = {
 }
 
 
-def _overview() -> str:
-    def rows(commands: dict[str, object]) -> str:
-        return "".join(f"  {name:<13}{each.__doc__}\n" for name, each in commands.items())
+def _purpose(job: str) -> str:
+    try:
+        return (load_job(job).config.__doc__ or "").partition("\n")[0]
+    except RecordmillError as error:
+        return str(error)
 
+
+def _overview() -> str:
+    jobs = "".join(f"  {name:<12} {_purpose(name)}\n" for name in job_names())
+    tools = "".join(f"  {name:<12} {each.__doc__}\n" for name, each in _TOOLS.items())
     return (
         "usage: recordmill COMMAND [flags]\n\nTurn scientific data into TFRecord training sets.\n\n"
-        f"jobs:\n{rows(dict(JOBS))}\nother commands:\n{rows(dict(_TOOLS))}\n"
+        f"jobs:\n{jobs}\nother commands:\n{tools}\n"
         "'recordmill COMMAND --help' lists a command's flags.\n"
         "Exit status: 0 done, 1 bad data or a failed run, 2 wrong usage, 130 interrupted."
     )
 
 
 def _dispatch(words: Sequence[str]) -> int:
-    commands = _TOOLS | {name: functools.partial(run_job, job) for name, job in JOBS.items()}
+    commands: dict[str, Command] = {
+        name: functools.partial(run_job, name) for name in job_names()
+    } | _TOOLS
     if not words:
         raise UsageError(f"Name a command.\n\n{_overview()}")
     if words[0] in ("-h", "--help", "help", "--version"):

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from recordmill import storage
+from recordmill.engine.runners import PLAIN_FLAGS
 from recordmill.errors import UsageError
+from recordmill.formats import storage
 
 _VARIABLE = re.compile(r"\$(\$\{)|\$\{(\w+)(?::-([^}]*))?\}")
 _LINE_LEAD = re.compile(r"^[ \xa0-]*(?:[\w-]+[ \xa0]*:[ \xa0]*)?", re.M)
@@ -140,7 +141,9 @@ def expanded(setting: Setting) -> Any:
 
 def as_beam_args(key: str, setting: Setting, job_keys: Iterable[str]) -> list[str]:
     """Spells a key that is not the job's as a flag of Beam's."""
-    from recordmill.runners.options import beam_flags, nearest_flag
+    if key in PLAIN_FLAGS and isinstance(setting.value, str):
+        return [f"--{key}={expanded(setting)}"]
+    from recordmill.engine.runners.options import beam_flags, nearest_flag
 
     action = beam_flags().get(key)
     if action is None:

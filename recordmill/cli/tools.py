@@ -70,7 +70,8 @@ def run_inspect(words: Sequence[str]) -> int:
         )
     if found["not_examples"]:
         print(f"{found['not_examples']:,} of them are neither Example nor SequenceExample.")
-    if rows := feature_rows(found):
+    described = found.get("described", {}).items()
+    if rows := [{"feature": name, "type": kind} for name, kind in described] or feature_rows(found):
         print()
         display.print_table(rows, most_rows=len(rows))
     if record := found.get("record"):

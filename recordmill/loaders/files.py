@@ -12,9 +12,13 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from recordmill import storage
-from recordmill.datasets.inputs import NPY_ERRORS, some_of
-from recordmill.errors import InputError, RecordmillError
+from recordmill.errors import InputError, RecordmillError, some_of
+from recordmill.formats import storage
+from recordmill.formats.files import NPY_ERRORS
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.arrays import wrappings
+from recordmill.formats.tfrecord.framing import FOOTER, HEADER, crc32c, mask_crc
+from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import checked_payload
 from recordmill.reading.paths import Found
 from recordmill.reading.promises import Promises, foreign, refuse_broken
@@ -22,10 +26,6 @@ from recordmill.schemas.config import absolute_path
 from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
 from recordmill.schemas.pyramids import Level
 from recordmill.schemas.reading import ReadLimits
-from recordmill.storage import FileInfo
-from recordmill.tfrecord.arrays import wrappings
-from recordmill.tfrecord.framing import FOOTER, HEADER, crc32c, mask_crc
-from recordmill.tfrecord.scan import Scanner
 
 PathLike = str | os.PathLike[str]
 VALIDATION = "validation-"

@@ -5,9 +5,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill import storage
-from recordmill.datasets.inputs import stat_input
 from recordmill.errors import InputError, RecordmillError
+from recordmill.formats import storage
+from recordmill.formats.files import stat_input
 from recordmill.loaders.core import Loader, check_resolution
 from recordmill.loaders.files import (
     ArrayFile,
@@ -18,8 +18,8 @@ from recordmill.loaders.files import (
     resolved,
 )
 from recordmill.loaders.streams import Arrays, Draw, Order, Stream
-from recordmill.pyramids.levels import level_sides
 from recordmill.reading.promises import heed_manifest
+from recordmill.schemas.pyramids import level_sides
 
 _MOST_BUFFER_MB = 256
 _MIRRORING = 1

@@ -8,15 +8,15 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill import storage
 from recordmill.cores import usable_cores
 from recordmill.errors import InputError, RecordmillError, Reject
+from recordmill.formats import storage
+from recordmill.formats.slide import Slide, import_openslide
 from recordmill.loaders.core import Loader, check_resolution
 from recordmill.loaders.files import Folder, PathLike, first_columns, load_labels, resolved
 from recordmill.loaders.streams import Draw, Order
-from recordmill.pyramids.levels import level_sides
-from recordmill.slides.slide import Slide, import_openslide
-from recordmill.slides.tissue import Background, Corners, tissue_mask
+from recordmill.loaders.tissue import Background, Corners, tissue_mask
+from recordmill.schemas.pyramids import level_sides
 
 _LOG = logging.getLogger(__name__)
 _PLACING = 3

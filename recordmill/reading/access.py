@@ -14,24 +14,24 @@ from google_crc32c import value as crc32c
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from recordmill import storage
-from recordmill.datasets.inputs import NPY_ERRORS
-from recordmill.datasets.layout import block_table_path
+from recordmill.engine.layout import block_table_path
 from recordmill.errors import InputError
-from recordmill.reading.index import Index, build_index
-from recordmill.reading.index_files import Stat, existing_indexes, matching_index
-from recordmill.schemas.reading import ReadLimits
-from recordmill.storage import FileInfo
-from recordmill.tfrecord.framing import FOOTER, HEADER, OVERHEAD, frame_header, mask_crc
-from recordmill.tfrecord.gzip_blocks import FINAL_BLOCK, GZIP_HEADER
-from recordmill.tfrecord.scan import DamageError, frame_ends
-from recordmill.tfrecord.streams import (
+from recordmill.formats import storage
+from recordmill.formats.files import NPY_ERRORS
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.framing import FOOTER, HEADER, OVERHEAD, frame_header, mask_crc
+from recordmill.formats.tfrecord.gzip_blocks import FINAL_BLOCK, GZIP_HEADER
+from recordmill.formats.tfrecord.index import Index, build_index
+from recordmill.formats.tfrecord.index_files import Stat, existing_indexes, matching_index
+from recordmill.formats.tfrecord.scan import DamageError, frame_ends
+from recordmill.formats.tfrecord.streams import (
     INFLATE_ERRORS,
     SNIFF_BYTES,
     BrokenStream,
     Inflater,
     detect_compression,
 )
+from recordmill.schemas.reading import ReadLimits
 
 _LOG = logging.getLogger(__name__)
 _TRAILER_BYTES = len(FINAL_BLOCK) + 8

@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from recordmill.tfrecord.framing import HEADER, header_length
-from recordmill.tfrecord.gzip_blocks import BLOCK_START, GZIP_HEADER
-from recordmill.tfrecord.streams import GZIP_MAGIC
+from recordmill.formats.tfrecord.framing import HEADER, header_length
+from recordmill.formats.tfrecord.gzip_blocks import BLOCK_START, GZIP_HEADER
+from recordmill.formats.tfrecord.streams import GZIP_MAGIC
 
 _PIECE_BYTES = 1 << 14
 _WINDOW_BYTES = 1 << 18

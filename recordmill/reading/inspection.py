@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from recordmill.engine.outputs import owners_of
 from recordmill.errors import UsageError
+from recordmill.reading.described import described_arrays, described_features
 from recordmill.reading.reader import RecordReader
 from recordmill.schemas.features import decode_features
 from recordmill.schemas.manifest import Row
@@ -93,9 +95,9 @@ def _plain(value: Any) -> Any:
             return {"base64": base64.b64encode(value).decode()}
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, int):
-        return value
-    return [_plain(item) for item in (value if isinstance(value, list) else value.tolist())]
+    if isinstance(value, int | str | complex):
+        return str(value) if isinstance(value, complex) else value
+    return list(map(_plain, value)) if isinstance(value, list) else _plain(value.tolist())
 
 
 def inspect(config: InspectConfig) -> dict[str, Any]:
@@ -103,13 +105,17 @@ def inspect(config: InspectConfig) -> dict[str, Any]:
     limits = config.model_dump(include={"max_record_mb", "max_expansion", "check_manifest"})
     with RecordReader(config.paths, **limits) as reader:
         found = {"files": reader.paths, "records": len(reader), **describe_features(reader)}
+        owners = owners_of(reader.paths) if config.check_manifest else {}
+        is_covered = len(owners) == len(set(reader.paths))
+        if described := described_features(owners.values()) if is_covered else None:
+            found["described"] = {name: str(feature) for name, feature in described.items()}
         if config.record is not None:
             if not -len(reader) <= config.record < len(reader):
                 raise UsageError(
                     f"--record {config.record}: there are {len(reader):,} records, from 0."
                 )
             payload = reader[config.record]
-            features = features_of(payload)
+            features = described_arrays(described, payload) if described else features_of(payload)
             record: dict[str, Any] = {"number": config.record % len(reader), "bytes": len(payload)}
             if features is None:
                 record["payload"] = _plain(payload)

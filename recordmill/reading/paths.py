@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from recordmill import storage
-from recordmill.datasets.inputs import glob_files, link_notes, matches_glob, split_glob
+from recordmill.engine.inputs import glob_files, link_notes, matches_glob, split_glob
 from recordmill.errors import Reject
+from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.streams import SNIFF_BYTES, starts_with_a_record
 from recordmill.schemas.config import SHARD_COUNT
-from recordmill.storage import FileInfo
-from recordmill.tfrecord.streams import SNIFF_BYTES, starts_with_a_record
 
 _NOT_DATA = re.compile(
     r"(\.(index|index\.np[yz]|tfindex|idx|unfinished)|^manifest\.json|-index\.parquet)$", re.I

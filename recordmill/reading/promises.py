@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from recordmill import storage
-from recordmill.datasets.checksums import mismatch
-from recordmill.datasets.inputs import map_inputs
-from recordmill.datasets.outputs import Output, outputs_in, with_parents
+from recordmill.engine.checksums import mismatch
+from recordmill.engine.inputs import map_inputs
+from recordmill.engine.outputs import Output, outputs_in, with_parents
 from recordmill.errors import RecordmillError, Reject
+from recordmill.formats import storage
 from recordmill.reading.paths import Found, find_records
 from recordmill.schemas.manifest import OutputFile
 

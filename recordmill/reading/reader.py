@@ -9,34 +9,36 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self, SupportsIndex
 
-from recordmill import storage
-from recordmill.datasets.outputs import owners_of
+from recordmill.engine.job import Decoder, job_names, load_job
+from recordmill.engine.outputs import owners_of
 from recordmill.errors import RecordmillError, Reject
+from recordmill.formats import storage
+from recordmill.formats.tfrecord.index_files import stat_by_listing
+from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import Fetch, access_file
-from recordmill.reading.decoders import SCHEMAS, Decoder
-from recordmill.reading.index_files import stat_by_listing
+from recordmill.reading.described import decode_described, described_features
 from recordmill.reading.promises import REBUILD, find_checked, refuse_broken
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.features import decode_features
 from recordmill.schemas.reading import ReadLimits
-from recordmill.tfrecord.scan import Scanner
 
 PathLike = str | os.PathLike[str]
 _DEFAULTS = ReadLimits()
 
 
 def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
-    """Returns the decoder of the job that, by their manifests, wrote all these files."""
+    """Returns the decoder that, by their manifests, suits all these files."""
     owners = owners_of(paths)
-    documents = [owners[path].document for path in paths if path in owners] or [None]
-    found = {document.job if document else "" for document in documents}
-    is_covered = len(owners) == len(set(paths)) or not check_manifest
-    if not is_covered or len(found) > 1 or (job := found.pop()) not in SCHEMAS:
-        raise RecordmillError(
-            f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic', or "
-            "copy the .recordmill folder along with them."
-        )
-    return SCHEMAS[job]
+    jobs = {each.document.job if each.document else "" for each in owners.values()}
+    if len(owners) == len(set(paths)) or not check_manifest:
+        if features := described_features(owners.values()):
+            return functools.partial(decode_described, features)
+        if len(jobs) == 1 and jobs <= set(job_names()) and (decode := load_job(*jobs).decode):
+            return decode
+    raise RecordmillError(
+        f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic', or "
+        "copy the .recordmill folder along with them."
+    )
 
 
 class RecordReader:

@@ -9,18 +9,23 @@ from typing import IO
 
 import numpy as np
 
-from recordmill import storage
-from recordmill.datasets.checksums import Checksum
-from recordmill.datasets.inputs import stat_input
-from recordmill.datasets.outputs import protect_datasets
+from recordmill.engine.checksums import Checksum
+from recordmill.engine.outputs import protect_datasets
 from recordmill.errors import InputError, RecordmillError, UsageError
+from recordmill.formats import storage
+from recordmill.formats.files import stat_input
+from recordmill.formats.tfrecord.framing import HEADER, OVERHEAD, Frames, header_length
+from recordmill.formats.tfrecord.gzip_blocks import (
+    GZIP_HEADER,
+    BlockCutter,
+    deflate_block,
+    gzip_trailer,
+)
+from recordmill.formats.tfrecord.scan import DamageError, Scanner, check_expansion
+from recordmill.formats.tfrecord.small_frames import header_candidates
+from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
 from recordmill.reading.gzip_pieces import inflate_around_damage, next_start
 from recordmill.schemas.reading import ReadLimits, SalvageConfig
-from recordmill.tfrecord.framing import HEADER, OVERHEAD, Frames, header_length
-from recordmill.tfrecord.gzip_blocks import GZIP_HEADER, BlockCutter, deflate_block, gzip_trailer
-from recordmill.tfrecord.scan import DamageError, Scanner, check_expansion
-from recordmill.tfrecord.small_frames import header_candidates
-from recordmill.tfrecord.streams import SNIFF_BYTES, detect_compression
 
 _SEARCH_BYTES = 1 << 16
 _PLAIN_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".record", ".records")

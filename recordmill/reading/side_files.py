@@ -4,32 +4,31 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from recordmill import storage
-from recordmill.datasets.checksums import mismatch
-from recordmill.datasets.documents import read_document, read_rejects
-from recordmill.datasets.layout import (
+from recordmill.engine.checksums import mismatch
+from recordmill.engine.documents import read_document, read_rejects
+from recordmill.engine.layout import (
     CATALOGUE_SUFFIX,
     JOURNAL_SUFFIX,
     MANIFEST_SUFFIX,
-    OWN_FOLDER,
     RECEIPT_SUFFIX,
     block_table_path,
     receipt_path,
 )
-from recordmill.datasets.outputs import Output
+from recordmill.engine.outputs import Output
 from recordmill.errors import InputError, Reject
-from recordmill.reading.access import BlockAccess, block_table
-from recordmill.reading.index import build_index
-from recordmill.reading.index_files import Stat, existing_indexes, read_index
-from recordmill.reading.promises import REBUILD
-from recordmill.reading.slideflow import (
+from recordmill.formats import storage
+from recordmill.formats.slideflow import (
     SLIDEFLOW_MANIFEST,
     UNFINISHED_SUFFIX,
     read_slideflow_manifest,
 )
-from recordmill.schemas.manifest import Manifest, Receipt
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.index import build_index
+from recordmill.formats.tfrecord.index_files import Stat, existing_indexes, read_index
+from recordmill.reading.access import BlockAccess, block_table
+from recordmill.reading.promises import REBUILD
+from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt
 from recordmill.schemas.reading import ReadLimits
-from recordmill.storage import FileInfo
 
 _INDEX_AGAIN = "Run 'recordmill index --overwrite', or delete it."
 

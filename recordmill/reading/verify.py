@@ -1,25 +1,29 @@
 """Proving a dataset whole: every checksum, and all that its manifest promises."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from recordmill import storage
-from recordmill.datasets.checksums import TRUSTED, check_file, checksum_file
-from recordmill.datasets.inputs import blaming
-from recordmill.datasets.layout import OWN_FOLDER
-from recordmill.datasets.outputs import owners_of
-from recordmill.datasets.published import sizes_in_folder
+from recordmill.engine.checksums import TRUSTED, check_file, checksum_file
+from recordmill.engine.outputs import owners_of
+from recordmill.engine.published import sizes_in_folder
 from recordmill.errors import InputError, Reject
+from recordmill.formats import storage
+from recordmill.formats.files import blaming
+from recordmill.formats.tfrecord.index_files import Stat, stat_by_listing
+from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading import side_files
-from recordmill.reading.index_files import Stat, stat_by_listing
+from recordmill.reading.described import described_arrays, described_features
 from recordmill.reading.paths import Found, find_records
 from recordmill.reading.promises import REBUILD, Promises, foreign
-from recordmill.schemas.manifest import Manifest, OutputFile
+from recordmill.schemas.description import Features
+from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile
 from recordmill.schemas.reading import ReadLimits, VerifyConfig
 
+_DESCRIBED_RECORDS = 20
 _SHARD_NAME = re.compile(r"(.*-)(\d{5})-of-(\d{5})(.*)")
 _LEVEL_NAME = re.compile(r"(.*-1?r)\d\d\.tfrecords")
 
@@ -53,6 +57,18 @@ def _checked_records(path: str, promised: OutputFile | None, limits: ReadLimits)
     return records
 
 
+def _feature_problems(path: str, features: Features) -> Iterator[Reject]:
+    """The checksum vouches for the records, so the first few show whether the description does."""
+    with storage.open_file(path) as file:
+        payloads = (each for _, some in Scanner(path, file, TRUSTED) for each in some.payloads())
+        for number, payload in enumerate(itertools.islice(payloads, _DESCRIBED_RECORDS)):
+            try:
+                described_arrays(features, payload)
+            except ValueError as error:
+                yield Reject(path, f"record {number} is not as described: {error}.", REBUILD)
+                return
+
+
 def _check(
     path: str, promises: Promises, limits: ReadLimits, stat: Stat
 ) -> tuple[int | None, list[Reject]]:
@@ -68,6 +84,8 @@ def _check(
             problems = list(side_files.index_problems(data, TRUSTED if promised else limits, stat))
             if not (owner and isinstance(owner.document, Manifest) and owner.document.own_files):
                 problems += side_files.block_table_problems(data, stat)
+            if features := owner and described_features([owner]):
+                problems += _feature_problems(path, features)
             return records, problems
     except InputError as error:
         return None, [error.reject]

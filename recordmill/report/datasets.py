@@ -3,18 +3,20 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from recordmill import storage
-from recordmill.datasets.documents import read_rejects
+from recordmill.engine.documents import read_rejects
+from recordmill.engine.units import spaced
 from recordmill.errors import InputError, Reject
+from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.reading.described import described_features
 from recordmill.reading.promises import Promises
+from recordmill.schemas.description import Features
 from recordmill.schemas.manifest import Details, Manifest
 from recordmill.schemas.reading import ReadLimits
-from recordmill.storage import FileInfo
-from recordmill.tfrecord.scan import Scanner
 
-T = TypeVar("T")
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 96 << 20
 
@@ -30,6 +32,7 @@ class Dataset:
     """By path, where known."""
     config: dict[str, Any] = field(default_factory=dict)
     details: Details = field(default_factory=Details)
+    features: Features | None = None
     rejects: list[Reject] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """What making the report found to be wrong."""
@@ -61,10 +64,6 @@ class Dataset:
             )
 
 
-def spaced(items: Sequence[T], most: int) -> list[T]:
-    return [items[at * len(items) // min(most, len(items))] for at in range(min(most, len(items)))]
-
-
 def sort_into_datasets(
     files: Sequence[FileInfo], promises: Promises, limits: ReadLimits
 ) -> list[Dataset]:
@@ -81,6 +80,7 @@ def sort_into_datasets(
                 document.job, destination.folder, limits, config=document.config
             )
             dataset.details = document.details if isinstance(document, Manifest) else Details()
+            dataset.features = described_features([owner])
             try:
                 dataset.rejects = read_rejects(destination)
             except InputError as error:

@@ -51,6 +51,8 @@ class Section:
     bars: list[Bar] = field(default_factory=list)
     legend: list[tuple[str, str]] = field(default_factory=list)
     """Meanings and their colours."""
+    table: str = ""
+    """The summary's table that it shows, if any."""
 
 
 def rgb(colour: str) -> NDArray[np.uint8]:

@@ -1,38 +1,25 @@
 """From paths to the written page."""
 
 import json
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jinja2
 from rich import filesize
 
-from recordmill import storage
-from recordmill.datasets.outputs import protect_datasets
+from recordmill.engine.job import job_names, load_job
+from recordmill.engine.outputs import protect_datasets
 from recordmill.errors import InputError, RecordmillError
+from recordmill.formats import storage
 from recordmill.reading.paths import find_records
 from recordmill.reading.promises import Promises
 from recordmill.report.datasets import Dataset, sort_into_datasets
+from recordmill.report.described import described_sections
 from recordmill.report.figures import Section, bars
-from recordmill.report.pairs import pair_sections
 from recordmill.report.plain import plain_sections
-from recordmill.report.proteins import protein_sections
-from recordmill.report.pyramids import pyramid_sections
-from recordmill.report.tiles import tile_sections
-from recordmill.report.volumes import coordinate_sections, partition_sections
 from recordmill.schemas.manifest import shown_cell
 from recordmill.schemas.report import ReportConfig
 from recordmill.version import VERSION
 
-_SECTIONS: dict[str | None, Callable[[Dataset], Iterator[Section]]] = {
-    "coordinates": coordinate_sections,
-    "partitions": partition_sections,
-    "pairs": pair_sections,
-    "proteins": protein_sections,
-    "pyramids": pyramid_sections,
-    "facies": pyramid_sections,
-    "tiles": tile_sections,
-}
 _MOST_DATASETS = 12
 _MOST_ROWS = 100
 _MOST_CHARACTERS = 2000
@@ -58,7 +45,10 @@ def _files_section(dataset: Dataset) -> Section:
 def _view(dataset: Dataset) -> dict[str, Any]:
     sections = []
     try:
-        for section in _SECTIONS.get(dataset.job, plain_sections)(dataset):
+        pictures = load_job(dataset.job).pictures if dataset.job in job_names() else None
+        for section in (pictures or (described_sections if dataset.features else plain_sections))(
+            dataset
+        ):
             sections.append(section)
     except (RecordmillError, OSError, ValueError) as error:
         dataset.problems.append(f"Some pictures are missing: {error}")
@@ -79,7 +69,15 @@ def _view(dataset: Dataset) -> dict[str, Any]:
         if value is not None
     }
     sections.append(_files_section(dataset))
-    return {"dataset": dataset, "figures": figures, "sections": sections, "config": config}
+    drawn = {section.table for section in sections}
+    tables = {title: rows for title, rows in dataset.details.tables.items() if title not in drawn}
+    return {
+        "dataset": dataset,
+        "tables": tables,
+        "figures": figures,
+        "sections": sections,
+        "config": config,
+    }
 
 
 def write_report(config: ReportConfig) -> list[str]:

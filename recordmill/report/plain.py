@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from recordmill.errors import InputError
-from recordmill.images import decode_pixels, open_picture
-from recordmill.reading.index_files import existing_indexes, matching_index
+from recordmill.formats.images import decode_pixels, open_picture
+from recordmill.formats.tfrecord.index_files import existing_indexes, matching_index
 from recordmill.reading.inspection import describe_features, feature_rows, features_of
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import Figure, Section, figure, photo, scaled_to

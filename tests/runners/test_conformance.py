@@ -5,9 +5,8 @@ import os
 import psutil
 import pytest
 
-from recordmill.jobs import JOBS
 from tests.cases import CASES, comparable, coordinates, make_inputs
-from tests.helpers import run_process, snapshot
+from tests.helpers import JOBS, run_process, snapshot
 
 ON_FLINK = pytest.mark.xdist_group("flink")
 

@@ -12,16 +12,15 @@ import pytest
 from apache_beam.portability.api import beam_runner_api_pb2 as model
 
 import recordmill
-from recordmill import storage
-from recordmill.datasets.published import FileInfo
-from recordmill.jobs import JOBS
-from recordmill.pyramids.prepare import Form
+from recordmill.engine.runners import cluster
+from recordmill.engine.runners.options import pipeline_options
+from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
+from recordmill.jobs.pyramids.prepare import ImageShape
 from recordmill.reading import index_job
-from recordmill.runners import cluster
-from recordmill.runners.options import pipeline_options
 from recordmill.volumes import census, coordinates_plan, hdf5
 from tests.cases import CASES, make_inputs
-from tests.helpers import ROOT, run_process
+from tests.helpers import JOBS, ROOT, run_process
 from tests.test_install import OFFLINE, PIP, copy_source
 
 DRY_RUN = [
@@ -156,15 +155,16 @@ def many_protein_files(monkeypatch, folder, count):
         return (FileInfo(f"{folder}/p{number}A.{kind}", 1000, 1) for number in numbers)
 
     monkeypatch.setattr(storage, "list_files", listing)
-    monkeypatch.setattr("recordmill.proteins.plan.read_sequence", lambda *_: "A" * 600)
+    monkeypatch.setattr("recordmill.jobs.proteins.plan.read_sequence", lambda *_: "A" * 600)
     return recordmill.ProteinsConfig(data_dir="gs://bucket", output_dir=folder, check_disk=False)
 
 
 def many_images(monkeypatch, folder, count):
     imagine_files(monkeypatch, [f"{number % 3}/{number}.png" for number in range(count)])
-    monkeypatch.setattr("recordmill.pyramids.plan._peek", lambda *_: Form(3, 8, 8))
+    monkeypatch.setattr("recordmill.jobs.pyramids.plan._peek", lambda *_: ImageShape(3, 8, 8))
     monkeypatch.setattr(
-        "recordmill.pyramids.plan.map_inputs", lambda check, files, **_: list(map(check, files))
+        "recordmill.jobs.pyramids.plan.map_inputs",
+        lambda check, files, **_: list(map(check, files)),
     )
     return recordmill.PyramidsConfig(image_dir="gs://b/in", folder_labels=True, output_dir=folder)
 
@@ -178,7 +178,7 @@ def many_models(monkeypatch, folder, count):
 
 def many_slides(monkeypatch, folder, count):
     imagine_files(monkeypatch, [f"{number}.svs" for number in range(count)])
-    monkeypatch.setattr("recordmill.slides.plan.storage.stat", lambda path: None)
+    monkeypatch.setattr("recordmill.jobs.tiles.plan.storage.stat", lambda path: None)
     return recordmill.TilesConfig(slides="gs://b/in", tile_px=299, tile_um=302, output_dir=folder)
 
 

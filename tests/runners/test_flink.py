@@ -3,8 +3,8 @@ import subprocess
 import psutil
 import pytest
 
-from recordmill.runners import cluster
-from recordmill.runners.options import check_beam_args, pipeline_options
+from recordmill.engine.runners import cluster
+from recordmill.engine.runners.options import check_beam_args, pipeline_options
 from tests.cases import comparable, coordinates, make_inputs
 from tests.helpers import RECORDMILL, snapshot
 from tests.runners.servers import wait_until

@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 import recordmill
-from recordmill import RecordmillError, storage
-from recordmill.storage.objects import ObjectStore
+from recordmill import RecordmillError
+from recordmill.formats import storage
+from recordmill.formats.storage.objects import ObjectStore
 from tests.cases import make_inputs
 from tests.helpers import ROOT, random_partitions, running_job, save_volume, snapshot
 from tests.runners.servers import LOOPBACK, free_port

@@ -1,0 +1,66 @@
+"""Anyone's files to train, val and test shards, by a function of their own."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from recordmill import transforms
+from recordmill.engine.job import Job
+from recordmill.engine.run import Run
+from recordmill.jobs.build.convert import convert_samples
+from recordmill.jobs.build.demo import build_commands
+from recordmill.jobs.build.pictures import sections_with
+from recordmill.jobs.build.plan import (
+    arrange_inputs,
+    find_inputs,
+    find_with_code,
+    review_records,
+    trials,
+    try_converter,
+)
+from recordmill.jobs.build.samples import Sample
+from recordmill.report.described import described_sections
+from recordmill.schemas.build import BuildConfig, DatasetConfig
+
+
+def steps(pipeline: Any, run: Run) -> None:
+    is_mixed = run.get("found.brief").config.shuffle == "records"
+    write = transforms.MixRecords if is_mixed else transforms.WriteRecords
+    units = pipeline | transforms.PlanUnits(run, "Trying the converter")
+    units | write(run, convert_samples, "Converting") | transforms.Commit(run)
+
+
+JOB = Job(
+    config=BuildConfig,
+    find=find_with_code,
+    inspections=trials,
+    inspect=try_converter,
+    arrange=arrange_inputs,
+    steps=steps,
+    review=review_records,
+    pictures=described_sections,
+    demo=build_commands,
+)
+
+
+def make_job(
+    config: type[DatasetConfig],
+    convert: Callable[[Sample, Any], Any],
+    *,
+    revision: int = 1,
+    picture: Callable[[dict[str, Any]], Any] | None = None,
+) -> Job:
+    """Returns a job for the `recordmill.jobs` entry points, with all that `build` offers.
+
+    `convert(sample, config)` yields an input's records. Raise `revision` whenever the same inputs
+    would give other records. `picture(record)` returns an array or a Pillow image for the report.
+    """
+    return replace(
+        JOB,
+        config=config,
+        revision=revision,
+        find=functools.partial(find_inputs, convert=convert),
+        pictures=functools.partial(sections_with, picture),
+        demo=None,
+    )

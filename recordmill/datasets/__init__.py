@@ -1,1 +1,0 @@
-"""A dataset's life on disk: planned, staged, checked, published."""

@@ -1,0 +1,90 @@
+"""The sizes and checksums of whole files, as manifests keep them."""
+
+import io
+from dataclasses import dataclass
+from typing import IO, Any
+
+from isal import isal_zlib
+
+from recordmill.formats import storage
+from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.schemas.manifest import OutputFile
+from recordmill.schemas.reading import ReadLimits
+
+_READ_BYTES = 1 << 20
+_END_BYTES = 4096
+# For files that we wrote, which may be very regular. Deflate cannot pass 1,032.
+TRUSTED = ReadLimits(max_expansion=2000)
+
+
+@dataclass
+class Checksum:
+    """The size and CRC32 of a run of bytes."""
+
+    size: int = 0
+    crc32: int = 0
+
+    def update(self, data: Bytes) -> None:
+        self.size += len(data)
+        self.crc32 = isal_zlib.crc32(data, self.crc32)
+
+    def extend(self, following: "Checksum") -> None:
+        self.size += following.size
+        self.crc32 = isal_zlib.crc32_combine(self.crc32, following.crc32, following.size)
+
+
+def checksum_file(path: str) -> Checksum:
+    checksum = Checksum()
+    with storage.open_file(path) as file:
+        while piece := file.read(_READ_BYTES):
+            checksum.update(piece)
+    return checksum
+
+
+def ends_crc32(path: str, size: int) -> int:
+    read_at = storage.open_at_random(path)
+    return isal_zlib.crc32(read_at(_END_BYTES, 0) + read_at(_END_BYTES, max(size - _END_BYTES, 0)))
+
+
+def mismatch(path: str, size: int | None, promised: OutputFile) -> str | None:
+    """Says how a file of `size` bytes differs from its description, as far as a glance shows.
+
+    Records and chunks have checksums of their own. Any other file is small, and is read whole.
+    """
+    if size is None:
+        return "it is in the manifest, but missing."
+    if size != promised.bytes:
+        return f"it has {size:,} bytes, but the manifest says {promised.bytes:,}."
+    if promised.format in ("npy", "index", "json"):
+        agrees = checksum_file(path).crc32 == promised.crc32
+    else:
+        agrees = promised.ends_crc32 is None or promised.ends_crc32 == ends_crc32(path, size)
+    return None if agrees else "its checksum is not the one in the manifest."
+
+
+class _Checksummed(io.RawIOBase):
+    """Sums what is read in one pass, so that the manifest's checksum costs no second one."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file: Any = file
+        self.checksum = Checksum()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.checksum = Checksum()
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        received = int(self._file.readinto(buffer))
+        self.checksum.update(memoryview(buffer)[:received])
+        return received
+
+
+def check_file(path: str, limits: ReadLimits) -> tuple[int, Checksum]:
+    """Checks every frame. Returns the number of records and the file's checksum."""
+    with storage.open_file(path) as file:
+        summed: Any = _Checksummed(file)
+        scanner = Scanner(path, summed, limits, keep_large=False)
+        for _ in scanner:
+            pass
+    return scanner.records, summed.checksum

@@ -1,0 +1,140 @@
+"""The course that every job takes: list, stop if up to date, and only then import Beam and run."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from recordmill.engine import runners, summaries, workspace
+from recordmill.engine.books import check_rejects
+from recordmill.engine.changes import change_notes
+from recordmill.engine.documents import encode_rejects, read_rejects
+from recordmill.engine.events import ProgressCallback
+from recordmill.engine.inputs import may_have_passed
+from recordmill.engine.job import load_job
+from recordmill.engine.plan import Plan
+from recordmill.engine.published import Place, fingerprint, protect_inputs
+from recordmill.engine.run import require_space
+from recordmill.errors import RecordmillError, explain
+from recordmill.formats import storage
+from recordmill.schemas.config import JobConfig
+from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.summary import Summary
+
+
+def plan(config: JobConfig) -> Summary:
+    """Checks the inputs and returns what a run would write. Writes nothing.
+
+    Raises `RecordmillError` where the run would.
+    """
+    started = time.monotonic()
+    with _explained():
+        found = find(config)
+        arranged, place = found.arranged_here(), Place.of(found.destination)
+        if found.job.forecast:
+            arranged.forecast = found.job.forecast(arranged)
+        _check_place(arranged)
+        if _current_manifest(found, place):
+            summary = summaries.of_forecast(arranged, "planned")
+            rejects = {*summary.rejects, *read_rejects(found.destination)}
+            summary = summary.model_copy(update={"rejects": sorted(rejects)})
+        else:
+            summary = summaries.of_forecast(arranged, "planned", change_notes(arranged, place))
+        check_rejects(summary.rejects, summary.inputs, config.max_rejects)
+        if config.check_disk:
+            require_space(
+                [(found.destination.folder, summary.bytes + (summary.scratch_bytes or 0))]
+            )
+    return summary.model_copy(update={"seconds": time.monotonic() - started})
+
+
+def run(
+    config: JobConfig, beam_args: Sequence[str] = (), *, progress: ProgressCallback | None = None
+) -> Summary:
+    """Runs a job to its end, unless its output is up to date.
+
+    `beam_args` are Beam's flags, such as `["--runner=FlinkRunner"]`. In a local run,
+    `progress(stage, done, total, unit)` is called from another thread. Raises `RecordmillError`,
+    and then the previous dataset is as it was. A job that publishes file by file keeps its good
+    files even so.
+    """
+    started = time.monotonic()
+    with _explained():
+        beam_args, is_local = runners.checked(beam_args)
+        found = find(config)
+        with workspace.claimed(found.destination) as temp_folder:
+            summary = _if_up_to_date(found)
+            if not summary:
+                _check_place(found)
+                summary = runners.execute(found, beam_args, is_local, temp_folder, progress)
+            if found.file_by_file and summary.status != "dry run":
+                _settle_rejects(summary, found)
+    return summary.model_copy(update={"seconds": time.monotonic() - started})
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (explained := explain(error)) is error:
+            raise
+        raise explained from error
+
+
+def find(config: JobConfig) -> Plan[Any]:
+    job = load_job(config.job)
+    found = job.find(config)
+    found.job = job
+    found.check_rejects()
+    if not found.file_by_file:
+        protect_inputs(found.destination, found.files)
+    return found
+
+
+def _check_place(plan: Plan[Any]) -> None:
+    Place.of(plan.destination).names_to_replace(plan.config.job, overwrite=plan.config.overwrite)
+
+
+def _current_manifest(found: Plan[Any], place: Place) -> Manifest | None:
+    """Returns the last run's manifest if another run would give the same dataset."""
+    last, config, job = place.manifest, found.config, found.job
+    if config.force or not last or not config.agrees_with(last.config):
+        return None
+    origin = config.job, found.code, found.count or last.inputs, fingerprint(found.files)
+    if (last.job, last.code, last.inputs, last.fingerprint) != origin or not place.is_whole():
+        return None
+    rejects = set(read_rejects(found.destination))
+    if any(map(may_have_passed, rejects.difference(found.tally.rejects))):
+        return None
+    if last.revision == job.revision:
+        return last
+    # An earlier revision may have rejected what this one converts.
+    if job.is_unaffected and rejects == set((arranged := found.arranged_here()).tally.rejects):
+        return last if job.is_unaffected(arranged, last) else None
+    return None
+
+
+def _if_up_to_date(found: Plan[Any]) -> Summary | None:
+    if found.file_by_file:
+        has_work = found.inputs or found.file_by_file.is_unfinished
+        return None if has_work else summaries.of_receipts(found, "up to date")
+    if not (manifest := _current_manifest(found, Place.of(found.destination))):
+        return None
+    rejects = read_rejects(found.destination)
+    check_rejects(rejects, manifest.inputs, found.config.max_rejects)
+    return summaries.of_manifest(manifest, found.destination, rejects, "up to date")
+
+
+def _settle_rejects(summary: Summary, found: Plan[Any]) -> None:
+    """For a job that has published its good files already."""
+    allowed, rejects = found.config.max_rejects, summary.rejects
+    if rejects:
+        storage.write_bytes(found.destination.rejects_path, encode_rejects(rejects))
+    else:
+        storage.remove(found.destination.rejects_path)
+    if not summary.files or (allowed != "all" and len(rejects) > allowed):
+        others = f" The other {summary.files:,} are done." if summary.files else ""
+        message = f"{len(rejects):,} of {summary.inputs:,} inputs rejected.{others}"
+        message += "".join(f"\nNote: {note}" for note in summary.details.notes)
+        raise RecordmillError(message, rejects)

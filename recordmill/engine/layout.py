@@ -1,0 +1,105 @@
+"""Where a dataset's files go, and where recordmill keeps its own beside them."""
+
+import fnmatch
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from recordmill.formats import storage
+from recordmill.schemas.manifest import OWN_FOLDER
+
+MANIFEST_SUFFIX = ".manifest.json"
+JOURNAL_SUFFIX = ".publishing.json"
+CATALOGUE_SUFFIX = ".catalogue.json"
+RECEIPT_SUFFIX = ".receipt.json"
+
+
+@dataclass(frozen=True)
+class Series:
+    """Files that hold one stream of records, such as a split, numbered from 0."""
+
+    stem: str
+    suffix: str = ""
+    shards: int | Literal["auto"] | None = None
+    """A count, "auto" to leave it to the runner, or None for one file without a number."""
+    gzip: bool = False
+    numbering: str = "-{shard:05d}-of-{count:05d}"
+
+    @property
+    def file_count(self) -> int | None:
+        return None if self.shards == "auto" else self.shards or 1
+
+    def file_name(self, shard: int, count: int) -> str:
+        number = self.numbering.format(shard=shard, count=count) if self.shards else ""
+        return self.stem + number + self.suffix
+
+    def could_name(self, name: str) -> bool:
+        """Tells whether one of its files has this name, with this or any other shard count."""
+        number = re.sub(r"\{.*?\}", r"\\d+", self.numbering) if self.shards else ""
+        return bool(re.fullmatch(re.escape(self.stem) + number + re.escape(self.suffix), name))
+
+
+@dataclass(frozen=True)
+class Destination:
+    """One output. Its name tells it from other outputs in the same folder."""
+
+    folder: str
+    name: str
+    series: tuple[Series, ...]
+    globs: tuple[str, ...]
+    """File names that a trainer would take for part of this output."""
+    pattern: str
+    """What to give the trainer. `{count}` stands for the number of files."""
+
+    def path(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    @property
+    def subfolders(self) -> set[str]:
+        """Those that its globs look into, such as a folder for each split."""
+        return {glob.partition("/")[0] for glob in self.globs if "/" in glob}
+
+    def claims(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, glob) for glob in self.globs)
+
+    def describe(self, count: int | None) -> str:
+        shown = self.pattern.replace("{count}", str(count or "N"))
+        return shown if storage.is_url(shown) else self.path(shown)
+
+    def own_path(self, suffix: str) -> str:
+        return storage.join(self.folder, OWN_FOLDER, self.name + suffix)
+
+    @property
+    def manifest_path(self) -> str:
+        return self.own_path(MANIFEST_SUFFIX)
+
+    @property
+    def journal_path(self) -> str:
+        return self.own_path(JOURNAL_SUFFIX)
+
+    @property
+    def rejects_path(self) -> str:
+        return self.own_path(".rejects.jsonl")
+
+    @property
+    def catalogue_path(self) -> str:
+        return self.own_path(CATALOGUE_SUFFIX)
+
+    @property
+    def staging_root(self) -> str:
+        return self.own_path(".staging")
+
+
+def block_table_path(data_path: str) -> str:
+    """Returns where the table of a gzip file's blocks is kept."""
+    folder, name = storage.split(data_path)
+    return storage.join(folder, OWN_FOLDER, name + ".blocks.npy")
+
+
+def own_folder(output_path: str) -> str:
+    folder = storage.split(output_path)[0]
+    return folder if storage.split(folder)[1] == OWN_FOLDER else storage.join(folder, OWN_FOLDER)
+
+
+def receipt_path(output_path: str) -> str:
+    return storage.join(own_folder(output_path), storage.split(output_path)[1] + RECEIPT_SUFFIX)

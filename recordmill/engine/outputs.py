@@ -1,0 +1,124 @@
+"""The outputs in a folder, as their manifests and receipts describe them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from recordmill.engine.documents import read_document
+from recordmill.engine.inputs import map_inputs
+from recordmill.engine.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, RECEIPT_SUFFIX, Destination
+from recordmill.errors import InputError, RecordmillError, Reject
+from recordmill.formats import storage
+from recordmill.schemas.manifest import OWN_FOLDER, Journal, Manifest, OutputFile, Receipt
+
+_HALF_PUBLISHED = "a run stopped while it was publishing, so old and new files may be mixed."
+
+
+@dataclass
+class Output:
+    """Files that were published together."""
+
+    destination: Destination
+    document: Manifest | Receipt | None = None
+    files: dict[str, OutputFile] = field(default_factory=dict)
+    """By path."""
+    paths: set[str] = field(default_factory=set)
+    """All that it owns: `files`, and those of a run that stopped while it was publishing."""
+    fault: Reject | None = None
+    """Why none of its files can be trusted."""
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Whether it is unknown which files it owns."""
+        return bool(self.fault) and not self.paths
+
+    def claims(self, path: str) -> bool:
+        """Tells whether a trainer would take a file for part of it."""
+        folder = self.destination.path("")
+        return path.startswith(folder) and self.destination.claims(path[len(folder) :])
+
+
+def read_output(folder: str, name: str) -> Output:
+    destination = Destination(folder, name, (), (), name)
+    try:
+        # The journal first: a commit removes it only after the manifest has taken over its names.
+        journal = read_document(destination.journal_path, Journal)
+        manifest = read_document(destination.manifest_path, Manifest)
+    except InputError as error:
+        return Output(destination, fault=error.reject)
+    output = Output(Destination(folder, name, (), tuple(manifest.globs if manifest else ()), name))
+    if manifest:
+        output.document = manifest
+        output.files = {destination.path(file.name): file for file in manifest.files}
+    output.paths = set(output.files)
+    if journal and (manifest is None or journal.run_id != manifest.run_id):
+        output.fault = Reject(destination.path(name), _HALF_PUBLISHED, "Run the job again.")
+        output.paths.update(map(destination.path, journal.names))
+    return output
+
+
+def _read_single(folder: str, name: str) -> Output:
+    path, destination = storage.join(folder, name), Destination(folder, name, (), (), name)
+    try:
+        receipt = read_document(destination.own_path(RECEIPT_SUFFIX), Receipt)
+    except InputError as error:
+        return Output(destination, paths={path}, fault=error.reject)
+    if receipt is None or not receipt.is_ours:
+        return Output(destination)
+    fault = None if receipt.fingerprint else Reject(path, _HALF_PUBLISHED, "Run the job again.")
+    destination = Destination(folder, receipt.job, (), (), name)
+    return Output(destination, receipt, {path: receipt.file}, {path}, fault)
+
+
+def outputs_in(folder: str, is_wanted: Callable[[str], bool]) -> list[Output]:
+    """Returns all that have a manifest, and the wanted files among those that have a receipt."""
+    own = {
+        storage.split(each.path)[1] for each in storage.list_files(storage.join(folder, OWN_FOLDER))
+    }
+
+    def names(*suffixes: str) -> list[str]:
+        return sorted(
+            {each.removesuffix(end) for each in own for end in suffixes if each.endswith(end)}
+        )
+
+    # An index that lies in the own folder is nobody's data.
+    singles = [
+        name
+        for name in names(RECEIPT_SUFFIX)
+        if name not in own and is_wanted(storage.join(folder, name))
+    ]
+    return [
+        read_output(folder, name) for name in names(MANIFEST_SUFFIX, JOURNAL_SUFFIX)
+    ] + map_inputs(
+        lambda name: _read_single(folder, name), singles, is_remote=storage.is_url(folder)
+    )
+
+
+def with_parents(folders: Iterable[str]) -> list[str]:
+    """A manifest lies in its files' folder, or one above."""
+    return sorted({each for folder in set(folders) for each in (folder, storage.split(folder)[0])})
+
+
+def outputs_near(paths: Iterable[str]) -> list[Output]:
+    wanted = set(paths)
+    folders = with_parents(storage.split(path)[0] for path in wanted)
+    return [output for folder in folders for output in outputs_in(folder, wanted.__contains__)]
+
+
+def owners_of(paths: Iterable[str]) -> dict[str, Output]:
+    """Returns, by path, the output that each of these files is part of, if any."""
+    wanted = set(paths)
+    return {path: output for output in outputs_near(wanted) for path in wanted & output.paths}
+
+
+def refuse_to_replace(path: str, owner: Output) -> RecordmillError:
+    job = f" {owner.document.job}" if owner.document else ""
+    return RecordmillError(
+        f"{path} belongs to another{job} dataset, which even --overwrite does not replace. Choose "
+        "another output, or delete that dataset and its files in .recordmill."
+    )
+
+
+def protect_datasets(path: str) -> None:
+    """For a command that is about to write one file."""
+    if storage.stat(path) and (owner := owners_of([path]).get(path)):
+        raise refuse_to_replace(path, owner)

@@ -1,0 +1,132 @@
+"""What every step of one run knows about it."""
+
+import functools
+import hmac
+import os
+import pickle
+import shutil
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import cloudpickle
+
+from recordmill.engine.events import Events
+from recordmill.engine.layout import Destination
+from recordmill.engine.plan import Plan
+from recordmill.errors import RecordmillError
+from recordmill.formats import storage
+
+_SEAL_BYTES = 32
+
+
+def _read(path: str, key: bytes) -> Any:
+    data = memoryview(storage.read_bytes(path))
+    # Others may be able to write to the folder, and only what this run pickled is unpickled.
+    if not hmac.compare_digest(data[:_SEAL_BYTES], hmac.digest(key, data[_SEAL_BYTES:], "sha256")):
+        raise changed_file(path)
+    return pickle.loads(data[_SEAL_BYTES:])
+
+
+_read_once = functools.lru_cache(maxsize=3)(_read)
+
+
+def changed_file(path: str) -> RecordmillError:
+    return RecordmillError(
+        f"{path}: a temporary file changed after it was written. Check the disk and run again."
+    )
+
+
+@dataclass(frozen=True)
+class Run:
+    """It is part of the pipeline's graph, whose size runners limit.
+
+    So anything that grows with the number of inputs is left in a file, by `put`.
+    """
+
+    id: str
+    key: bytes
+    destination: Destination
+    """As the job's `find` gave it."""
+    staging: str
+    """Holds finished files until they are published. It is on the output's own disk or bucket."""
+    scratch: str
+    """Holds intermediate files. Every worker can reach it."""
+    is_local: bool
+    """The local runner cannot spill a shuffle to disk, and never repeats a step."""
+    events: Events
+    inspects: bool
+
+    def put(self, name: str, value: object) -> None:
+        data = cloudpickle.dumps(value)
+        seal = hmac.digest(self.key, data, "sha256")
+        storage.write_bytes(storage.join(self.scratch, name), seal + data)
+
+    def has(self, name: str) -> bool:
+        return bool(storage.stat(storage.join(self.scratch, name)))
+
+    def get(self, name: str, *, keep: bool = False) -> Any:
+        """With `keep`, a worker reads it only once."""
+        return (_read_once if keep else _read)(storage.join(self.scratch, name), self.key)
+
+    def claim(self, name: str) -> bool:
+        """Is true for the first caller alone; or for all, where the first may yet fail."""
+        try:
+            if self.is_local:
+                os.mkdir(storage.join(self.scratch, name))
+        except FileExistsError:
+            return False
+        return True
+
+    def put_plan(self, name: str, plan: Plan[Any]) -> None:
+        self.put(name, plan.copy(units=()))
+        self.put(f"{name}.brief", plan.brief())
+
+    @property
+    def plan(self) -> Plan[Any]:
+        """The brief of the arranged plan."""
+        return cast(Plan[Any], self.get("plan.brief", keep=True))
+
+    @property
+    def marker(self) -> str:
+        """A file that is gone once a later run has taken over the output."""
+        return storage.join(self.staging, "marker")
+
+    @property
+    def temp_folder(self) -> str | None:
+        """One on this machine that the driver clears, if the driver is on this machine."""
+        return self.events.path and os.path.dirname(self.events.path)
+
+    def new_scratch_path(self) -> str:
+        """Returns a name that no other attempt at the same work will use."""
+        return storage.join(self.scratch, uuid.uuid4().hex)
+
+    def new_staging_path(self) -> str:
+        return storage.join(self.staging, uuid.uuid4().hex)
+
+    def release(self, scratch_path: str) -> None:
+        """Frees the space of a scratch file, unless the runner may repeat the step that read it."""
+        if self.is_local:
+            storage.remove(scratch_path)
+
+
+def require_space(needs: Sequence[tuple[str, int]]) -> None:
+    """Refuses if the disks that hold these folders lack these numbers of bytes."""
+    needed_on_disk: Counter[int] = Counter()
+    for folder, size in needs:
+        if storage.is_url(folder):
+            continue
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        disk = os.stat(folder).st_dev
+        needed_on_disk[disk] += size
+        free = shutil.disk_usage(folder).free
+        if needed_on_disk[disk] > free:
+            raise RecordmillError(
+                f"Too little disk: the run needs about {needed_on_disk[disk] / 1e6:,.0f} MB, "
+                f"temporary files included, but the disk of {folder} has {free / 1e6:,.0f} MB "
+                "free. Free some space, write elsewhere or ask for fewer records. "
+                "--no-check_disk skips this check."
+            )

@@ -1,0 +1,89 @@
+"""Choosing a Beam runner, and running a job on it. Beam is imported only when it is needed."""
+
+import contextlib
+import gc
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, cast
+
+from recordmill.cores import usable_cores
+from recordmill.engine import summaries, workspace
+from recordmill.engine.events import ProgressCallback, following
+from recordmill.engine.plan import Plan
+from recordmill.engine.runners.launcher import Launcher, lasting_imports
+from recordmill.errors import RecordmillError
+from recordmill.schemas.summary import Summary
+
+PLAIN_FLAGS = ("runner", "direct_num_workers")
+_RUNNER = r"--runner[= ]DirectRunner "
+_WORKERS = r"--direct[_-]num[_-]workers[= ](\d+) "
+
+
+def are_plain(words: Sequence[str]) -> bool:
+    """Tells whether these flags of Beam's, which ask for a local run, can be read without it."""
+    text = "".join(f"{word} " for word in words)
+    is_local = re.fullmatch(f"({_RUNNER}|{_WORKERS})*", text)
+    return bool(is_local) and len(set(re.findall(_WORKERS, text))) < 2
+
+
+def checked(beam_args: Sequence[str]) -> tuple[list[str], bool]:
+    """Returns the flags as Beam spells them, and whether they ask for a local run."""
+    if are_plain(beam_args):
+        return [word.replace("-num-", "_num_") for word in beam_args], True
+    from recordmill.engine.runners import options
+
+    words = options.check_beam_args(beam_args, ())
+    options.runner(parsed := options.pipeline_options(words))
+    return words, options.is_local(parsed)
+
+
+def local_workers(beam_args: Sequence[str], useful: int, wanted: int | None = None) -> int:
+    """Returns --direct_num_workers, else `wanted`, else one per core that there is work for."""
+    *_, asked = 0, *map(int, re.findall(_WORKERS, " ".join([*beam_args, ""])))
+    if not hasattr(os, "fork"):
+        return 1
+    return asked or wanted or max(1, min(usable_cores(), useful))
+
+
+def execute(
+    found: Plan[Any],
+    beam_args: Sequence[str],
+    is_local: bool,
+    temp_folder: str,
+    progress: ProgressCallback | None,
+) -> Summary:
+    workers = local_workers(beam_args, found.workers, getattr(found.config, "threads", None))
+    with contextlib.ExitStack() as stack:
+        # First, so that it imports Beam while this process does.
+        if launcher := Launcher(found.config.job) if is_local and workers > 1 else None:
+            stack.callback(launcher.stop)
+        with lasting_imports():
+            import apache_beam as beam
+
+            from recordmill.engine.runners import cluster, local, options
+        stack.callback(gc.unfreeze)
+        parsed = options.pipeline_options(beam_args)
+        if not is_local:
+            paths = [found.destination.folder, *(file.path for file in found.files)]
+            cluster.prepare(parsed, paths, temp_folder)
+        run = stack.enter_context(workspace.new_run(found, temp_folder, is_local))
+        found.job.steps(pipeline := beam.Pipeline(options.runner(parsed), parsed), run)
+        if is_local:
+            with following(run.events, progress):
+                local.run_locally(pipeline, launcher, workers, run.events, beam_args)
+        else:
+            try:
+                cluster.run_on_cluster(pipeline)
+            except Exception as error:
+                if run.has("failure"):
+                    raise RecordmillError(*run.get("failure")) from error
+                raise
+            if cluster.is_dry_run(parsed):
+                return summaries.of_forecast(found, "dry run")
+        if not run.has("summary"):
+            raise RecordmillError(
+                f"The pipeline ended, but left no result in {run.scratch}. Check that the workers "
+                "and this machine see the same output folder."
+            )
+        return cast(Summary, run.get("summary"))

@@ -1,0 +1,107 @@
+"""The driver's handle on the process from which the local workers are forked.
+
+Importing Beam takes a second and 130 MB. The launcher does it once for all workers.
+"""
+
+import contextlib
+import gc
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+LOOPBACK = "127.0.0.1"
+_GRACE_SECONDS = 2
+
+
+class WorkerRequest(NamedTuple):
+    control_address: str
+    worker_id: str
+    events_path: str | None
+    beam_args: list[str]
+
+
+class Launcher:
+    """Ends as soon as any of its workers does, or the driver."""
+
+    def __init__(self, job: str) -> None:
+        verbose = logging.getLogger().isEnabledFor(logging.INFO)
+        variables = {
+            # There is a worker for each core already.
+            "OPENBLAS_NUM_THREADS": "1",
+            "OMP_NUM_THREADS": "1",
+            # Else glibc returns NumPy's temporaries to the system and faults them in again.
+            "MALLOC_TOP_PAD_": str(32 << 20),
+            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+            **os.environ,
+            # With -P, workers import from the driver's path, not from the current folder.
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+            "no_grpc_proxy": LOOPBACK,
+        }
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "recordmill.engine.runners.worker",
+                job,
+                "verbose" * verbose,
+            ],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if verbose else subprocess.DEVNULL,
+            env=variables,
+            # One group, to be killed together. Ctrl-C goes to the driver alone.
+            start_new_session=True,
+        )
+        self._lock = threading.Lock()
+        self._status: int | None = None
+        self._has_workers = False
+        self._stopped = False
+
+    def start_worker(self, request: WorkerRequest) -> None:
+        with self._lock, contextlib.suppress(BrokenPipeError):
+            if self._process.stdin and not self._stopped:
+                self._has_workers = True
+                self._process.stdin.write(json.dumps(request).encode() + b"\n")
+
+    def status(self) -> int | None:
+        """Returns None while all is well, else the exit status of whichever process ended first."""
+        if self._process.poll() is not None:
+            self.stop()
+        return self._status
+
+    def stop(self) -> None:
+        with self._lock:
+            if not self._stopped:
+                if self._has_workers and self._process.stdin:
+                    # Left to itself it waits for its workers, so that none remains as a zombie.
+                    self._process.stdin.close()
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        self._process.wait(_GRACE_SECONDS)
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                # The workers hold the pipe too, so the read ends when the last of them is gone.
+                with self._process:
+                    reported = self._process.stdout and self._process.stdout.read()
+                self._status = int(reported or self._process.returncode)
+                self._stopped = True
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Beam makes a million objects that the collector would scan in vain, and a fork would copy."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()

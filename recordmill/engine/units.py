@@ -1,0 +1,78 @@
+"""Inputs, and the units of work into which they are divided."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from recordmill.formats.storage import FileInfo
+
+T = TypeVar("T")
+
+
+class Input(NamedTuple):
+    """One thing to convert or reject."""
+
+    name: str
+    files: tuple[FileInfo, ...] = ()
+    """As they were listed."""
+    number: int = 0
+    """Its place among the job's sorted inputs."""
+    split: str = ""
+    row: Mapping[str, Any] | None = None
+    """Its row of the samples table."""
+    place: str = ""
+    """What a reject names, if not the first of its files."""
+    about: str = ""
+    """How a reject's reason begins, where several inputs may share a file."""
+
+    @property
+    def path(self) -> str:
+        return self.place or self.files[0].path
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The inputs, or the part of one, that a worker converts in a row."""
+
+    inputs: Sequence[Input] = ()
+    series: int = 0
+    shard: int = 0
+    part: Any = None
+    """Which part, in the job's own terms: a block of a volume, say."""
+    size: int = 0
+    """By how much it advances the progress bar."""
+    order: int = 0
+    """Its place among the units, which fixes that of its records in a file."""
+
+
+def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:
+    """Cuts `items`, in their order, wherever their cost reaches the budget."""
+    run: list[T] = []
+    spent = 0.0
+    for item in items:
+        run.append(item)
+        spent += cost(item)
+        if spent >= budget:
+            yield run
+            run, spent = [], 0
+    if run:
+        yield run
+
+
+def series_units(
+    series: int, items: Sequence[Input], shards: int, cost: Callable[[Input], float], budget: float
+) -> Iterator[Unit]:
+    """Gives each shard a stretch of `items`. Their lengths differ by at most one."""
+    edges = (-(-len(items) * shard // shards) for shard in range(shards + 1))
+    for shard, (start, stop) in enumerate(itertools.pairwise(edges)):
+        for run in runs_of(items[start:stop], cost, budget):
+            yield Unit(run, series, shard, size=len(run))
+
+
+def spaced(items: Sequence[T], most: int) -> list[T]:
+    return [items[at * len(items) // min(most, len(items))] for at in range(min(most, len(items)))]

@@ -1,0 +1,1 @@
+"""Bytes to values. Nothing here knows a job or a run."""

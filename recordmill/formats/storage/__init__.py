@@ -1,0 +1,96 @@
+"""Files by path, wherever they are kept. `Store` states what each operation promises."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import IO, cast
+
+from recordmill.errors import UsageError, import_extra
+from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Store, Tree
+from recordmill.formats.storage.local import LocalStore
+from recordmill.schemas.config import is_url
+
+__all__ = ["PARALLEL_REQUESTS", "FileInfo", "ReadAt", "Tree", "is_url"]
+
+_LOCAL = LocalStore()
+_EXTRAS = {"s3": "aws", "gs": "gcp"}
+
+
+def _store(path: str) -> Store:
+    if not is_url(path):
+        return _LOCAL
+    scheme = path.partition("://")[0]
+    if scheme not in _EXTRAS:
+        raise UsageError(f"{path}: a path must be local, or start with s3:// or gs://.")
+    module = import_extra(f"{__name__}.{scheme}", _EXTRAS[scheme], f"A path on {scheme}://")
+    return cast(Store, module.Store.for_process(os.getpid()))
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *names) if is_url(folder) else os.path.join(folder, *names)
+
+
+def split(path: str) -> tuple[str, str]:
+    """Returns a path's folder and file name."""
+    if is_url(path) and path.count("/") == 2:
+        return path, ""
+    return posixpath.split(path) if is_url(path) else os.path.split(path)
+
+
+def stat(path: str) -> FileInfo | None:
+    return _store(path).stat(path)
+
+
+def list_files(folder: str, *, recursive: bool = False) -> Iterator[FileInfo]:
+    return _store(folder).list(folder, recursive=recursive)
+
+
+def walk(folder: str, *, also: str = "") -> Tree:
+    return _store(folder).walk(folder, also)
+
+
+def sync(path: str) -> None:
+    _store(path).sync(path)
+
+
+def open_file(path: str) -> IO[bytes]:
+    return _store(path).open(path)
+
+
+def open_at_random(path: str) -> ReadAt:
+    return _store(path).open_at_random(path)
+
+
+def read_bytes(path: str, offset: int = 0, size: int = -1) -> bytes:
+    with open_file(path) as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def create(path: str, *, durable: bool = False) -> AbstractContextManager[IO[bytes]]:
+    """Opens a new file. A durable one is on the disk, not just in its cache, when it appears."""
+    return _store(path).create(path, durable=durable)
+
+
+def start_flushing(path: str, file: IO[bytes]) -> None:
+    """Lets the disk work while a durable file is still being written, and not only at its end."""
+    if not is_url(path) and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_bytes(path: str, data: bytes | bytearray | memoryview, *, durable: bool = False) -> None:
+    with create(path, durable=durable) as file:
+        file.write(data)
+
+
+def move(source: str, target: str) -> None:
+    _store(source).move(source, target)
+
+
+def remove(path: str) -> None:
+    _store(path).remove(path)
+
+
+def remove_tree(folder: str) -> None:
+    _store(folder).remove_tree(folder)

@@ -1,0 +1,139 @@
+"""Files on a mounted disk."""
+
+import contextlib
+import errno
+import functools
+import heapq
+import os
+import shutil
+import stat
+import uuid
+import weakref
+from collections.abc import Iterator
+from typing import IO
+
+from recordmill.formats.storage.base import FileInfo, ReadAt, Tree, is_hidden
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as scan:
+            return list(scan)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
+
+
+def _info(entry: os.DirEntry[str]) -> FileInfo | None:
+    try:
+        found = entry.stat()
+    except OSError as error:
+        if entry.is_symlink():
+            # A link to nothing counts as an empty file, so that it is not silently left out.
+            return FileInfo(entry.path, 0, 0)
+        if isinstance(error, FileNotFoundError):
+            return None
+        raise
+    return FileInfo(entry.path, found.st_size, found.st_mtime_ns)
+
+
+class LocalStore:
+    def stat(self, path: str) -> FileInfo | None:
+        try:
+            found = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if stat.S_ISDIR(found.st_mode):
+            return None
+        return FileInfo(path, found.st_size, found.st_mtime_ns)
+
+    def list(self, folder: str, *, recursive: bool) -> Iterator[FileInfo]:
+        for entry in _entries(folder):
+            if not _is_folder(entry):
+                yield from filter(None, [_info(entry)])
+            elif recursive and not entry.is_symlink():
+                yield from self.list(entry.path, recursive=True)
+
+    def walk(self, folder: str, also: str) -> Tree:
+        tree, entered, targets = Tree(), dict[str, str](), {}
+        # By the number of links on the way, so that a folder is listed under its own name.
+        waiting = [(0, "", folder, os.path.realpath(folder))]
+        while waiting:
+            links, prefix, path, real = heapq.heappop(waiting)
+            if entered.setdefault(real, prefix) != prefix:
+                tree.folder_links[prefix] = entered[real]
+                continue
+            for entry in _entries(path):
+                if is_hidden(entry.name, also):
+                    continue
+                name, is_link = prefix + entry.name, entry.is_symlink()
+                if _is_folder(entry):
+                    inner = os.path.realpath(entry) if is_link else os.path.join(real, entry.name)
+                    if os.path.join(real, "").startswith(os.path.join(inner, "")):
+                        # A loop. Following it upwards would list files from outside the folder.
+                        tree.folder_links[name + "/"] = prefix
+                    else:
+                        heapq.heappush(waiting, (links + is_link, name + "/", entry.path, inner))
+                elif file := _info(entry):
+                    tree.files[name] = file
+                    if is_link and file.size:
+                        targets[name] = os.path.split(os.path.realpath(entry))
+        for name, (real, target) in targets.items():
+            if real in entered and entered[real] + target in tree.files:
+                tree.file_links[name] = entered[real] + target
+        return tree
+
+    def sync(self, path: str) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network disks cannot sync a folder.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                error.filename = path
+                raise
+        finally:
+            os.close(descriptor)
+
+    def open(self, path: str) -> IO[bytes]:
+        return open(path, "rb")
+
+    def open_at_random(self, path: str) -> ReadAt:
+        descriptor = os.open(path, os.O_RDONLY)
+        read_at = functools.partial(os.pread, descriptor)
+        weakref.finalize(read_at, os.close, descriptor)
+        return read_at
+
+    @contextlib.contextmanager
+    def create(self, path: str, *, durable: bool) -> Iterator[IO[bytes]]:
+        folder = os.path.dirname(os.path.abspath(path))
+        os.makedirs(folder, exist_ok=True)
+        partial = os.path.join(folder, f".partial-{uuid.uuid4().hex}")
+        try:
+            with open(partial, "w+b") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, path)
+        except OSError as error:
+            if error.errno and error.filename in (None, partial):
+                error.filename = path
+            raise
+        finally:
+            self.remove(partial)
+
+    def move(self, source: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+
+    def remove_tree(self, folder: str) -> None:
+        # Another attempt at the same step may be removing, or still filling, the same folder.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""Text files as people save them."""
+
+import gzip
+import io
+import re
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.errors import InputError
+from recordmill.formats import storage
+from recordmill.formats.files import read_input
+
+_CELL = re.compile(r'[^\s,;|"]+')
+# Numbers that something other than a comma separates, or a quoted number with a comma inside.
+_NOT_COMMA_SEPARATED = re.compile(r'\d"?[ \t;|]+"?[-+]?\d|"-?\d+,\d')
+
+
+def _room_for(numbers: int) -> int:
+    return 100 * numbers + 10**7
+
+
+def read_text(path: str, max_text_mb: int, numbers: int | None = None) -> str:
+    """Reads UTF-8, inflating a .gz file. Lines end in a line feed alone.
+
+    A file that should hold so many `numbers` is refused at once if it is far too long for that.
+    """
+    most = max_text_mb * 10**6
+    if is_counted := numbers is not None and _room_for(numbers) < most:
+        most = _room_for(numbers or 0)
+    file = storage.stat(path)
+    data = None if file and file.size > most else read_input(path)
+    if data is not None and path.lower().endswith(".gz"):
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(most + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(
+                path, f"its gzip data is damaged ({error}).", "Copy it again."
+            ) from error
+    if data is None or len(data) > most:
+        if is_counted:
+            reason = (
+                f"it holds over {most / 1e6:,.0f} MB of text, where {numbers:,} numbers belong."
+            )
+            raise InputError(path, reason, "Check that it is the right file.")
+        reason = f"it holds over {max_text_mb:,} MB of text."
+        raise InputError(path, reason, "If you trust the file, raise --max_text_mb.")
+    if b"\0" in data[:4096]:
+        raise InputError(path, "it is UTF-16 or binary, not UTF-8 text.", "Save it as UTF-8.")
+    # A stray byte in a title or a comment does no harm, and anywhere else fails a later check.
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
+
+
+def is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return cell.isascii() and "_" not in cell
+
+
+def _is_data(line: str) -> bool:
+    cells = _CELL.findall(line[:1000].partition("#")[0])
+    return 2 * sum(map(is_number, cells)) > len(cells)
+
+
+def _fault(lines: list[str], first_line: int) -> str:
+    width = None
+    for number, line in enumerate(lines, first_line):
+        cells = line.partition("#")[0].split()
+        if odd := next((cell for cell in cells if not is_number(cell)), None):
+            return f"line {number:,} has '{odd[:40]}', which is not a number"
+        if cells and len(cells) != (width := width or len(cells)):
+            return f"line {number:,} has {len(cells):,} numbers, but the first row has {width:,}"
+    return "it is not a table of numbers"
+
+
+def parse_numbers(
+    lines: list[str], path: str, *, first_line: int = 1, dtype: Any = np.float64
+) -> NDArray[Any]:
+    """Returns a 2-D table of finite numbers.
+
+    Blanks, commas, semicolons or bars separate them. Titles above and # comments are passed over.
+    """
+    titles = next((number for number, line in enumerate(lines) if _is_data(line)), None)
+    if titles is None:
+        raise InputError(path, "it has no row of numbers.", "Export it again.")
+    lines = [line.partition("#")[0] for line in lines[titles:]]
+    has_decimal_commas = _NOT_COMMA_SEPARATED.search(lines[0]) and not any(
+        "." in line for line in lines
+    )
+    for old, new in zip(',;|"', ("." if has_decimal_commas else " ") + "   ", strict=True):
+        lines = [line.replace(old, new) for line in lines]
+    try:
+        table = np.loadtxt(lines, dtype, ndmin=2)
+    except ValueError as error:
+        reason = _fault(lines, first_line + titles) + "."
+        raise InputError(path, reason, "Mend it, or export it again.") from error
+    if not np.isfinite(table).all():
+        row, column = np.argwhere(~np.isfinite(table))[0] + 1
+        reason = f"row {row:,}, column {column:,} is NaN or infinite."
+        raise InputError(path, reason, "Compute it again, or put a number there.")
+    return table

@@ -1,0 +1,1 @@
+"""Anyone's files to records, by a function of their own."""

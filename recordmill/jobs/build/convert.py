@@ -1,0 +1,128 @@
+"""Running a user's converter on one input."""
+
+import contextlib
+import functools
+import inspect
+import linecache
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from recordmill.engine.books import Tally
+from recordmill.engine.converting import one_by_one
+from recordmill.engine.parts import Batch
+from recordmill.engine.plan import Plan
+from recordmill.engine.run import Run
+from recordmill.engine.units import Input, Unit
+from recordmill.errors import TRY_AGAIN, InputError, RecordmillError
+from recordmill.formats.images import encode_png, open_picture, png_values
+from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.jobs.build.encoding import Encoder
+from recordmill.jobs.build.functions import FunctionCode
+from recordmill.jobs.build.samples import Sample
+from recordmill.jobs.build.sources import SourceCode, is_users
+from recordmill.schemas.build import BuildConfig, DatasetConfig
+from recordmill.schemas.description import Features
+
+_MOST_CHARACTERS = 300
+_NO_RECORDS = "The converter gave no record for some inputs."
+_CONVERTED = (
+    "Images were stored as lossless PNG, since TensorFlow cannot decode them, or misreads them."
+)
+_EXIF = "EXIF rotation: viewers turn these images, but TensorFlow does not."
+_LOADING = threading.Lock()
+
+Convert = Callable[[Sample, Any], Any]
+
+
+def _told(error: BaseException) -> str:
+    """Says what was raised, and at which of the user's own lines."""
+    frames = [
+        (frame.f_globals.get("__name__", ""), frame.f_code.co_filename, line, frame.f_globals)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    others = [each for each in frames if not each[0].startswith(("recordmill.", "importlib"))]
+    text = f"{type(error).__name__}: {str(error)[:_MOST_CHARACTERS]}".rstrip(".: ")
+    for _, path, line, scope in [each for each in others if is_users(*each[:2])][-1:] or others[:1]:
+        code = linecache.getline(path, line, scope).strip()[:_MOST_CHARACTERS]
+        text += f", at {path}, line {line}" + f": `{code}`" * bool(code)
+    return text
+
+
+class UserCode:
+    """Loads a converter once in each worker."""
+
+    def __init__(self, code: SourceCode | FunctionCode) -> None:
+        self._code = code
+        self._function: Callable[..., Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._code,)
+
+    def __call__(self, sample: Sample, config: BuildConfig) -> Any:
+        with _LOADING:
+            try:
+                if self._function is None:
+                    inspect.signature(function := self._code.load()).bind(sample)
+                    self._function = function
+            except (Exception, SystemExit) as error:
+                raise RecordmillError(
+                    f"The converter {config.convert} cannot be used: {_told(error)}. It must take "
+                    "one argument, the sample, and every worker needs what it imports."
+                ) from error
+        return self._function(sample)
+
+
+def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> Iterator[Any]:
+    with contextlib.ExitStack() as cleanup:
+        try:
+            result = plan.context(Sample(each, cleanup, temp_folder), plan.config)
+            is_one = isinstance(result, Mapping | Bytes) or hasattr(result, "SerializeToString")
+            yield from [result] if is_one else () if result is None else result
+        except (RecordmillError, MemoryError):
+            raise
+        except (Exception, SystemExit) as error:
+            may_pass = isinstance(error, OSError) and error.errno
+            remedy = TRY_AGAIN if may_pass else "Mend the input or the converter."
+            raise InputError(each.path, f"the converter raised {_told(error)}.", remedy) from error
+
+
+def _stored_image(each: Input, config: DatasetConfig, tally: Tally, data: bytes) -> bytes:
+    if not isinstance(data, Bytes):
+        reason = f"EncodedImage was given a {type(data).__name__}."
+        raise InputError(each.path, reason, "Give it a file's bytes, or yield the array itself.")
+    picture = open_picture(each.path, bytes(data), config.max_pixels)
+    remarks = [
+        picture.doubt,
+        _EXIF * (picture.orientation > 1),
+        _CONVERTED * (not picture.suits_tensorflow),
+    ]
+    for remark in filter(None, remarks):
+        if remark not in tally.remarks:
+            tally.remark(remark, each.name)
+    if picture.suits_tensorflow:
+        picture.check()
+        return picture.data
+    return encode_png(png_values(picture, picture.shown(), "Yield its array instead.", False))
+
+
+def encoder_for(each: Input, features: Features, config: DatasetConfig, tally: Tally) -> Encoder:
+    return Encoder(features, each.path, functools.partial(_stored_image, each, config, tally))
+
+
+def convert_samples(unit: Unit, run: Run, tally: Tally) -> Iterable[Batch]:
+    def convert(each: Input, plan: Plan[Any], own: Tally) -> Iterator[bytes]:
+        encoder = encoder_for(each, plan.features or {}, plan.config, own)
+        payloads = encoder.payloads(records_of(each, plan, run.temp_folder))
+        if (first := next(payloads, None)) is None:
+            own.remark(_NO_RECORDS, each.name)
+        else:
+            yield first
+            yield from payloads
+        own.counts[each.split] = 1
+        own.findings = {("shape", name, shape): None for name, shape in encoder.shapes.items()}
+
+    before = tally.records
+    yield from one_by_one(convert)(unit, run, tally)
+    tally.counts[unit.series] += tally.records - before

@@ -1,0 +1,38 @@
+"""Made-up spectra, and a converter for them."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+_CONVERTER = """\
+import numpy as np
+
+
+def convert(sample):
+    spectrum = np.load(sample.path)
+    yield {"spectrum": spectrum, "name": sample.name, "peak": float(spectrum.max())}
+"""
+
+
+def write_spectra(folder: str | os.PathLike[str], count: int) -> None:
+    """Writes spectra/*.npy and mine.py."""
+    Path(folder, "spectra").mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        rng, channels = np.random.default_rng(number), np.arange(512)[:, None]
+        centres, widths, heights = rng.uniform([0, 2, 0.2], [512, 9, 1], (5, 3)).T
+        lines = (heights / (1 + ((channels - centres) / widths) ** 2)).sum(axis=1)
+        spectrum = (lines + rng.normal(0, 0.01, len(lines))).astype(np.float32)
+        np.save(Path(folder, "spectra", f"star{number // 2:02}_{number % 2}.npy"), spectrum)
+    Path(folder, "mine.py").write_text(_CONVERTER)
+
+
+def build_commands(folder: str) -> Iterator[list[str]]:
+    if not os.path.exists(converter := os.path.join(folder, "mine.py")):
+        write_spectra(folder, 40)
+    yield [
+        *("build", "--inputs", os.path.join(folder, "spectra", "*.npy")),
+        *("--convert", f"{converter}:convert", "--train_size", "0.8", "--validation_size", "0.1"),
+        *("--output_dir", os.path.join(folder, "spectra-records")),
+    ]

@@ -1,0 +1,131 @@
+"""A converter that is given as a function, as from a notebook: a copy of it, and a digest."""
+
+import hashlib
+import inspect
+import linecache
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import cloudpickle
+
+from recordmill.errors import UsageError
+from recordmill.formats import storage
+from recordmill.jobs.build.sources import Source, is_users, sources_digest, with_imports
+
+
+def _is_users_module(name: str | None) -> bool:
+    return is_users(name or "__main__", getattr(sys.modules.get(name or ""), "__file__", None))
+
+
+def _names_used(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_used(constant)
+
+
+class _Digester(pickle.Pickler):
+    """Sums up the user's code and the values that it uses. Nothing ever loads this pickle.
+
+    File names and line numbers are left out, since they change whenever a cell is run again.
+    """
+
+    def __init__(self) -> None:
+        self.digest, self.files, self._seen = hashlib.sha256(), set[str](), dict[int, Any]()
+        super().__init__(types.SimpleNamespace(write=self.digest.update), protocol=4)
+        # Without the memo, by which equal values differ if one is the same object twice.
+        self.fast = True
+
+    def persistent_id(self, thing: Any) -> Any:
+        if isinstance(thing, set | frozenset):
+            return sorted(thing, key=repr)
+        if isinstance(thing, types.CodeType):
+            self.files.add(thing.co_filename)
+            return thing.co_code, thing.co_consts, thing.co_names, thing.co_exceptiontable
+        if isinstance(thing, types.ModuleType):
+            path = getattr(thing, "__file__", None) or ""
+            if not path.endswith(".py") or not _is_users_module(name := thing.__name__):
+                return thing.__name__
+            source = Source(path, storage.read_bytes(path))
+            root = Path(path).parents[name.count(".") + source.is_package]
+            return sources_digest(with_imports(str(root), name, source).values())
+        if isinstance(thing, staticmethod | classmethod):
+            return [thing.__func__]
+        if isinstance(thing, property):
+            return [thing.fget]
+        if not isinstance(thing, types.FunctionType | type):
+            # Such as a function under functools.cache.
+            is_wrapped = callable(thing) and hasattr(thing, "__wrapped__")
+            return [thing.__wrapped__] if is_wrapped else None
+        if id(thing) in self._seen or not _is_users_module(thing.__module__):
+            return f"{thing.__module__}.{thing.__qualname__}"
+        self._seen[id(thing)] = thing
+        if isinstance(thing, type):
+            own = vars(thing).items()
+            return thing.__bases__, {
+                name: each
+                for name, each in own
+                if isinstance(each, types.FunctionType)
+                or not (name.startswith(("__", "_abc_")) or inspect.ismemberdescriptor(each))
+            }
+        names = dict.fromkeys(_names_used(thing.__code__))
+        used = {name: thing.__globals__[name] for name in names if name in thing.__globals__}
+        cells = [cell.cell_contents for cell in thing.__closure__ or ()]
+        return thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, used
+
+
+@dataclass(frozen=True)
+class FunctionCode:
+    pickled: bytes
+    lines: dict[str, list[str]]
+    """Of the cells that hold it, for a reject to quote."""
+    digest: str
+
+    def load(self) -> Callable[..., Any]:
+        linecache.cache.update({name: (0, None, lines, name) for name, lines in self.lines.items()})
+        return cast(Callable[..., Any], pickle.loads(self.pickled))
+
+
+def _pickled_whole(function: Callable[..., Any]) -> bytes:
+    """Takes along what it uses of the user's own modules, which a cluster's workers lack."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType
+        and module.__name__ == name not in registered
+        and str(vars(module).get("__file__")).endswith(".py")
+        and _is_users_module(name)
+    ]
+    try:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        return cast(bytes, cloudpickle.dumps(function))
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def copy_function(function: Callable[..., Any]) -> FunctionCode:
+    try:
+        pickled = _pickled_whole(function)
+    except Exception as error:
+        raise UsageError(
+            f"The converter cannot be sent to the workers: {error}. Open files, locks and "
+            "connections inside it, or put it in a file and give convert='FILE.py:FUNCTION'."
+        ) from error
+    digester = _Digester()
+    try:
+        digester.dump(function)
+        digest = digester.digest.hexdigest()
+    except (pickle.PicklingError, TypeError, ValueError, RecursionError):
+        # Such as values that hold themselves. This changes more often than it need, but never less.
+        digest = hashlib.sha256(pickled).hexdigest()
+    cells = [name for name in digester.files if not os.path.exists(name)]
+    return FunctionCode(pickled, {name: linecache.getlines(name) for name in cells}, digest)

@@ -1,0 +1,1 @@
+"""Partition volumes to balanced, shuffled FFN training coordinates."""

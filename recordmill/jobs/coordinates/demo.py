@@ -1,0 +1,14 @@
+"""The demo draws coordinates from its partition volume."""
+
+import os
+from collections.abc import Iterator
+
+from recordmill.jobs.partitions.demo import partition_commands
+
+
+def coordinate_commands(folder: str) -> Iterator[list[str]]:
+    yield from partition_commands(folder)
+    yield [
+        *("coordinates", "--partition_volumes", f"cells:{os.path.join(folder, 'af.h5')}:af"),
+        *("--margin", "8,8,8", "--coordinate_output", os.path.join(folder, "coords.gz")),
+    ]

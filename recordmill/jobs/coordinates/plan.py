@@ -1,0 +1,91 @@
+"""What the coordinates job can tell before it writes: its files, and their size."""
+
+import glob
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from recordmill.engine.books import Tally
+from recordmill.engine.job import Findings
+from recordmill.engine.layout import Destination, Series
+from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.units import Input, Unit
+from recordmill.errors import InputError, Reject
+from recordmill.formats import storage
+from recordmill.formats.files import blaming
+from recordmill.formats.hdf5 import check_voxel_limit, stat_volumes
+from recordmill.formats.tfrecord.gzip_blocks import deflate_block
+from recordmill.jobs.coordinates.balance import Balance, plan_selections, unit_size
+from recordmill.jobs.coordinates.census import (
+    BlockCounts,
+    check_source,
+    settle_census,
+)
+from recordmill.jobs.coordinates.shuffle import Volumes
+from recordmill.schemas.coordinates import CoordinatesConfig
+
+# About a second's work, which is what a worker takes to start.
+_VOXELS_PER_WORKER = 2_000_000
+_SAMPLE_RECORDS = 4000
+
+
+def _destination(config: CoordinatesConfig) -> Destination:
+    stem_path, suffix = config.output_stem_and_suffix
+    folder, stem = storage.split(stem_path)
+    series = Series(stem, suffix, config.shard_count, gzip=True)
+    return Destination(
+        folder,
+        name=stem + suffix,
+        series=(series,),
+        globs=(glob.escape(stem + suffix), f"{glob.escape(stem)}-*-of-*{glob.escape(suffix)}"),
+        pattern=f"{stem}@{{count}}{suffix}" if series.shards else stem + suffix,
+    )
+
+
+def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
+    files = stat_volumes(*config.partition_volumes)
+    sources, rejects = [], []
+    for volume in config.partition_volumes:
+        try:
+            with blaming(str(volume)):
+                sources.append(check_source(volume, config))
+            files += sources[-1].info.linked
+        except InputError as error:
+            reason, remedy = error.reject.reason, error.reject.remedy
+            rejects.append(Reject(f"{volume.name}:{volume}", reason, remedy))
+    voxels = sum(source.region.voxels for source in sources)
+    check_voxel_limit(voxels, config)
+    # The number of partitions is not known yet; a dozen is usual.
+    records = 12 * config.per_partition if isinstance(config.per_partition, int) else voxels
+    slow_sink = 50 if config.shards == "auto" else 1
+    workers = max(voxels // 10, records * slow_sink) // _VOXELS_PER_WORKER
+    inputs, count = [Input(source.name) for source in sources], len(config.partition_volumes)
+    plan = Plan(config, _destination(config), files, inputs, count, Tally(rejects=rejects))
+    plan.context, plan.workers, plan.shared_files = Volumes(sources), workers, files
+    return plan
+
+
+def _forecast(volumes: Volumes, blocks: Sequence[BlockCounts], records: int) -> Forecast:
+    """Estimates the output's size by compressing a sample of made-up records."""
+    weights = [sum(block.voxels.values()) for block in blocks]
+    sample = random.Random(0).choices(blocks, weights, k=_SAMPLE_RECORDS)
+    starts, stops = np.array([block.box for block in sample]).transpose(1, 2, 0)
+    centers = np.asarray(np.random.default_rng(0).integers(starts, stops))
+    frames = volumes.framer.frame(list(centers[::-1]), np.array([each.source for each in sample]))
+    size = records * len(deflate_block(frames.data)) // _SAMPLE_RECORDS
+    # The packed voxels. Parts are not counted, since a local run frees each as it joins it.
+    return Forecast(records, size, records * volumes.packing.dtype.itemsize)
+
+
+def arrange_selections(plan: Plan[CoordinatesConfig], counts: Findings) -> None:
+    blocks, rejects = settle_census(counts, plan.context.sources)
+    plan.tally.rejects += rejects
+    plan.check_rejects()
+    records = (balance := Balance.of(blocks, plan.config)).records
+    plan.tally.add(balance.tally(len(plan.inputs) - len(rejects)))
+    plan.forecast = _forecast(plan.context, blocks, records)
+    plan.stages = dict.fromkeys(["Shuffling", "Writing", "Joining"], (records, "records"))
+    shards = plan.destination.series[0].file_count or 1
+    selections = plan_selections(blocks, balance, shards, plan.config.seed, unit_size(records))
+    plan.units = (Unit(part=each, size=int(each.shares.sum())) for each in selections)

@@ -1,0 +1,142 @@
+"""From models to a training set and a test set."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.engine.job import Findings
+from recordmill.engine.layout import Destination, Series
+from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.run import Run
+from recordmill.engine.units import Input, Unit
+from recordmill.errors import RecordmillError
+from recordmill.formats.files import stat_input
+from recordmill.formats.stacks import Stack
+from recordmill.jobs.facies.labels import facies_labels
+from recordmill.jobs.facies.models import Models, is_text
+from recordmill.jobs.pyramids.levels import frame_bytes, level_series
+from recordmill.jobs.pyramids.plan import GLOBS
+from recordmill.schemas.facies import MAPS_SUFFIX, SETS, WELLS_SUFFIX, FaciesConfig
+from recordmill.schemas.manifest import Row
+from recordmill.schemas.pyramids import UPSTREAM_SEED, level_sides
+
+# With the default seed, these are GANSim's own.
+_SPLIT_SEED, _MAP_SEED = 232, 32
+# Costs are in cells of the maps to be made.
+_COST_PER_UNIT = 8 << 20
+_COST_PER_WORKER = 16 << 20
+# With the default split, a tenth of the models keep all eight.
+_MAPS_PER_MODEL = 1.7
+
+Numbers = NDArray[np.intp]
+
+
+def _generator(upstream_seed: int, config: FaciesConfig) -> np.random.RandomState:
+    return np.random.RandomState((upstream_seed + config.seed - UPSTREAM_SEED) % 2**32)
+
+
+def _split(usable: Numbers, config: FaciesConfig) -> tuple[Numbers, Numbers]:
+    """`usable` has the models and then, if there are any, their flips."""
+    groups = usable.reshape(2 if config.flip and not config.separate_flips else 1, -1).T
+    wanted = config.train_size * (len(usable) if config.train_size <= 1 else 1)
+    count = round(wanted / groups.shape[1])
+    if not 0 < count <= len(groups):
+        raise RecordmillError(
+            f"--train_size asks for {wanted:,.0f} of {len(usable):,} models, flips included. "
+            "Change it."
+        )
+    groups = groups[_generator(_SPLIT_SEED, config).permutation(len(groups))]
+    return groups[:count].ravel(), groups[count:].ravel()
+
+
+def _notes(train: Numbers, test: Numbers, models: Models, config: FaciesConfig) -> Iterator[str]:
+    if twins := int(np.isin(test % len(models), train % len(models)).sum()):
+        yield (
+            f"{twins:,} of {len(test):,} test models are flips of training models, as in GANSim's "
+            "own split. --no-separate_flips keeps each with its flip."
+        )
+    if models.stride < models.side and len(test):
+        yield "The windows overlap, so test models share cells with training models."
+    if not config.parameters and not config.label_file:
+        yield "Without --parameters, only label 1, the mud proportion, is known. The others are 0."
+
+
+def find_models(config: FaciesConfig) -> Plan[FaciesConfig]:
+    files, cells = [], 0
+    for source in filter(None, (config.models, config.prob_maps, config.wells)):
+        if source is config.models and is_text(source):
+            files.append(stat_input(str(source)))
+            cells += files[-1].size // 2
+        else:
+            files += (stack := Stack.open(source, config.max_block_mb)).files
+            cells += math.prod(stack.shape)
+    files += [stat_input(path) for path in (config.parameters, config.label_file) if path]
+    globs = tuple(f"{folder}/{glob}" for folder in SETS for glob in GLOBS)
+    destination = Destination(config.output_dir, config.job, (), globs, ", ".join(SETS))
+    overlap = ((config.resolution or 1) / (config.stride or config.resolution or 1)) ** 2
+    workers = int(cells * overlap * (1 + config.flip) * _MAPS_PER_MODEL / _COST_PER_WORKER)
+    return Plan(config, destination, files, workers=workers, shared_files=files)
+
+
+def _units(number: int, members: Numbers, maps: Numbers | None, models: Models) -> Iterator[Unit]:
+    each = models.maps_each if maps is None else 1
+    step = max(_COST_PER_UNIT // (each * models.side**2), 1)
+    for some in (slice(start, start + step) for start in range(0, len(members), step)):
+        kept_maps = None if maps is None else maps[some].tolist()
+        first_series = number * (len(level_sides(models.side)) + 2)
+        yield Unit(series=first_series, part=(members[some].tolist(), kept_maps))
+
+
+def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
+    """Reads all models once, since the labels are scaled over all of them."""
+    config = plan.config
+    models = plan.context = Models.open(config)
+    mud, rejects = models.survey(config)
+    plan.count, plan.tally.rejects = len(models), list(rejects.values())
+    plan.check_rejects()
+    usable = np.delete(np.arange(len(models)), list(rejects))
+    usable = np.concatenate([usable, usable + len(models)]) if config.flip else usable
+    labels = facies_labels(mud, usable, config).astype("<f4")
+    train, test = _split(usable, config)
+    kept_maps = _generator(_MAP_SEED, config).randint(0, models.maps_each, len(train))
+    order = _generator(UPSTREAM_SEED, config).permutation(len(train))
+    sets = [(train[order], kept_maps[order]), (test, None)][: 1 + bool(len(test))]
+    inputs, units, series, rows, plan.for_review = [], list[Unit](), [], list[Row](), {}
+    for number, (members, maps) in enumerate(sets):
+        name = SETS[number]
+        inputs += [
+            Input(f"model {each % len(models)}" + " flipped" * (each >= len(models)), split=name)
+            for each in members.tolist()
+        ]
+        units += _units(number, members, maps, models)
+        series += level_series(f"{name}/{name}-1", models.side)
+        series += [Series(f"{name}/{name}", suffix) for suffix in (MAPS_SUFFIX, WELLS_SUFFIX)]
+        plan.for_review[f"{name}/{name}-4rxx.labels"] = labels[members]
+        map_count = len(members) * (models.maps_each if maps is None else 1)
+        rows.append({"set": name, "models": len(members), "maps": map_count})
+    pattern = ", ".join(SETS[: len(sets)])
+    plan.destination = replace(plan.destination, series=tuple(series), pattern=pattern)
+    plan.inputs, plan.units, plan.tally.tables["sets"] = inputs, units, rows
+    plan.tally.notes += _notes(train, test, models, config)
+    plan.forecast = _forecast(plan, sum(int(row["maps"]) for row in rows), labels[0].nbytes)
+
+
+def _forecast(plan: Plan[FaciesConfig], maps: int, label_bytes: int) -> Forecast:
+    count, sides = len(plan.inputs), level_sides(plan.context.side)
+    size = count * (sum(frame_bytes(1, side) for side in sides) + label_bytes)
+    size += maps * (frame_bytes(1, sides[0], 2) + frame_bytes(1, sides[0]))
+    scratch = sum(stack.scratch_bytes for stack in plan.context.stacks)
+    files = len(plan.destination.series) + len(plan.for_review)
+    return Forecast(count * len(sides) + 2 * maps, size, scratch, files=files)
+
+
+def copy_stacks(plan: Plan[FaciesConfig], run: Run) -> None:
+    stacks = {
+        name: stack.for_any_order(run.new_scratch_path())
+        for name in ("grids", "maps", "wells")
+        if (stack := getattr(plan.context, name))
+    }
+    plan.context = replace(plan.context, **stacks)

@@ -1,0 +1,88 @@
+"""Checking one file, and publishing its index."""
+
+from isal import isal_zlib
+
+from recordmill.engine.books import Tally
+from recordmill.engine.documents import encode_document, read_receipt
+from recordmill.engine.groups import Group, publish
+from recordmill.engine.layout import own_folder, receipt_path
+from recordmill.engine.published import fingerprint
+from recordmill.engine.run import Run
+from recordmill.engine.units import Input, Unit
+from recordmill.errors import InputError
+from recordmill.formats import storage
+from recordmill.formats.files import check_unchanged
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.formats.tfrecord.index import Index, build_index
+from recordmill.formats.tfrecord.index_files import encode_index, index_path, read_index
+from recordmill.schemas.manifest import OutputFile, Receipt
+from recordmill.schemas.reading import IndexConfig
+
+
+def index_staging(path: str, job: str) -> str:
+    return storage.join(own_folder(path), f"{job}.staging")
+
+
+def publish_index(
+    path: str,
+    data: Bytes,
+    records: int,
+    kind: str,
+    source: FileInfo,
+    job: str,
+    is_ours: bool = True,
+) -> Receipt:
+    """Someone else's index gets only a receipt."""
+    name, crc32 = storage.split(path)[1], isal_zlib.crc32(data)
+    receipt = Receipt(
+        job="index",
+        config={"format": kind},
+        fingerprint=fingerprint([source]),
+        file=OutputFile(name=name, format="index", records=records, bytes=len(data), crc32=crc32),
+        is_ours=is_ours,
+    )
+    document = receipt_path(path), encode_document(receipt)
+    publish(Group(index_staging(path, job), [{path: data}] * is_ours, document))
+    return receipt
+
+
+def _agrees(path: str, index: Index) -> bool:
+    try:
+        return index.agrees_with(read_index(path))
+    except InputError:
+        return False
+
+
+def _index_file(data: Input, config: IndexConfig) -> Receipt:
+    path = index_path(data.path, config.format, config.output_dir)
+    index = build_index(data.path, config, with_locations=config.format == "slideflow")
+    check_unchanged(data.files)
+    content: Bytes = encode_index(index, config.format)
+    is_ours = True
+    if (
+        not config.overwrite
+        and storage.stat(path)
+        and not getattr(read_receipt(path), "is_ours", False)
+    ):
+        if not _agrees(path, index):
+            reason = f"its index {path}, which recordmill did not write, is stale."
+            raise InputError(data.path, reason, "Pass --overwrite to replace it.")
+        # The very bytes that we would write are ours, from a run killed before its receipt.
+        present = storage.read_bytes(path)
+        content, is_ours = present, present == content
+    try:
+        return publish_index(
+            path, content, len(index), config.format, data.files[0], config.job, is_ours
+        )
+    except PermissionError as error:
+        reason = f"its index cannot be written: {error.filename}: {error.strerror}."
+        raise InputError(data.path, reason, "Pass --output_dir.") from error
+
+
+def index_files(unit: Unit, run: Run, tally: Tally) -> None:
+    """Safe to repeat."""
+    for data in unit.inputs:
+        with tally.attempt(data) as own:
+            own.receipts[data.path] = _index_file(data, run.plan.config)
+        run.events.advance("Indexing", data.size)

@@ -1,0 +1,129 @@
+"""Which files need an index."""
+
+from collections import defaultdict
+
+from recordmill.engine.books import Tally
+from recordmill.engine.documents import read_receipt
+from recordmill.engine.inputs import map_inputs, name_reject
+from recordmill.engine.job import Findings
+from recordmill.engine.layout import Destination
+from recordmill.engine.plan import FileByFile, Forecast, Plan
+from recordmill.engine.published import is_current
+from recordmill.engine.units import Input, series_units, spaced
+from recordmill.errors import RecordmillError, Reject, as_text, some_of
+from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.index_files import (
+    index_path,
+    stat_by_listing,
+)
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.jobs.index.convert import index_staging
+from recordmill.reading.paths import Found, find_records
+from recordmill.reading.promises import Promises
+from recordmill.schemas.manifest import Details, Receipt
+from recordmill.schemas.reading import IndexConfig
+
+_BYTES_PER_WORKER = 100 << 20
+_BYTES_PER_UNIT = 16 << 20
+# What opening a file and writing its index costs, in bytes that could be scanned meanwhile.
+_BYTES_PER_FILE = 1 << 20
+_FORECAST_FILES = 200
+
+
+def _index_paths(files: list[FileInfo], config: IndexConfig) -> dict[str, FileInfo]:
+    sharing: dict[str, list[FileInfo]] = defaultdict(list)
+    for file in files:
+        sharing[index_path(file.path, config.format, config.output_dir)].append(file)
+    for path, (first, *others) in sharing.items():
+        if others:
+            raise RecordmillError(
+                f"{first.path} and {others[0].path} would share the index {path}. Rename one, or "
+                "index them into different folders with --output_dir. Nothing was written."
+            )
+    inputs = {file.path for file in files}
+    if clash := min(inputs & sharing.keys(), default=None):
+        raise RecordmillError(
+            f"{clash} is named as data, but is another file's index. Leave it out."
+        )
+    return {path: each[0] for path, each in sharing.items()}
+
+
+def _notes(found: Found) -> list[str]:
+    names = [storage.split(path)[1] for path in found.passed_over]
+    return found.notes + [f"Passed over, since they are not TFRecords: {some_of(names)}."] * bool(
+        names
+    )
+
+
+def _cost(data: Input) -> int:
+    return data.size + _BYTES_PER_FILE
+
+
+def _describe(indexes: list[str]) -> str:
+    first, *others = sorted({storage.split(path)[0] for path in indexes})
+    shown = indexes[0] if len(indexes) == 1 else storage.join(first, f"*.{indexes[0][-3:]}")
+    return shown + (f", and likewise in other folders ({len(others):,})" if others else "")
+
+
+def find_files(config: IndexConfig) -> Plan[IndexConfig]:
+    found = find_records(config.paths)
+    rejects = {
+        each.path: each for each in (*found.missing, *filter(None, map(name_reject, found.files)))
+    }
+    promises = Promises.about(found) if config.check_manifest else Promises()
+    for problem in promises.broken():
+        remedy = f"{problem.remedy} --no-check_manifest indexes what is there."
+        rejects.setdefault(problem.path, Reject(problem.path, problem.reason, remedy))
+    files = sorted(file for file in set(found.files) if as_text(file.path) not in rejects)
+    if not files:
+        raise RecordmillError("There is nothing to index.", sorted(rejects.values()))
+    indexes, stat = _index_paths(files, config), stat_by_listing()
+
+    def current_receipt(path: str) -> Receipt | None:
+        if config.force or not (present := stat(path)) or not (receipt := read_receipt(path)):
+            return None
+        is_right = is_current(receipt, {"format": config.format}, indexes[path], present)
+        return receipt if is_right and (receipt.is_ours or not config.overwrite) else None
+
+    receipts = map_inputs(current_receipt, indexes, is_remote=any(map(storage.is_url, indexes)))
+    tally, inputs, folders = Tally(rejects=list(rejects.values()), notes=_notes(found)), [], set()
+    for (path, data), receipt in zip(indexes.items(), receipts, strict=True):
+        if receipt:
+            tally.receipts[data.path] = receipt
+        else:
+            inputs.append(Input(data.path, (data,)))
+            folders.add(index_staging(path, config.job))
+    folder = config.output_dir or storage.split(files[0].path)[0]
+    destination = Destination(folder, config.job, (), (), _describe(list(indexes)))
+    plan = Plan(config, destination, files, inputs, len(files) + len(rejects), tally)
+    plan.workers = min(len(inputs), sum(map(_cost, inputs)) // _BYTES_PER_WORKER)
+    plan.file_by_file = FileByFile([each for each in folders if not storage.is_url(each)])
+    return plan
+
+
+def arrange_files(plan: Plan[IndexConfig], _: Findings) -> None:
+    # Large files first, so that dealing them out in turn is fair.
+    files = sorted(plan.inputs, key=_cost, reverse=True)
+    plan.units = series_units(0, files, 1, _cost, _BYTES_PER_UNIT)
+    plan.stages = {"Indexing": (sum(each.size for each in files), "bytes")}
+
+
+def forecast_indexes(plan: Plan[IndexConfig]) -> Forecast:
+    """Estimates the counts from the start of some of the files."""
+    sample, seen = spaced(plan.inputs, _FORECAST_FILES), Tally()
+    records, sampled_bytes = 0.0, 0
+    for data in sample:
+        with seen.attempt(data), storage.open_file(data.path) as file:
+            scanner = Scanner(data.path, file, plan.config, keep_large=False)
+            for _ in scanner:
+                if scanner.offset > _BYTES_PER_UNIT // 4:
+                    break
+            consumed = scanner.inflater.consumed if scanner.inflater else scanner.offset
+            records += scanner.records * data.size / max(consumed, 1)
+            sampled_bytes += data.size
+    skipped = sum(each.size for each in plan.inputs) - sum(each.size for each in sample)
+    total = round(records * (1 + skipped / max(sampled_bytes, 1)))
+    files = len(plan.inputs) - len(seen.rejects)
+    details = Details(notes=[f"Files to index: {files:,}. Their records are an estimate."])
+    return Forecast(total, 16 * total, 0, seen.rejects, details, files)

@@ -1,0 +1,200 @@
+"""From two folders to units of work."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Mapping
+
+from recordmill.engine.books import Tally
+from recordmill.engine.checksums import TRUSTED
+from recordmill.engine.inputs import link_notes, quick_reject
+from recordmill.engine.job import Findings
+from recordmill.engine.layout import Series
+from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.splits import (
+    input_cost,
+    split_destination,
+    split_inputs,
+    split_units,
+)
+from recordmill.engine.units import Input
+from recordmill.errors import InputError, RecordmillError, Reject, some_of
+from recordmill.formats import images, storage
+from recordmill.formats.storage import FileInfo, Tree
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.jobs.pairs.hints import endings_found, explain_mismatch
+from recordmill.jobs.pairs.pairing import Naming, Pairing, pair_names
+from recordmill.schemas.example import MAX_RECORD_BYTES
+from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.pairs import Pair, PairsConfig
+
+_BYTES_PER_WORKER = 32 << 20
+_RECORD_OVERHEAD = 110
+_MOST_ORPHANS = 1000
+
+
+def _real(folder: str) -> str:
+    return folder if storage.is_url(folder) else os.path.realpath(folder).replace(os.sep, "/")
+
+
+def _pair_files(
+    config: PairsConfig, image_files: Mapping[str, FileInfo], mask_files: Mapping[str, FileInfo]
+) -> tuple[Pairing, list[Reject], list[str]]:
+    naming = Naming(config, _real(config.image_dir), _real(config.mask_dir or config.image_dir))
+    pairing = pair_names(image_files, mask_files, naming)
+    count = len(pairing.masks) + len(pairing.unmatched) + len(pairing.contested)
+    if not count:
+        rule = (
+            f"matches {config.image_glob}"
+            if config.image_glob
+            else f"ends in {config.image_suffix}"
+        )
+        found = (
+            f"It holds {endings_found(image_files)}." if image_files else "It is empty or missing."
+        )
+        raise RecordmillError(
+            f"{config.image_dir} has no image that {rule}. {found} Check --image_dir, and "
+            "--image_suffix or --image_glob."
+        )
+    remedy = "Add the mask, or move the image away."
+    rejects = [
+        Reject(
+            some_of([image_files[image].path]),
+            f"its mask {some_of([naming.mask_of(image)])} is missing.",
+            remedy,
+        )
+        for image in pairing.unmatched
+    ]
+    remedy = "Rename one image, or put {dir} in --mask_pattern."
+    rejects += [
+        Reject(
+            some_of([image_files[image].path]),
+            f"another image has its mask, {some_of([mask])}, too.",
+            remedy,
+        )
+        for image, mask in pairing.contested.items()
+    ]
+    notes = []
+    if 2 * len(pairing.unmatched) > count:
+        hint = some_of([explain_mismatch(pairing.unmatched, mask_files, naming)])
+        notes.append(f"{len(pairing.unmatched):,} of {count:,} images have no mask. {hint}")
+        if not pairing.masks or (config.max_rejects != "all" and len(rejects) > config.max_rejects):
+            raise RecordmillError(notes[0], rejects if pairing.masks else ())
+    if pairing.orphans:
+        notes.append(f"Masks without an image: {some_of(pairing.orphans)}.")
+    if pairing.fallbacks:
+        notes.append(
+            f"Masks named as their image, with .jpg for --mask_suffix: {pairing.fallbacks:,}."
+        )
+    if not config.image_glob and (others := _other_images(image_files, pairing, naming)):
+        notes.append(
+            f"Passed over, as they do not end in {config.image_suffix}: {some_of(others)}. Rename "
+            "them, or pick the images with --image_glob."
+        )
+    return pairing, rejects, notes
+
+
+def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Naming) -> list[str]:
+    """Returns the image files that would be inputs but for their ending."""
+    used = {*pairing.masks, *pairing.unmatched, *pairing.contested}
+    masks = {*pairing.masks.values(), *pairing.contested.values(), *pairing.orphans}
+    others = [
+        name
+        for name in names.keys() - used
+        if name.lower().endswith(images.SUFFIXES) and naming.as_mask_name(name) not in masks
+    ]
+    endings, orphans = {posixpath.splitext(name)[1] for name in used}, set(pairing.orphans)
+
+    def is_near(name: str) -> bool:
+        stem = posixpath.splitext(name)[0]
+        if naming.as_mask_name(name) != naming.mask_of(name) in orphans:
+            return True
+        is_respelt = any(stem + end not in names and naming.is_image(stem + end) for end in endings)
+        return is_respelt and posixpath.dirname(name) in folders
+
+    folders = set(map(posixpath.dirname, used)) if others else set()
+    return sorted(filter(is_near, others))
+
+
+def _with_links(tree: Tree, folder: str) -> dict[str, FileInfo]:
+    """Several folders of images may share one of masks."""
+    return tree.files | {
+        (name := link + own[len(target) :]): file._replace(path=storage.join(folder, name))
+        for link, target in tree.folder_links.items()
+        if not link.startswith(target)
+        for own, file in tree.files.items()
+        if own.startswith(target)
+    }
+
+
+def is_unaffected(plan: Plan[PairsConfig], _: Manifest) -> bool:
+    """Revision 1 was right for whole bytes of grey or RGB, but for class ids from 16-bit colour."""
+
+    config = plan.config
+
+    def is_plain(file: FileInfo, is_mask: bool) -> bool:
+        picture = images.peek_picture(file.path, config.max_pixels)
+        if is_mask and config.class_ids and picture.bits > 8 and picture.bands > 1:
+            return False
+        if picture.format in ("PNG", "GIF") and picture.suits_tensorflow:
+            return not is_mask or picture.model == "palette" or picture.bits >= 8
+        return picture.is_plain
+
+    try:
+        return all(
+            is_plain(pair.files[0], False) and is_plain(pair.files[1], True) for pair in plan.inputs
+        )
+    except InputError:
+        return False
+
+
+def splits_in_records(plan: Plan[PairsConfig], manifest: Manifest) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = defaultdict(list)
+    for file in manifest.files:
+        with storage.open_file(path := plan.destination.path(file.name)) as opened:
+            for _, frames in Scanner(path, opened, TRUSTED):
+                names = (Pair.decode(payload).image_filename for payload in frames.payloads())
+                splits[file.name.partition("-")[0]] += names
+    return splits
+
+
+def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
+    mask_dir = config.mask_dir or config.image_dir
+    tree = storage.walk(config.image_dir)
+    image_files = tree.files
+    mask_files = _with_links(
+        tree if mask_dir == config.image_dir else storage.walk(mask_dir), mask_dir
+    )
+    pairing, rejects, notes = _pair_files(config, image_files, mask_files)
+    count, tally = len(pairing.masks) + len(rejects), Tally(rejects=rejects, notes=notes)
+    files = [image_files[image] for image in (*pairing.unmatched, *pairing.contested)]
+    files += [mask_files[mask] for mask in pairing.orphans]
+    pairs = []
+    for name, mask_name in pairing.masks.items():
+        files += (image := image_files[name]), (mask := mask_files[mask_name])
+        room = MAX_RECORD_BYTES - image.size
+        if reject := quick_reject(image, MAX_RECORD_BYTES) or quick_reject(mask, room):
+            tally.rejects.append(reject)
+        else:
+            pairs.append(Input(name, (image, mask)))
+    pairs = split_inputs(pairs, config, tally, "pairs")
+    tally.notes += link_notes(tree)
+    if len(pairing.orphans) > 3:
+        tally.tables["orphans"] = [
+            {"mask without an image": some_of([name])} for name in pairing.orphans[:_MOST_ORPHANS]
+        ]
+    splits = dict.fromkeys(each.split for each in pairs)
+    series = [Series(split, shards=config.shards) for split in splits]
+    destination = split_destination(config.output_dir, config.job, series)
+    workers = sum(map(input_cost, pairs)) // _BYTES_PER_WORKER
+    return Plan(config, destination, files, pairs, count, tally, workers=workers)
+
+
+def arrange_pairs(plan: Plan[PairsConfig], _: Findings) -> None:
+    """The forecast takes each file at its present size. Files are decoded only by a run."""
+    plan.units = split_units(plan)
+    size = sum(each.size + 2 * len(each.name) + _RECORD_OVERHEAD for each in plan.inputs)
+    plan.tally.tables["splits"] = [
+        {"split": split, "pairs": len(names)} for split, names in plan.splits().items()
+    ]
+    plan.forecast = Forecast(len(plan.inputs), size)

@@ -1,0 +1,1 @@
+"""A segmentation to an FFN partition volume."""

@@ -1,0 +1,51 @@
+"""Pictures of a partition volume."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from recordmill.formats.hdf5 import open_dataset
+from recordmill.report.datasets import Dataset
+from recordmill.report.figures import Section, bars, figure, heat, scaled_to
+from recordmill.schemas.partitions import IGNORE
+from recordmill.schemas.volumes import Volume
+
+_SIDE = 340
+_SLICE_SIDE = 512
+
+
+def per_partition(dataset: Dataset, column: str) -> Section:
+    rows = dataset.details.tables.get("partitions", [])
+    counts = [int(row[column]) for row in rows]
+    labels = [f"partition {row['partition']}" for row in rows]
+    section = Section(
+        f"{column.capitalize()} per partition",
+        "Counted over the whole dataset when it was written.",
+        table="partitions",
+    )
+    section.bars = bars(labels, counts, [f"{count:,}" for count in counts])
+    return section
+
+
+def partition_sections(dataset: Dataset) -> Iterator[Section]:
+    volume = Volume(path=dataset.files[0].path, dataset=dataset.config["output_volume"]["dataset"])
+    figures = []
+    with open_dataset(volume) as values:
+        window = [
+            slice(max((size - _SLICE_SIDE) // 2, 0), (size + _SLICE_SIDE) // 2)
+            for size in values.shape
+        ]
+        for axis, (name, across, down) in enumerate(map(tuple, ("zxy", "yxz", "xyz"))):
+            middle = values.shape[axis] // 2
+            plane = values[(*window[:axis], middle, *window[axis + 1 :])]
+            shades = np.array(heat(plane / (len(dataset.config["thresholds"]) + 1)))
+            shades[plane == IGNORE] = 190
+            caption = f"{name} = {middle:,}: {across} across, {down} down"
+            figures.append(figure(caption, scaled_to(Image.fromarray(shades), _SIDE, smooth=False)))
+    note = (
+        f"Up to {_SLICE_SIDE} voxels around the centre. Darker is a higher partition; grey is "
+        "ignored."
+    )
+    yield Section("Three slices", note, [figures])
+    yield per_partition(dataset, "voxels")

@@ -1,0 +1,181 @@
+"""What the partitions job checks and decides before it reads a voxel."""
+
+import glob
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from recordmill.engine.job import Findings
+from recordmill.engine.layout import Destination, Series
+from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.units import Unit
+from recordmill.errors import InputError, RecordmillError, UsageError
+from recordmill.formats import storage
+from recordmill.formats.boxes import Box, Zyx, zyx
+from recordmill.formats.files import blaming
+from recordmill.formats.hdf5 import (
+    VolumeInfo,
+    check_voxel_limit,
+    inspect_volume,
+    list_datasets,
+    open_dataset,
+    open_hdf5,
+    stat_volumes,
+)
+from recordmill.schemas.manifest import Details
+from recordmill.schemas.partitions import PartitionsConfig
+from recordmill.schemas.volumes import Volume
+
+OUTPUT_CHUNK = 64
+_BLOCK_SIDE = 4 * OUTPUT_CHUNK
+# A segment that fills the block needs its labels, its mask and two arrays of sums at once.
+_BYTES_PER_PADDED_VOXEL = 12
+# The FIB-25 sample takes 0.07; finer segmentations take more.
+_OUTPUT_BYTES_PER_VOXEL = 0.1
+
+
+@dataclass(frozen=True)
+class Task:
+    """A checked config: everything that a worker needs to know."""
+
+    config: PartitionsConfig
+    segmentation: VolumeInfo
+    mask: VolumeInfo | None
+    bounding_boxes: list[Box]
+    """The output's: the input's boxes, shrunk by the radius."""
+    block_shape: Zyx
+    chunks: Zyx
+    """The output's. A block is made of whole ones."""
+
+    @property
+    def radius(self) -> Zyx:
+        return zyx(self.config.lom_radius[::-1])
+
+    @property
+    def interior(self) -> Box:
+        return self.segmentation.box.shrink(self.radius)
+
+    @property
+    def _grid(self) -> Zyx:
+        sides = zip(self.segmentation.shape, self.block_shape, strict=True)
+        return zyx(-(-extent // side) for extent, side in sides)
+
+    @property
+    def block_count(self) -> int:
+        return math.prod(self._grid)
+
+    def block(self, number: int) -> Box:
+        start = np.array(np.unravel_index(number, self._grid)) * self.block_shape
+        return Box(zyx(start), zyx(start + self.block_shape)).overlap(self.segmentation.box)
+
+
+def _block_shape(info: VolumeInfo) -> Zyx:
+    """Cubes, unless the input's chunks are wider: every block would then inflate them again."""
+    block = [max(_BLOCK_SIDE, -(-side // OUTPUT_CHUNK) * OUTPUT_CHUNK) for side in info.chunks]
+    while math.prod(map(min, block, info.shape)) > _BLOCK_SIDE**3:
+        spare = [axis for axis in range(3) if block[axis] > max(OUTPUT_CHUNK, info.chunks[axis])]
+        block[max(spare or range(3), key=lambda axis: block[axis])] -= OUTPUT_CHUNK
+    return zyx(block)
+
+
+def _bounding_boxes(info: VolumeInfo) -> list[Box]:
+    with open_dataset(info.volume) as dataset:
+        stored = {
+            name: dataset.attrs[name] for name in dataset.attrs if name.startswith("bounding_boxes")
+        }
+    boxes = []
+    for name, value in stored.items():
+        pairs = np.asarray(value)
+        if pairs.size and (pairs.dtype.kind not in "iuf" or pairs.shape[-2:] != (2, 3)):
+            raise InputError(
+                str(info.volume),
+                f"its attribute {name} is not a list of (start, size) pairs in x, y, z.",
+                "Correct or delete the attribute.",
+            )
+        for start, size in pairs.astype(np.int64).reshape(-1, 2, 3)[..., ::-1]:
+            boxes.append(Box(zyx(start), zyx(start + size)))
+    return boxes or [info.box]
+
+
+def _check_task(config: PartitionsConfig) -> Task:
+    segmentation = inspect_volume(config.input_volume, config)
+    check_voxel_limit(segmentation.box.voxels, config)
+    radius = zyx(config.lom_radius[::-1])
+    if not segmentation.box.shrink(radius).voxels:
+        raise InputError(
+            str(config.input_volume),
+            f"no box of radius x, y, z = {config.lom_radius} fits in its shape "
+            f"z, y, x = {segmentation.shape}.",
+            "Use a smaller --lom_radius.",
+        )
+    mask = None
+    if config.mask_volume:
+        mask = inspect_volume(config.mask_volume, config, any_numbers=True)
+    if mask and mask.shape != segmentation.shape:
+        raise InputError(
+            str(mask.volume),
+            f"the mask has shape {mask.shape}, but the segmentation has {segmentation.shape}.",
+            "Export the mask at the segmentation's shape.",
+        )
+    block_shape = _block_shape(segmentation)
+    padded = map(min, Box.whole(block_shape).grow(radius).shape, segmentation.shape)
+    block_mb = math.prod(padded) * _BYTES_PER_PADDED_VOXEL / 1e6
+    if block_mb > config.max_block_mb:
+        raise RecordmillError(
+            f"With a radius of {config.lom_radius}, one block and its halo can take "
+            f"{block_mb:,.0f} MB per worker, over the limit of {config.max_block_mb:,}. "
+            "Use a smaller --lom_radius, or raise --max_block_mb."
+        )
+    shrunk = (box.shrink(radius) for box in _bounding_boxes(segmentation))
+    boxes = [box for box in shrunk if box.voxels]
+    chunks = zyx(min(OUTPUT_CHUNK, side) for side in segmentation.shape)
+    return Task(config, segmentation, mask, boxes, block_shape, chunks)
+
+
+def _refuse_to_erase_datasets(output: Volume) -> None:
+    try:
+        with open_hdf5(output.path) as file:
+            others = [name for name in list_datasets(file) if name != output.dataset.strip("/")]
+    except InputError:
+        # Missing, or not HDF5: the usual rule for files that are not ours decides.
+        return
+    if others:
+        raise RecordmillError(
+            f"{output.path} holds other datasets ({', '.join(others[:5])}), which writing it anew "
+            "would erase. Choose a new file for --output_volume."
+        )
+
+
+def find_volume(config: PartitionsConfig) -> Plan[PartitionsConfig]:
+    if not config.output_volume.dataset.strip("/."):
+        raise UsageError("--output_volume: expected a dataset's name after the colon.")
+    files = stat_volumes(*filter(None, [config.input_volume, config.mask_volume]))
+    try:
+        with blaming(str(config.input_volume)):
+            task = _check_task(config)
+    except InputError as error:
+        raise RecordmillError("The input is not usable.", [error.reject]) from error
+    _refuse_to_erase_datasets(config.output_volume)
+    folder, name = storage.split(config.output_volume.path)
+    pattern = f"{name}:{config.output_volume.dataset}"
+    destination = Destination(folder, name, (Series(name),), (glob.escape(name),), pattern)
+    workers = min(task.block_count, task.segmentation.box.voxels // _BLOCK_SIDE**3)
+    files += [*task.segmentation.linked, *(task.mask.linked if task.mask else ())]
+    return Plan(
+        config, destination, files, count=1, context=task, workers=workers, shared_files=files
+    )
+
+
+def arrange_blocks(plan: Plan[PartitionsConfig], _: Findings) -> None:
+    task = plan.context
+    boxes = map(task.block, range(task.block_count))
+    plan.units = (Unit(part=box, size=box.voxels) for box in boxes)
+    plan.stages = {"Measuring": (task.segmentation.box.voxels, "voxels")}
+    plan.stages |= dict.fromkeys(["Partitioning", "Assembling"], (task.interior.voxels, "voxels"))
+    size = round(task.interior.voxels * _OUTPUT_BYTES_PER_VOXEL)
+    note = (
+        f"Of the shape {task.segmentation.shape}, the interior {task.interior.shape} gets "
+        f"partitions. Blocks: {task.block_count:,}. The size depends on the segments."
+    )
+    plan.forecast = Forecast(0, size, size, details=Details(notes=[note]))

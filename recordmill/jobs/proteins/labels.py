@@ -1,0 +1,128 @@
+"""A structure and its sequence to boxes and masks."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.errors import InputError
+from recordmill.formats.files import blaming
+from recordmill.formats.text import read_text
+from recordmill.jobs.proteins.alignment import Placement, place
+from recordmill.jobs.proteins.contacts import Geometry, contact_boxes, contact_masks, find_contacts
+from recordmill.jobs.proteins.dssp import secondary_structure
+from recordmill.jobs.proteins.structure import CB, Chain, read_chain
+from recordmill.schemas.proteins import ProteinsConfig, record_bytes
+
+_LEAST_COVERAGE = 2 / 3
+_LEAST_SHARE_OF_A_COPY = 0.9
+_POORLY_COVERED = (
+    "Structures that give a whole backbone for under two thirds of their sequence, "
+    "so that contacts "
+    "may be missing. Check that the files are whole, or leave them out with --names."
+)
+_LEFT_OUT = (
+    "Structures with residues that have no place in the sequence, and so no labels. That is right "
+    "for a tag or a second copy; otherwise check the FASTA file."
+)
+_AMBIGUOUS = (
+    "Structures that fit a repeat in their sequence at several places. Number their residues by "
+    "their place in the sequence to settle it."
+)
+_NO_BOXES = "Proteins without a box: no helices or strands touch. Check their structures."
+
+
+class ProteinLabels(NamedTuple):
+    ss3: str
+    """H, E or C for each position of the sequence."""
+    observed: str
+    """The sequence, with - where the structure has no residue."""
+    boxes: NDArray[np.float32]
+    masks: NDArray[np.uint8]
+
+
+def _check_length(path: str, length: int, config: ProteinsConfig) -> None:
+    if length > config.max_residues:
+        reason = f"it has {length:,} residues, over the limit of {config.max_residues:,}."
+        raise InputError(path, reason, "Split it into domains, or raise --max_residues.")
+
+
+def check_size(path: str, length: int, boxes: int, config: ProteinsConfig) -> None:
+    _check_length(path, length, config)
+    if (size := record_bytes(length, boxes)) > config.max_record_mb * 10**6:
+        raise InputError(
+            path,
+            f"with {length:,} residues, its record would have at least "
+            f"{size / 1e6:,.0f} MB, over the limit of {config.max_record_mb:,}.",
+            "Split it into domains. --max_record_mb cannot pass protobuf's 2 GiB.",
+        )
+
+
+def _doubts(chain: Chain, placed: Placement, residues_in_file: int, boxes: int) -> Iterator[str]:
+    present = placed.residues[placed.residues >= 0]
+    whole = np.isfinite(chain.atoms[present, :CB]).all(axis=(1, 2)).sum()
+    if whole < _LEAST_COVERAGE * len(placed.residues):
+        yield _POORLY_COVERED
+    if len(present) < residues_in_file:
+        yield _LEFT_OUT
+    if placed.is_ambiguous:
+        yield _AMBIGUOUS
+    if not boxes:
+        yield _NO_BOXES
+
+
+def compute_labels(
+    path: str, sequence: str, chain_ids: Sequence[str], config: ProteinsConfig
+) -> tuple[ProteinLabels, list[str]]:
+    """Also returns the remarks that the labels earn."""
+    chain = read_chain(read_text(path, config.max_text_mb), path, chain_ids)
+    _check_length(path, residues_in_file := len(chain.letters), config)
+    placed = place(chain, sequence)
+    if (copy := chain.first_copy()) and (
+        alone := place(copy, sequence)
+    ).matches >= _LEAST_SHARE_OF_A_COPY * placed.matches:
+        chain, placed = copy, alone
+    residues = placed.residues
+    # Index -1, which marks a missing residue, picks what is appended here.
+    letters = np.array([*chain.letters, "-"])[residues]
+    atoms = np.append(chain.atoms, chain.atoms[:1] * np.nan, axis=0)[residues]
+    same = int((letters == np.array(list(sequence))).sum())
+    if same < config.min_identity * (most := min(len(chain.letters), len(sequence))):
+        raise InputError(
+            path,
+            f"it is not this sequence: {same:,} of {most:,} residues match. The chain starts "
+            f"{chain.letters[:20]}, and the sequence {sequence[:20]}.",
+            "Check the chain id and the FASTA file, or lower --min_identity.",
+        )
+    try:
+        ss3 = "".join(np.array([*secondary_structure(chain), "C"])[residues])
+    except ValueError as error:
+        raise InputError(path, f"{error}.", "Export it again.") from error
+    geometry = Geometry(atoms, letters == "G")
+    contacts = find_contacts(ss3, geometry)
+    check_size(path, len(sequence), len(contacts), config)
+    observed = "".join(np.where(residues < 0, "-", list(sequence)))
+    boxes, masks = (
+        contact_boxes(contacts, len(sequence)),
+        contact_masks(contacts, geometry, len(sequence)),
+    )
+    doubts = list(_doubts(chain, placed, residues_in_file, len(boxes)))
+    return ProteinLabels(ss3, observed, boxes, masks), doubts
+
+
+def protein_labels(
+    structure: str | os.PathLike[str], sequence: str, chain: str, *, min_identity: float = 0.8
+) -> ProteinLabels:
+    """Computes the labels that the proteins job writes, for one chain of a PDB or mmCIF file.
+
+    Raises `RecordmillError` where the job would reject the protein.
+    """
+    if not re.fullmatch("[A-Za-z]+", sequence):
+        raise ValueError("sequence must be one-letter amino acid codes")
+    config = ProteinsConfig.model_construct(output_dir="", min_identity=min_identity)
+    check_size(os.fspath(structure), len(sequence), 0, config)
+    with blaming(path := os.fspath(structure)):
+        return compute_labels(path, sequence.upper(), [chain], config)[0]

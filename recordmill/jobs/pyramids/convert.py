@@ -1,0 +1,101 @@
+"""Images to the records of every level."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.engine.books import Tally
+from recordmill.engine.parts import Batch, stage_array
+from recordmill.engine.plan import Plan
+from recordmill.engine.run import Run
+from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.errors import InputError
+from recordmill.formats.files import read_input
+from recordmill.formats.images import open_picture
+from recordmill.formats.stacks import Stack
+from recordmill.formats.tfrecord.arrays import frame_arrays
+from recordmill.jobs.pyramids.levels import mean_levels
+from recordmill.jobs.pyramids.prepare import ImageShape, conformed, picture_planes, scaled
+from recordmill.schemas.pyramids import PyramidsConfig, level_sides
+
+# Small images are reduced many at a time, which stays within the processor's cache.
+_BATCH_BYTES = 1 << 19
+# The most that a camera of 12 bits reaches in a file of 16, and one of 14 bits.
+_DARK, _DARK_IF_SCALED = 16, 64
+# Judged on a small level, in which a hot pixel does not count.
+_JUDGED_SIDE = 64
+
+
+class Pyramid(NamedTuple):
+    shape: ImageShape
+    """Of the largest level."""
+    stack: Stack | None
+
+
+def channels_first(row: NDArray[Any]) -> NDArray[Any]:
+    return row[None] if row.ndim == 2 else row if len(row) in (1, 3) else np.moveaxis(row, 2, 0)
+
+
+def _prepared(each: Input, row: Any, plan: Plan[PyramidsConfig], tally: Tally) -> NDArray[Any]:
+    (shape, stack), config, remarks = plan.context, plan.config, list[str]()
+    if stack:
+        row = stack.rows([each.number])[0] if row is None else row
+        planes = scaled(channels_first(row), each.path, config, remarks)
+    else:
+        picture = open_picture(each.path, read_input(each.path), config.max_pixels)
+        ImageShape.of(picture, config).check(each.path, shape, config)
+        planes = picture_planes(picture, config, remarks)
+    planes = conformed(planes, shape, config, remarks)
+    for remark in remarks:
+        tally.remark(remark, each.name)
+    return planes
+
+
+def _stack_rows(stack: Stack | None, inputs: Sequence[Input]) -> Sequence[Any]:
+    """Reads them together. After damage they are read singly, so that it costs only its own row."""
+    with contextlib.suppress(InputError):
+        if stack:
+            return stack.rows([each.number for each in inputs])
+    return [None] * len(inputs)
+
+
+def convert_images(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
+    shape, stack = run.plan.context
+    largest = max(math.prod(shape), stack.bytes // len(stack) if stack else 0)
+    for some in runs_of(unit.inputs, lambda _: 1, _BATCH_BYTES // largest):
+        prepared = {}
+        for each, row in zip(some, _stack_rows(stack, some), strict=True):
+            with tally.attempt(each) as own:
+                prepared[each.number] = _prepared(each, row, run.plan, own)
+                own.findings[each.number] = None
+        numbers = [number for number in prepared if number in tally.findings]
+        for dtype, alike in itertools.groupby(map(prepared.pop, numbers), lambda each: each.dtype):
+            first, *others = alike
+            images = (
+                np.array([first, *others], order="C")
+                if others
+                else np.ascontiguousarray(first)[None]
+            )
+            for lod, level in enumerate(mean_levels(images)):
+                yield Batch(lod, 0, frame_arrays(level))
+                if level.shape[-1] == min(_JUDGED_SIDE, shape.width):
+                    most = _DARK if dtype == np.uint8 else _DARK_IF_SCALED
+                    tally.counts["dark"] += int((level.max(axis=(1, 2, 3)) <= most).sum())
+    tally.inputs = len(tally.findings)
+    tally.records = tally.inputs * len(level_sides(shape.width))
+
+
+def review_images(plan: Plan[PyramidsConfig], run: Run, books: Tally) -> None:
+    """The findings' keys are the numbers of the images that were written, in their order."""
+    for name, labels in (plan.for_review or {}).items():
+        books.files.append(stage_array(name, labels[list(books.findings)].astype("<f4"), run))
+    if 2 * (dark := books.counts["dark"]) > books.inputs:
+        books.notes.append(
+            f"{dark:,} of {books.inputs:,} images are nearly black. If their values do not fill "
+            "their type, give the true range, such as --value_range 0,4095 for a camera of 12 bits."
+        )

@@ -1,0 +1,207 @@
+"""From a folder or a stack to units of work."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from recordmill.engine.inputs import link_notes, quick_reject
+from recordmill.engine.job import Findings
+from recordmill.engine.layout import Destination
+from recordmill.engine.outputs import read_output
+from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.run import Run
+from recordmill.engine.units import Input, series_units
+from recordmill.errors import InputError, RecordmillError, some_of
+from recordmill.formats import storage
+from recordmill.formats.files import stat_input
+from recordmill.formats.images import peek_picture
+from recordmill.formats.stacks import Stack
+from recordmill.formats.storage import FileInfo
+from recordmill.jobs.pyramids.convert import Pyramid, channels_first
+from recordmill.jobs.pyramids.labels import Labels, read_labels
+from recordmill.jobs.pyramids.levels import frame_bytes, level_series
+from recordmill.jobs.pyramids.prepare import ImageShape, scaled
+from recordmill.schemas.manifest import Details, Manifest, Row
+from recordmill.schemas.pyramids import PyramidsConfig, is_side, level_sides
+
+GLOBS = ("*.tfrecords", "*.labels")
+# Costs are in samples of the larger of the input and the output.
+_COST_PER_IMAGE = 30_000
+_COST_PER_UNIT = 128 << 20
+_COST_PER_WORKER = 64 << 20
+# Of a compressed file, before its header has been read.
+_SAMPLES_PER_BYTE = 8
+
+
+def _folder_files(files: dict[str, FileInfo], config: PyramidsConfig) -> dict[str, FileInfo]:
+    ours = storage.join(config.output_dir, "")
+    inputs = {
+        name: file
+        for name, file in sorted(files.items())
+        if file.path != config.label_file
+        and not (
+            file.path.startswith(ours) and name.endswith((".tfrecords", ".labels", ".index.npz"))
+        )
+    }
+    if not inputs:
+        hint = " For an array of images, use --stack." * bool(storage.stat(config.image_dir or ""))
+        raise RecordmillError(f"{config.image_dir} has no files. Check --image_dir.{hint}")
+    return inputs
+
+
+def peek(image: Input, config: PyramidsConfig) -> ImageShape:
+    """Reads the header, so that odd sizes show before the heavy work."""
+    if reject := quick_reject(image.files[0]):
+        raise InputError(reject.path, reject.reason, reject.remedy)
+    return ImageShape.of(peek_picture(image.path, config.max_pixels), config)
+
+
+def _stack_shape(stack: Stack, config: PyramidsConfig) -> ImageShape:
+    sizes = stack.shape[1:]
+    if not (len(sizes) == 2 or (len(sizes) == 3 and {sizes[0], sizes[2]} & {1, 3})) or not all(
+        sizes
+    ):
+        remedy = "Save it as (N, H, W), (N, C, H, W) or (N, H, W, C), with 1 or 3 channels."
+        raise InputError(str(stack), f"its shape is {stack.shape}.", remedy)
+    channels, height, width = channels_first(np.broadcast_to(0, sizes)).shape
+    if height * width > config.max_pixels:
+        reason = f"its images are {width}x{height}, over {config.max_pixels:,} pixels."
+        raise InputError(str(stack), reason, "If you trust the file, raise --max_pixels.")
+    shape = ImageShape(channels, width, height)
+    shape.check(str(stack), _target([shape], config), config)
+    # A wrong scale would reject every image, so it is an error at once.
+    scaled(np.nan_to_num(stack.rows([0])[0], posinf=0, neginf=0), str(stack), config, [])
+    return shape
+
+
+def _target(shapes: Sequence[ImageShape], config: PyramidsConfig) -> ImageShape:
+    """Takes what the flags leave open from the majority."""
+    sides = Counter(
+        shape.width for shape in shapes if shape.width == shape.height and is_side(shape.width)
+    )
+    side = config.resolution or max(sides, key=lambda each: (sides[each], each), default=0)
+    colour = sum(shape.channels == 3 for shape in shapes)
+    return ImageShape(config.channels or (3 if 2 * colour >= len(shapes) else 1), side, side)
+
+
+def _manifest_name(prefix: str, config: PyramidsConfig) -> str:
+    """A folder's first pyramid has the job's name, and any other its prefix too."""
+    own = f"{config.job}-{prefix}"
+    if read_output(config.output_dir, own).paths:
+        return own
+    first = read_output(config.output_dir, config.job)
+    if not first.paths:
+        return own if config.prefix else config.job
+    is_renamed = not config.prefix and first.document and not first.document.config.get("prefix")
+    return (
+        config.job
+        if is_renamed or storage.join(config.output_dir, f"{prefix}-r02.tfrecords") in first.paths
+        else own
+    )
+
+
+def is_unaffected(plan: Plan[PyramidsConfig], manifest: Manifest) -> bool:
+    """Revision 1 misread odd TIFF and BMP files, clipped integers, and merged some classes."""
+    meanings = [str(row["meaning"]).casefold() for row in manifest.details.tables.get("labels", ())]
+    if meanings != [each.casefold() for each in plan.classes]:
+        return False
+    if stack := plan.context.stack:
+        kept_whole = ("b1", "u1", "u2", "f2", "f4", "f8")
+        return bool(plan.config.value_range) or stack.dtype[1:] in kept_whole
+    pictures = (peek_picture(each.path, plan.config.max_pixels) for each in plan.inputs)
+    return all(each.is_plain or each.format in ("PNG", "GIF", "JPEG") for each in pictures)
+
+
+def _prefix(config: PyramidsConfig) -> str:
+    return config.prefix or storage.split(config.output_dir.rstrip("/"))[1] or config.job
+
+
+def find_images(config: PyramidsConfig) -> Plan[PyramidsConfig]:
+    name = _manifest_name(prefix := _prefix(config), config)
+    plan = Plan(config, Destination(config.output_dir, name, (), GLOBS, f"{prefix}-r*.tfrecords"))
+    if config.stack:
+        stack = plan.context = Stack.open(config.stack, config.max_block_mb)
+        plan.files = plan.shared_files = stack.files
+        plan.count, samples = len(stack), math.prod(stack.shape)
+    else:
+        files = _folder_files((tree := storage.walk(config.image_dir or "")).files, config)
+        plan.inputs = [Input(name, (files[name],), number) for number, name in enumerate(files)]
+        plan.files, plan.count = list(files.values()), len(files)
+        plan.tally.notes += link_notes(tree)
+        samples = _SAMPLES_PER_BYTE * sum(file.size for file in plan.files)
+    samples = max(samples, plan.count * 3 * (config.resolution or 0) ** 2)
+    plan.workers = (samples + plan.count * _COST_PER_IMAGE) // _COST_PER_WORKER
+    if config.label_file:
+        plan.files = [*plan.files, stat_input(config.label_file)]
+    return plan
+
+
+def arrange_images(plan: Plan[PyramidsConfig], shapes: Findings) -> None:
+    config, stack, images = plan.config, plan.context, plan.inputs
+    if stack:
+        images = [Input(str(at), (), at, place=f"{stack}[{at}]") for at in range(len(stack))]
+        shapes = dict.fromkeys(range(len(stack)), _stack_shape(stack, config))
+    target = _target(list(shapes.values()), config)
+    labels = read_labels([each.name for each in images], config)
+    inputs, cost = [], 0
+    for number, shape in shapes.items():
+        try:
+            shape.check(path := images[number].path, target, config)
+            if labels and (why := labels.missing.get(number)):
+                raise InputError(
+                    path, f"it has no label: {some_of([why])}.", "Give it one, or move it away."
+                )
+        except InputError as error:
+            plan.tally.rejects.append(error.reject)
+        else:
+            inputs.append(images[number])
+            cost += max(math.prod(shape), math.prod(target)) + _COST_PER_IMAGE
+    plan.check_rejects()
+    if config.shuffle:
+        inputs = [inputs[at] for at in np.random.RandomState(config.seed).permutation(len(inputs))]
+    step = math.ceil(len(inputs) / max(cost / _COST_PER_UNIT, 16))
+    plan.inputs, plan.units = inputs, series_units(0, inputs, 1, lambda _: 1, step)
+    series = tuple(level_series(f"{_prefix(config)}-", target.width))
+    plan.destination = replace(plan.destination, series=series)
+    plan.context = Pyramid(target, stack)
+    if labels:
+        _enter_labels(labels, plan)
+    plan.forecast = _forecast(plan, target)
+
+
+def _enter_labels(labels: Labels, plan: Plan[PyramidsConfig]) -> None:
+    is_kept = np.isin(range(len(labels.values)), [each.number for each in plan.inputs])
+    means = labels.values.mean(axis=0, where=is_kept[:, None])
+    plan.tally.tables["labels"] = [
+        {"label column": column, "meaning": meaning, "mean": float(mean)}
+        for column, (meaning, mean) in enumerate(zip(labels.meanings, means, strict=True))
+    ]
+    plan.tally.notes += labels.notes
+    plan.classes = labels.meanings
+    plan.for_review = {f"{_prefix(plan.config)}-rxx.labels": labels.values}
+
+
+def _forecast(plan: Plan[PyramidsConfig], shape: ImageShape) -> Forecast:
+    count, stack = len(plan.inputs), plan.context.stack
+    sizes = {side: count * frame_bytes(shape.channels, side) for side in level_sides(shape.width)}
+    rows: list[Row] = [
+        {"side": side, "images": count, "MB": size / 1e6} for side, size in sizes.items()
+    ]
+    size = sum(sizes.values()) + (4 * count * len(plan.classes) + 128 if plan.for_review else 0)
+    read = sum(file.size for file in plan.files)
+    notes = [f"Pixels are stored raw: {read / 1e6:,.1f} MB of input become {size / 1e6:,.1f} MB."]
+    details, files = (
+        Details(tables={"levels": rows}, notes=notes),
+        len(sizes) + bool(plan.for_review),
+    )
+    return Forecast(
+        count * len(sizes), size, stack.scratch_bytes if stack else 0, (), details, files
+    )
+
+
+def copy_stack(plan: Plan[PyramidsConfig], run: Run) -> None:
+    if stack := plan.context.stack:
+        plan.context = plan.context._replace(stack=stack.for_any_order(run.new_scratch_path()))

@@ -1,1 +1,0 @@
-"""Choosing a Beam runner and running a pipeline on it."""

@@ -1,1 +1,0 @@
-"""Segmentation volumes, their partitions, and training coordinates. Axes are z, y, x."""

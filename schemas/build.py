@@ -1,0 +1,89 @@
+"""The config of the build job, and of any job that another package makes with `make_job`."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from recordmill.schemas.config import (
+    AnyPath,
+    Cumulative,
+    ImageJobConfig,
+    SeveralPaths,
+    Shards,
+    absolute_path,
+    lower_case,
+)
+from recordmill.schemas.description import Feature
+from recordmill.schemas.splits import SplitConfig
+
+_DECLARATION = re.compile(r"[\s,;]*([^=:,;]+?)\s*[=:]\s*([\w ]+(?:\[[^]]*\]|\([^)]*\))?)[\s,;]*")
+
+
+def _declared(value: object) -> object:
+    if isinstance(value, str | list | tuple):
+        text = value if isinstance(value, str) else ",".join(map(str, value))
+        if _DECLARATION.sub("", text) or not (entries := _DECLARATION.findall(text)):
+            raise ValueError("expected NAME=TYPE, such as 'spectrum=float32[?],name=text'")
+        if len(value := dict(entries)) < len(entries):
+            raise ValueError("a feature is declared twice")
+    if isinstance(value, Mapping):
+        return {name: str(Feature.parse(str(kind))) for name, kind in value.items()} or None
+    return value
+
+
+def _converter(value: object) -> object:
+    if callable(value):
+        return value
+    place, _, function = str(value).strip().rpartition(":")
+    if function.isidentifier() and place.lower().endswith(".py"):
+        return f"{absolute_path(place)}:{function}"
+    if function.isidentifier() and all(map(str.isidentifier, place.split("."))):
+        return f"{place}:{function}"
+    raise ValueError("expected FILE.py:FUNCTION or MODULE:FUNCTION, such as mine.py:convert")
+
+
+def converter_name(convert: str | Callable[..., Any]) -> str:
+    if isinstance(convert, str):
+        return convert
+    return str(getattr(convert, "__qualname__", type(convert).__qualname__))
+
+
+class DatasetConfig(SplitConfig, ImageJobConfig):
+    """The base of a job's config for `make_job`. Set `job`, and add a field for each flag."""
+
+    inputs: SeveralPaths
+    """Files, folders or globs. A folder that a glob matches, or a .zarr or .n5, is one input."""
+    output_dir: AnyPath
+    """Where train-, val- and test-SSSSS-of-NNNNN go."""
+    train_size: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the inputs for training, such as 0.8."""
+    validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share for validation. The rest is the test set."""
+    shards: Shards | None = None
+    """N shards per split, or with auto as many as the runner likes, through WriteToTFRecord.
+    Without it, one for every 256 MB of input."""
+    shuffle: Annotated[bool | Literal["records"], BeforeValidator(lower_case)] = True
+    """Split and write the inputs in a seeded random order, and not in name order. With records,
+    the records of each split are mixed across its inputs too."""
+    compression: Annotated[Literal["none", "gzip"], BeforeValidator(lower_case)] = "none"
+    """With gzip the names end in .gz, and the trainer must be told."""
+    features: Annotated[dict[str, str] | None, BeforeValidator(_declared), Cumulative] = None
+    """What every record must hold, such as 'spectrum=float32[?],image=uint8[64,64,3],name=text'.
+    Without it, that is inferred from a few inputs."""
+    revision: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    """Any text. Change it to rebuild, as when a table that the converter reads has changed."""
+
+
+class BuildConfig(DatasetConfig):
+    """Turn your own files into train, val and test shards, with one function of yours."""
+
+    job = "build"
+
+    convert: Annotated[
+        str | Callable[..., Any],
+        BeforeValidator(_converter),
+        PlainSerializer(converter_name, when_used="json"),
+    ]
+    """The function from a sample to its records, as FILE.py:FUNCTION or MODULE:FUNCTION."""

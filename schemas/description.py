@@ -1,0 +1,77 @@
+"""A record's features as plain data. docs/build.md gives the bytes of each storage."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Shape = tuple[int | None, ...] | None
+"""None for an axis whose length varies, or in all if the number of axes does."""
+
+STRINGS = ("text", "bytes", "image")
+NUMBERS = (
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+)
+SHAPE_SUFFIX = "/shape"
+_SPELLINGS = {"str": "text", "string": "text", "int": "int64", "float": "float64"}
+_SYNTAX = re.compile(r"(sequence of )?\s*(\w+)\s*(?:[\[(](.*)[\])])?")
+
+
+def merged_shape(first: Shape, second: Shape) -> Shape:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+class Feature(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    dtype: Annotated[str, Field(pattern=f"^({'|'.join(STRINGS + NUMBERS)})$")]
+    shape: Shape
+    stored: Literal["bytes_list", "int64_list", "float_list", "raw"]
+    has_shape_key: bool = False
+    """Whether each record holds the value's shape as NAME/shape."""
+    is_sequence: bool = False
+    """Whether it is a feature list of a SequenceExample. `shape` is then that of one step."""
+
+    @classmethod
+    def of(cls, dtype: str, shape: Shape, is_sequence: bool = False) -> Self:
+        """Takes the storage that trainers expect, wherever that keeps every value."""
+        is_a_count = shape == () and dtype != "uint64" and ("int" in dtype or dtype == "bool")
+        stored: Any = {"int64": "int64_list", "float32": "float_list"}.get(dtype, "raw")
+        return cls(
+            dtype=dtype,
+            shape=shape,
+            stored="bytes_list" if dtype in STRINGS else "int64_list" if is_a_count else stored,
+            has_shape_key=not is_sequence and (shape is None or len(shape) > 1),
+            is_sequence=is_sequence,
+        )
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads what `str` gives."""
+        found = _SYNTAX.fullmatch(text.strip().lower())
+        dtype = found and _SPELLINGS.get(found[2], found[2])
+        if not found or dtype not in STRINGS + NUMBERS:
+            raise ValueError(f"'{text}' does not start with one of {', '.join(STRINGS + NUMBERS)}")
+        sizes = re.findall(r"[^\s,x]+", found[3] or "")
+        if sizes == ["..."] and not found[1]:
+            return cls.of(str(dtype), None)
+        if not all(size.isdigit() or size in ("?", "none", "-1") for size in sizes):
+            raise ValueError(f"the shape in '{text}' is not like [3], [?,3] or [...]")
+        if found[1] and len(sizes) > 1:
+            raise ValueError(f"a step of '{text}' cannot have more than one axis")
+        shape = tuple(int(size) if size.isdigit() else None for size in sizes)
+        return cls.of(str(dtype), shape, bool(found[1]))
+
+    def admits(self, shape: Shape) -> bool:
+        return merged_shape(self.shape, shape) == self.shape
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if at is None else at for at in self.shape]
+        shape = f"[{','.join(map(str, sizes))}]" if sizes else ""
+        return "sequence of " * self.is_sequence + self.dtype + shape
+
+
+Features = dict[str, Feature]
