@@ -35,6 +35,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile.
+	$(BIN)/python -m benchmarks.build
 	$(BIN)/python -m benchmarks.coordinates
 	$(BIN)/python -m benchmarks.partitions
 	$(BIN)/python -m benchmarks.reading

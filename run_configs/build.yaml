@@ -1,8 +1,8 @@
 # recordmill run run_configs/build.yaml
 job: build
-inputs: ${INPUTS:-spectra/*.npy}
-convert: ${CONVERT:-mine.py:convert}
-output_dir: spectra-records
+inputs: ${WORK_DIR:-.}/spectra/*.npy
+convert: ${WORK_DIR:-.}/mine.py:convert
+output_dir: ${WORK_DIR:-.}/spectra-records
 train_size: 0.8
 validation_size: 0.1
 group_by: star[0-9]+ # both spectra of a star go into one split

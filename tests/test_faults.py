@@ -26,7 +26,7 @@ LONG = "--per_partition=5e6"
 
 KILL_WHILE_PUBLISHING = """
 import itertools, os, signal, sys
-from recordmill import storage
+from recordmill.formats import storage
 from recordmill.cli.main import main
 move, moves = storage.move, itertools.count()
 def move_or_die(source, target):

@@ -11,6 +11,8 @@ from tests.helpers import JOBS, ROOT
 
 # Their examples need a cluster or a bucket. tests/runners covers the same flags.
 REMOTE = {"flink.md", "dataflow.md", "object-stores.md"}
+# Its package must be installed first, which test_new_job.py does.
+ELSEWHERE = REMOTE | {"new-job.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 
@@ -32,7 +34,7 @@ def examples(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.name not in REMOTE and any(examples(page))],
+    [page for page in PAGES if page.name not in ELSEWHERE and any(examples(page))],
     ids=lambda page: page.name,
 )
 def test_examples(page, work, cli):

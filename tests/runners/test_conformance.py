@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.cases import CASES, comparable, coordinates, make_inputs
-from tests.helpers import JOBS, run_process, snapshot
+from tests.helpers import JOBS, changed, run_process, snapshot
 
 ON_FLINK = pytest.mark.xdist_group("flink")
 
@@ -66,7 +66,7 @@ def test_object_stores(case, bucket, expected, cli, tmp_path, monkeypatch):
     assert cli(*command).json["status"] == "up to date"
 
 
-@pytest.mark.parametrize("case", ["coordinates", "coordinates-auto"])
+@pytest.mark.parametrize("case", ["coordinates", "coordinates-auto", "build", "tiles"])
 def test_a_portable_runner_with_nothing_local(case, prism, s3_bucket, expected, tmp_path):
     for name, data in snapshot(tmp_path / "in").items():
         s3_bucket.put(name, data)
@@ -76,7 +76,7 @@ def test_a_portable_runner_with_nothing_local(case, prism, s3_bucket, expected, 
 
 def test_a_workers_error_reaches_the_user_and_nothing_is_left(prism, tmp_path):
     make_inputs(tmp_path / "in")
-    command = coordinates(tmp_path / "in", tmp_path / "out", "--margin=9,9,9", *prism)
+    command = changed(*coordinates(tmp_path / "in", tmp_path / "out", "--margin=9,9,9", *prism))
     with open(tmp_path / "in/a.h5", "r+b") as file:
         file.seek(200_000)
         file.write(bytes(5000))

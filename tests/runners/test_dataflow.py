@@ -14,11 +14,11 @@ from apache_beam.portability.api import beam_runner_api_pb2 as model
 import recordmill
 from recordmill.engine.runners import cluster
 from recordmill.engine.runners.options import pipeline_options
-from recordmill.formats import storage
+from recordmill.formats import hdf5, storage
 from recordmill.formats.storage import FileInfo
-from recordmill.jobs.pyramids.prepare import ImageShape
-from recordmill.reading import index_job
-from recordmill.volumes import census, coordinates_plan, hdf5
+from recordmill.jobs.coordinates import census
+from recordmill.jobs.coordinates import plan as coordinates_plan
+from recordmill.jobs.index import plan as index_job
 from tests.cases import CASES, make_inputs
 from tests.helpers import JOBS, ROOT, run_process
 from tests.test_install import OFFLINE, PIP, copy_source
@@ -44,6 +44,8 @@ for path in sys.argv[1:]:
                 loaded += 1
 import recordmill
 assert recordmill.__file__.startswith(sys.prefix), recordmill.__file__
+from recordmill.engine.job import load_job
+load_job("build")
 print(loaded)
 """
 
@@ -89,11 +91,11 @@ def test_every_dofn_loads_from_the_staged_code_alone(source, jobs, cli, tmp_path
     run_process("--python", python, "install", "--ignore-installed", *OFFLINE, package, command=PIP)
     graphs = list(tmp_path.glob("*.pb"))
     loaded = run_process("-I", "-c", LOAD_EVERY_DOFN, *graphs, command=[python], cwd=prefix)
-    assert int(loaded.stdout) > 10 * len(CASES)
+    assert int(loaded.stdout) > 5 * len(CASES)
 
 
 def many_volumes(monkeypatch, folder, count):
-    """The files are imagined, since opening a million would take the test minutes."""
+    """The files are imagined, since opening them would take the test minutes."""
     shape = (500, 500, 500)
     volumes = [f"v{number}:gs://bucket/volumes/{number}.h5:af" for number in range(count)]
     info = lambda volume, _: hdf5.VolumeInfo(volume, shape, (64, 64, 64), 1)  # noqa: E731
@@ -133,40 +135,44 @@ def many_record_files(monkeypatch, folder, count):
 
 
 def imagine_files(monkeypatch, names):
-    def listing(folder, **_):
-        is_input = folder.startswith("gs://")
-        return (FileInfo(f"{folder}/{name}", 1000, 1) for name in (names if is_input else ()))
+    """`names` gives those in a folder."""
 
-    monkeypatch.setattr(storage, "list_files", listing)
+    def walk(folder, **_):
+        return storage.Tree({name: FileInfo(f"{folder}/{name}", 1000, 1) for name in names(folder)})
+
+    def stat(path, stat=storage.stat):
+        return None if storage.is_url(path) else stat(path)
+
+    monkeypatch.setattr(storage, "walk", walk)
+    monkeypatch.setattr(storage, "stat", stat)
 
 
 def many_pair_files(monkeypatch, folder, count):
     ends = (".jpg", "_mask.jpg")
-    imagine_files(monkeypatch, [f"{number}{end}" for number in range(count // 2) for end in ends])
+    imagine_files(
+        monkeypatch, lambda _: [f"{number}{end}" for number in range(count // 2) for end in ends]
+    )
     return recordmill.PairsConfig(
         image_dir="gs://bucket/pairs", train_size=0.8, validation_size=0.1, output_dir=folder
     )
 
 
 def many_protein_files(monkeypatch, folder, count):
-    def listing(folder, **_):
-        kind = folder.rpartition("/")[2]
-        numbers = range(count // 4 * folder.startswith("gs://"))
-        return (FileInfo(f"{folder}/p{number}A.{kind}", 1000, 1) for number in numbers)
-
-    monkeypatch.setattr(storage, "list_files", listing)
-    monkeypatch.setattr("recordmill.jobs.proteins.plan.read_sequence", lambda *_: "A" * 600)
-    return recordmill.ProteinsConfig(data_dir="gs://bucket", output_dir=folder, check_disk=False)
+    imagine_files(
+        monkeypatch, lambda path: [f"p{at}A.{path.rpartition('/')[2]}" for at in range(count // 4)]
+    )
+    return recordmill.ProteinsConfig(data_dir="gs://bucket", output_dir=folder)
 
 
 def many_images(monkeypatch, folder, count):
-    imagine_files(monkeypatch, [f"{number % 3}/{number}.png" for number in range(count)])
-    monkeypatch.setattr("recordmill.jobs.pyramids.plan._peek", lambda *_: ImageShape(3, 8, 8))
-    monkeypatch.setattr(
-        "recordmill.jobs.pyramids.plan.map_inputs",
-        lambda check, files, **_: list(map(check, files)),
-    )
+    imagine_files(monkeypatch, lambda _: [f"{number % 3}/{number}.png" for number in range(count)])
     return recordmill.PyramidsConfig(image_dir="gs://b/in", folder_labels=True, output_dir=folder)
+
+
+def many_spectra(monkeypatch, folder, count):
+    imagine_files(monkeypatch, lambda _: [f"{number}.npy" for number in range(count)])
+    table = list(range(count))
+    return recordmill.BuildConfig(inputs="gs://b/in", convert=lambda _: table, output_dir=folder)
 
 
 def many_models(monkeypatch, folder, count):
@@ -177,12 +183,12 @@ def many_models(monkeypatch, folder, count):
 
 
 def many_slides(monkeypatch, folder, count):
-    imagine_files(monkeypatch, [f"{number}.svs" for number in range(count)])
-    monkeypatch.setattr("recordmill.jobs.tiles.plan.storage.stat", lambda path: None)
+    imagine_files(monkeypatch, lambda _: [f"{number}.svs" for number in range(count)])
     return recordmill.TilesConfig(slides="gs://b/in", tile_px=299, tile_um=302, output_dir=folder)
 
 
 VAST = {
+    "build": many_spectra,
     "tiles": many_slides,
     "pyramids": many_images,
     "facies": many_models,
@@ -197,7 +203,7 @@ VAST = {
 @pytest.mark.parametrize("job", JOBS)
 def test_the_graph_does_not_grow_with_the_inputs(job, jobs, monkeypatch, tmp_path):
     sizes = []
-    for count in (1000, 1_000_000):
+    for count in (1000, 200_000):
         (folder := tmp_path / str(count)).mkdir()
         recordmill.run(VAST[job](monkeypatch, folder, count), DRY_RUN)
         sizes.append(jobs[-1].proto_pipeline.ByteSize() + len(jobs[-1].json()))

@@ -13,7 +13,7 @@ from recordmill import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.storage.objects import ObjectStore
 from tests.cases import make_inputs
-from tests.helpers import ROOT, random_partitions, running_job, save_volume, snapshot
+from tests.helpers import ROOT, changed, random_partitions, running_job, save_volume, snapshot
 from tests.runners.servers import LOOPBACK, free_port
 
 LARGE = np.random.default_rng(0).bytes(1 << 20) * 35
@@ -80,7 +80,7 @@ def test_reruns(bucket, cli):
     put_volume(bucket, random_partitions((9, 9, 10)))
     assert cli(*command(bucket, "--shards=3")).json["status"] == "done"
     cli(*command(bucket))
-    own = {".recordmill/c.gz.blocks.npy", ".recordmill/c.gz.manifest.json"}
+    own = {f".recordmill/c.gz.{end}" for end in ("blocks.npy", "manifest.json", "catalogue.json")}
     assert bucket.snapshot().keys() == {"v.h5", "c.gz", *own}
 
 
@@ -88,7 +88,7 @@ def test_missing_objects_and_buckets(bucket, cli):
     assert "v.h5:af: there is no such file" in cli(*command(bucket), expect=1).err
     put_volume(bucket, random_partitions((9, 9, 9)))
     elsewhere = f"--coordinate_output={bucket.url}x/c.gz"
-    assert "there is no such bucket" in cli(*command(bucket, elsewhere), expect=1).err
+    assert "there is no such bucket" in cli(*changed(*command(bucket, elsewhere)), expect=1).err
 
 
 def test_an_unreachable_store_is_not_a_reject(s3_bucket, cli, monkeypatch):

@@ -1,6 +1,5 @@
 """Running a user's converter on one input."""
 
-import contextlib
 import functools
 import inspect
 import linecache
@@ -20,7 +19,7 @@ from recordmill.formats.images import encode_png, open_picture, png_values
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.jobs.build.encoding import Encoder
 from recordmill.jobs.build.functions import FunctionCode
-from recordmill.jobs.build.samples import Sample
+from recordmill.jobs.build.samples import Sample, sample_of
 from recordmill.jobs.build.sources import SourceCode, is_users
 from recordmill.schemas.build import BuildConfig, DatasetConfig
 from recordmill.schemas.description import Features
@@ -75,9 +74,9 @@ class UserCode:
 
 
 def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> Iterator[Any]:
-    with contextlib.ExitStack() as cleanup:
+    with sample_of(each, temp_folder) as sample:
         try:
-            result = plan.context(Sample(each, cleanup, temp_folder), plan.config)
+            result = plan.context(sample, plan.config)
             is_one = isinstance(result, Mapping | Bytes) or hasattr(result, "SerializeToString")
             yield from [result] if is_one else () if result is None else result
         except (RecordmillError, MemoryError):

@@ -1,7 +1,9 @@
 """A converter that is given as a function, as from a notebook: a copy of it, and a digest."""
 
+import functools
 import hashlib
 import inspect
+import io
 import linecache
 import os
 import pickle
@@ -92,6 +94,18 @@ class FunctionCode:
         return cast(Callable[..., Any], pickle.loads(self.pickled))
 
 
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        # A cached function would go by its name, which a worker cannot find in a notebook.
+        if isinstance(thing, functools._lru_cache_wrapper) and _is_users_module(thing.__module__):
+            return _cached, (thing.__wrapped__, thing.cache_parameters())
+        return super().reducer_override(thing)
+
+
 def _pickled_whole(function: Callable[..., Any]) -> bytes:
     """Takes along what it uses of the user's own modules, which a cluster's workers lack."""
     registered = cloudpickle.list_registry_pickle_by_value()
@@ -106,7 +120,8 @@ def _pickled_whole(function: Callable[..., Any]) -> bytes:
     try:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
-        return cast(bytes, cloudpickle.dumps(function))
+        _Pickler(buffer := io.BytesIO()).dump(function)
+        return buffer.getvalue()
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)

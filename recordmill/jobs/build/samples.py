@@ -1,13 +1,12 @@
 """Finding a user's inputs, and handing one to their converter."""
 
 import contextlib
-import functools
 import glob
 import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recordmill.engine.books import Tally
@@ -23,46 +22,64 @@ _FOLDER_STORES = (".zarr", ".n5")
 
 
 class Sample:
-    """One input, as a converter gets it."""
+    """One input, as a converter gets it. Make one yourself to try a converter."""
 
     def __init__(
-        self, source: Input, cleanup: contextlib.ExitStack, temp_folder: str | None
+        self, path: str | os.PathLike[str], name: str = "", row: Mapping[str, Any] | None = None
     ) -> None:
-        self._source, self._cleanup, self._temp_folder = source, cleanup, temp_folder
+        self._source, self._row = os.fspath(path), row or {}
+        self._name = name or storage.split(self._source)[1]
 
     @property
     def name(self) -> str:
         """Its path below the folder that all of `--inputs` share, with forward slashes."""
-        return self._source.name
+        return self._name
+
+    @property
+    def path(self) -> str:
+        """A path on this machine."""
+        return self._source
 
     @property
     def row(self) -> Mapping[str, Any]:
         """Its row of the samples table. Empty without one."""
-        return self._source.row or {}
-
-    @functools.cached_property
-    def path(self) -> str:
-        """A path on this machine. What is in an object store is copied when this is first used."""
-        if not storage.is_url(source := self._source.path):
-            return source
-        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._temp_folder))
-        parent, name = storage.split(source)
-        for file in self._source.files:
-            parts = file.path.removeprefix(parent).strip("/").split("/")
-            if ".." in parts:
-                raise InputError(file.path, "its name leads out of its folder.", "Rename it.")
-            with (
-                storage.open_file(file.path) as remote,
-                storage.create(os.path.join(folder, *parts)) as copy,
-            ):
-                shutil.copyfileobj(remote, copy, 16 << 20)
-        return os.path.join(folder, name)
+        return self._row
 
     def read_bytes(self) -> bytes:
-        return storage.read_bytes(self._source.path)
+        return storage.read_bytes(self._source)
 
     def __repr__(self) -> str:
-        return f"Sample({self.name!r})"
+        return f"Sample({self._source!r})"
+
+
+class _RemoteSample(Sample):
+    """It is copied into a folder when its path is first asked for."""
+
+    def __init__(self, each: Input, folder: str) -> None:
+        super().__init__(each.path, each.name, each.row)
+        self._waiting, self._folder = list(each.files), folder
+
+    @property
+    def path(self) -> str:
+        parent, name = storage.split(self._source)
+        while self._waiting:
+            source = self._waiting[-1].path
+            if ".." in (parts := source.removeprefix(parent).strip("/").split("/")):
+                raise InputError(source, "its name leads out of its folder.", "Rename it.")
+            target = os.path.join(self._folder, *parts)
+            with storage.open_file(source) as remote, storage.create(target) as copy:
+                shutil.copyfileobj(remote, copy, 16 << 20)
+            self._waiting.pop()
+        return os.path.join(self._folder, name)
+
+
+@contextlib.contextmanager
+def sample_of(each: Input, temp_folder: str | None) -> Iterator[Sample]:
+    if storage.is_url(each.path):
+        with tempfile.TemporaryDirectory(dir=temp_folder) as folder:
+            yield _RemoteSample(each, folder)
+    else:
+        yield Sample(each.path, each.name, each.row)
 
 
 def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | None]]:

@@ -119,7 +119,7 @@ def assemble(plan: Plan[PartitionsConfig], run: Run, books: Tally) -> None:
     with tempfile.TemporaryFile(dir=folder) as draft:
         with h5py.File(draft, "w") as file:
             _fill_dataset(file, books, task, run)
-        books.inputs, books.files = 1, [stage_file(run.destination.name, "hdf5", draft, run)]
+        books.files.append(stage_file(run.destination.name, "hdf5", draft, run))
     books.tables["partitions"] = [
         {"partition": value, "voxels": count} for value, count in sorted(counts.items())
     ]

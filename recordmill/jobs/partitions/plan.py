@@ -168,7 +168,7 @@ def find_volume(config: PartitionsConfig) -> Plan[PartitionsConfig]:
 
 
 def arrange_blocks(plan: Plan[PartitionsConfig], _: Findings) -> None:
-    task = plan.context
+    task, plan.tally.inputs = plan.context, 1
     boxes = map(task.block, range(task.block_count))
     plan.units = (Unit(part=box, size=box.voxels) for box in boxes)
     plan.stages = {"Measuring": (task.segmentation.box.voxels, "voxels")}

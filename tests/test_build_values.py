@@ -1,0 +1,144 @@
+"""Every value comes back exactly: by our reader, by TensorFlow's ops, and by protobuf."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import recordmill
+from recordmill.jobs.build.encoding import Encoder
+from recordmill.jobs.build.values import Unfit, as_value
+from recordmill.reading.described import decode_described
+from recordmill.schemas.description import NUMBERS, Feature
+from tests.helpers import data_files, read_payloads
+
+
+def random_array(rng, dtype, shape):
+    """Of any bits, so with NaNs of every kind, and in any layout."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    data = rng.integers(0, 2 if dtype == "bool" else 256, size, np.uint8)
+    array = data.view(dtype).reshape(shape)
+    swapped = array.byteswap().view(array.dtype.newbyteorder())
+    return [array, np.array(array, order="F"), swapped, array[()]][rng.integers(4)]
+
+
+def bits(value):
+    array = np.asarray(value)
+    if array.dtype.byteorder == ">":
+        array = array.byteswap().view(array.dtype.newbyteorder())
+    return array.dtype.name, array.shape, array.tobytes()
+
+
+def made_up(number):
+    rng = np.random.default_rng(number)
+    ranks = {"0": 0, "1": 1, "3": 3, "any": number % 4}
+    return {
+        f"{dtype}/{name}": random_array(rng, dtype, tuple(rng.integers(0, 4, rank)))
+        for dtype in NUMBERS
+        for name, rank in ranks.items()
+    }
+
+
+def run(convert, folder, **settings):
+    (folder / "input").write_text("x")
+    config = recordmill.BuildConfig(
+        inputs=folder / "input", convert=convert, output_dir=folder / "out", **settings
+    )
+    recordmill.run(config)
+    dataset = tf.data.TFRecordDataset(data_files(folder / "out"))
+    parsed = dataset.map(recordmill.record_parser(folder / "out"))
+    return recordmill.RecordReader(folder / "out", decode="schema"), parsed
+
+
+def test_arrays_of_every_type_and_shape(tmp_path):
+    reader, parsed = run(lambda _: map(made_up, range(24)), tmp_path)
+    assert len(reader) == 24
+    assert parsed.element_spec["uint32/3"] == tf.TensorSpec([None] * 3, tf.uint32)
+    for number, found in enumerate(zip(reader, parsed, strict=True)):
+        expected = {name: bits(value) for name, value in made_up(number).items()}
+        assert {name: bits(value) for name, value in found[0].items()} == expected
+        assert {name: bits(value.numpy()) for name, value in found[1].items()} == expected
+
+
+def test_pythons_own_values(tmp_path):
+    record = {
+        "text": "é\0",
+        "bytes": b"\0\xff\0",
+        "words": [["a", ""], ["b\0", "c"]],
+        "blobs": (b"", bytearray(b"\0")),
+        "least": -(2**63),
+        "most": 2**64 - 1,
+        "tenth": 0.1,
+        "yes": True,
+        "mixed": [[1, 0.1], [2**53, 3]],
+        "rows": [np.zeros(2, "u1"), [1, 255]],
+    }
+    reader, parsed = run(lambda _: record, tmp_path)
+    expected = record | {"blobs": [b"", b"\0"], "rows": [[0, 0], [1, 255]]}
+    ours = {
+        name: getattr(value, "tolist", lambda v=value: v)() for name, value in reader[0].items()
+    }
+    assert ours == expected
+    (theirs,) = parsed.as_numpy_iterator()
+    assert (theirs["text"], theirs["tenth"], theirs["most"]) == ("é\0".encode(), 0.1, 2**64 - 1)
+    assert theirs["words"].tolist() == [[b"a", b""], [b"b\0", b"c"]]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [2**64, [2**63, -1], [2**53 + 1, 0.5], [1, "a"], [np.float32(1), 0.1], np.zeros(1, "M8[s]")],
+    ids=str,
+)
+def test_what_no_array_holds_exactly_is_refused(value):
+    with pytest.raises(Unfit):
+        as_value(value)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_bytes_are_protobufs(seed):
+    """Sizes lie around those at which a length takes one more byte."""
+    rng = np.random.default_rng(seed)
+    size = int(max(rng.choice([0, 30, 120, 4090, 16_370]) + rng.integers(-10, 20), 0))
+    number = int(rng.integers(-(2**63), 2**63)) >> int(rng.integers(64))
+    floats, whole = rng.random(size, np.float32), rng.integers(-9, 2**40, size)
+    name, data = "é" * int(rng.integers(1, 70)), rng.bytes(size)
+    cases = {
+        "text": ("x" * size, {"bytes_list": {"value": [b"x" * size]}}),
+        "bytes": (data, {"bytes_list": {"value": [data]}}),
+        "bytes[?]": ([data, b""], {"bytes_list": {"value": [data, b""]}}),
+        "uint8[?]": (np.frombuffer(data, "u1"), {"bytes_list": {"value": [data]}}),
+        "int64": (number, {"int64_list": {"value": [number]}}),
+        "int64[?]": (whole, {"int64_list": {"value": whole.tolist()}}),
+        "float32[?]": (floats, {"float_list": {"value": floats.tolist()}}),
+        "float64": (number / 7, {"bytes_list": {"value": [np.float64(number / 7).tobytes()]}}),
+    }
+    for kind, (value, stored) in cases.items():
+        features = {name: Feature.parse(kind)}
+        (payload,) = Encoder(features, "", bytes).payloads([{name: value}])
+        example = tf.train.Example(features={"feature": {name: stored}})
+        assert payload == example.SerializeToString()
+        assert np.all(decode_described(features, payload)[name] == np.array(value, object))
+
+
+def test_ready_made_messages_are_stored_as_they_are(tmp_path):
+    def message(steps):
+        example = tf.train.SequenceExample(
+            context={"feature": {"id": {"int64_list": {"value": [steps]}}}}
+        )
+        for step in range(steps):
+            example.feature_lists.feature_list["x"].feature.add().float_list.value.extend(
+                range(step)
+            )
+        return example
+
+    messages = [message(2), message(3).SerializeToString()]
+    reader, parsed = run(lambda _: messages, tmp_path)
+    assert read_payloads(data_files(tmp_path / "out"), "") == [
+        messages[0].SerializeToString(),
+        messages[1],
+    ]
+    assert [step.tolist() for step in reader[1]["x"]] == [[], [0], [0, 1]]
+    assert [each["x"].to_list() for each in parsed] == [[[], [0]], [[], [0], [0, 1]]]
+    wrong = tf.train.Example(features={"feature": {"id": {"float_list": {"value": [1]}}}})
+    with pytest.raises(recordmill.RecordmillError) as caught:
+        run(lambda _: [*messages, wrong], tmp_path)
+    assert "id=float32[1]" in caught.value.rejects[0].reason
