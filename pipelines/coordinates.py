@@ -5,11 +5,7 @@ from typing import Any
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.jobs.coordinates.census import count_block, list_blocks
-from recordmill.jobs.coordinates.demo import coordinate_commands
-from recordmill.jobs.coordinates.pictures import coordinate_sections
-from recordmill.jobs.coordinates.plan import arrange_selections, find_volumes
-from recordmill.jobs.coordinates.shuffle import deal_selection, frame_bucket
+from recordmill.jobs.coordinates import census, demo, pictures, plan, shuffle
 from recordmill.schemas.coordinates import CoordinatesConfig, decode_coordinate
 
 
@@ -17,20 +13,20 @@ def steps(pipeline: Any, run: Run) -> None:
     (
         pipeline
         | transforms.PlanUnits(run, "Counting", "voxels")
-        | "Shuffle" >> transforms.Regroup(run, deal_selection, "Shuffling")
-        | transforms.WriteRecords(run, frame_bucket)
+        | "Shuffle" >> transforms.Regroup(run, shuffle.deal_selection, "Shuffling")
+        | transforms.WriteRecords(run, shuffle.frame_bucket)
         | transforms.Commit(run)
     )
 
 
 JOB = Job(
     config=CoordinatesConfig,
-    find=find_volumes,
-    inspections=list_blocks,
-    inspect=count_block,
-    arrange=arrange_selections,
+    find=plan.find_volumes,
+    inspections=census.list_blocks,
+    inspect=census.count_block,
+    arrange=plan.arrange_selections,
     steps=steps,
     decode=decode_coordinate,
-    pictures=coordinate_sections,
-    demo=coordinate_commands,
+    pictures=pictures.coordinate_sections,
+    demo=demo.coordinate_commands,
 )

@@ -6,29 +6,25 @@ from recordmill import transforms
 from recordmill.engine.converting import one_by_one
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.jobs.pairs.convert import convert_pair, decode_pair
-from recordmill.jobs.pairs.demo import pair_commands
-from recordmill.jobs.pairs.pictures import pair_sections
-from recordmill.jobs.pairs.plan import arrange_pairs, find_pairs, is_unaffected, splits_in_records
-from recordmill.jobs.pairs.review import review_pairs
+from recordmill.jobs.pairs import convert, demo, pictures, plan, review
 from recordmill.schemas.pairs import PairsConfig
 
 
 def steps(pipeline: Any, run: Run) -> None:
     units = pipeline | transforms.PlanUnits(run)
-    units | transforms.WriteRecords(run, one_by_one(convert_pair)) | transforms.Commit(run)
+    units | transforms.WriteRecords(run, one_by_one(convert.convert_pair)) | transforms.Commit(run)
 
 
 JOB = Job(
     config=PairsConfig,
     revision=2,
-    find=find_pairs,
-    arrange=arrange_pairs,
+    find=plan.find_pairs,
+    arrange=plan.arrange_pairs,
     steps=steps,
-    review=review_pairs,
-    decode=decode_pair,
-    pictures=pair_sections,
-    demo=pair_commands,
-    is_unaffected=is_unaffected,
-    splits_in_records=splits_in_records,
+    review=review.review_pairs,
+    decode=convert.decode_pair,
+    pictures=pictures.pair_sections,
+    demo=demo.pair_commands,
+    is_unaffected=plan.is_unaffected,
+    splits_in_records=plan.splits_in_records,
 )

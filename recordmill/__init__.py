@@ -9,58 +9,36 @@ from typing import TYPE_CHECKING, Any
 from recordmill.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from recordmill.engine.execution import plan, run
-    from recordmill.errors import RecordmillError, Reject, UsageError
-    from recordmill.jobs.build.samples import Sample
-    from recordmill.jobs.build.values import EncodedImage
-    from recordmill.jobs.proteins.labels import ProteinLabels, protein_labels
-    from recordmill.jobs.tiles.locate import tile_at
-    from recordmill.pipelines.build import make_job
-    from recordmill.reading.reader import RecordReader
-    from recordmill.reading.tensors import record_parser
-    from recordmill.schemas.build import BuildConfig, DatasetConfig
-    from recordmill.schemas.coordinates import Coordinate, CoordinatesConfig
-    from recordmill.schemas.facies import FaciesConfig
-    from recordmill.schemas.pairs import Pair, PairsConfig
-    from recordmill.schemas.partitions import PartitionsConfig
-    from recordmill.schemas.proteins import Protein, ProteinsConfig
-    from recordmill.schemas.pyramids import Level, PyramidsConfig
-    from recordmill.schemas.reading import IndexConfig
-    from recordmill.schemas.summary import Summary
-    from recordmill.schemas.tiles import Tile, TilesConfig
+    from recordmill.engine.execution import plan as plan, run as run
+    from recordmill.errors import (
+        RecordmillError as RecordmillError,
+        Reject as Reject,
+        UsageError as UsageError,
+    )
+    from recordmill.jobs.build.samples import Sample as Sample
+    from recordmill.jobs.build.values import EncodedImage as EncodedImage
+    from recordmill.jobs.proteins.labels import (
+        ProteinLabels as ProteinLabels,
+        protein_labels as protein_labels,
+    )
+    from recordmill.jobs.tiles.locate import tile_at as tile_at
+    from recordmill.pipelines.build import make_job as make_job
+    from recordmill.reading.reader import RecordReader as RecordReader
+    from recordmill.reading.tensors import record_parser as record_parser
+    from recordmill.schemas.build import BuildConfig as BuildConfig, DatasetConfig as DatasetConfig
+    from recordmill.schemas.coordinates import (
+        Coordinate as Coordinate,
+        CoordinatesConfig as CoordinatesConfig,
+    )
+    from recordmill.schemas.facies import FaciesConfig as FaciesConfig
+    from recordmill.schemas.pairs import Pair as Pair, PairsConfig as PairsConfig
+    from recordmill.schemas.partitions import PartitionsConfig as PartitionsConfig
+    from recordmill.schemas.proteins import Protein as Protein, ProteinsConfig as ProteinsConfig
+    from recordmill.schemas.pyramids import Level as Level, PyramidsConfig as PyramidsConfig
+    from recordmill.schemas.reading import IndexConfig as IndexConfig
+    from recordmill.schemas.summary import Summary as Summary
+    from recordmill.schemas.tiles import Tile as Tile, TilesConfig as TilesConfig
 
-__all__ = [
-    "BuildConfig",
-    "Coordinate",
-    "CoordinatesConfig",
-    "DatasetConfig",
-    "EncodedImage",
-    "FaciesConfig",
-    "IndexConfig",
-    "Level",
-    "Pair",
-    "PairsConfig",
-    "PartitionsConfig",
-    "Protein",
-    "ProteinLabels",
-    "ProteinsConfig",
-    "PyramidsConfig",
-    "RecordReader",
-    "RecordmillError",
-    "Reject",
-    "Sample",
-    "Summary",
-    "Tile",
-    "TilesConfig",
-    "UsageError",
-    "__version__",
-    "make_job",
-    "plan",
-    "protein_labels",
-    "record_parser",
-    "run",
-    "tile_at",
-]
 
 _MODULES = {
     "reading.tensors": ("record_parser",),
@@ -83,6 +61,7 @@ _MODULES = {
     "schemas.reading": ("IndexConfig",),
     "schemas.summary": ("Summary",),
 }
+__all__ = ["__version__", *(name for names in _MODULES.values() for name in names)]
 
 
 def __getattr__(name: str) -> Any:

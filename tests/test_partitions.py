@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from recordmill.jobs.partitions import plan as partitions_plan
-from recordmill.jobs.partitions import segments
+from recordmill.jobs.partitions import plan as partitions_plan, segments
 from recordmill.jobs.partitions.fractions import box_counts
 from tests.helpers import changed, load_volume, save_volume
 

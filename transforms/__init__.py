@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recordmill.transforms.regroup import Regroup as Regroup
-    from recordmill.transforms.steps import Commit as Commit
-    from recordmill.transforms.steps import ForEachUnit as ForEachUnit
-    from recordmill.transforms.steps import PlanUnits as PlanUnits
-    from recordmill.transforms.write import MixRecords as MixRecords
-    from recordmill.transforms.write import WriteRecords as WriteRecords
+    from recordmill.transforms.steps import (
+        Commit as Commit,
+        ForEachUnit as ForEachUnit,
+        PlanUnits as PlanUnits,
+    )
+    from recordmill.transforms.write import MixRecords as MixRecords, WriteRecords as WriteRecords
 
 _MODULES = {
     **dict.fromkeys(["PlanUnits", "ForEachUnit", "Commit"], "steps"),

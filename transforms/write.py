@@ -100,16 +100,10 @@ class WriteRecords(Transform):
             each | f"Series {number}" >> WriteSeries(self.run, number)
             for number, each in enumerate(frames)
         ]
-        return tallies, (
-            # With an element of its own, since a sink that is repeated may give no signal.
-            (
-                *signals,
-                tallies | "Converted" >> beam.Map(lambda _: Tally()).with_output_types(Tally),
-            )
-            | "Finished" >> beam.Flatten()
-            | Deal(self.run, files_to_audit)
-            | "Audit" >> ForEachUnit(self.run, audit_file)
-        )
+        # One more, since a sink that is repeated may give no signal.
+        signals.append(tallies | beam.Map(lambda _: Tally()).with_output_types(Tally))
+        files = signals | "Finished" >> beam.Flatten() | Deal(self.run, files_to_audit)
+        return tallies, files | "Audit" >> ForEachUnit(self.run, audit_file)
 
 
 class MixRecords(WriteRecords):

@@ -98,9 +98,7 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
     # Only the first attempt finds the last dataset as it was.
     if not run.has("summary"):
         notes = change_notes(plan, place) + stale_index_notes(place, manifest)
-        run.put(
-            "summary", summaries.of_manifest(manifest, destination, books.rejects, "done", notes)
-        )
+        run.put("summary", summaries.of_manifest(plan, manifest, books.rejects, "done", notes))
     stale = [destination.path(name) for name in old_names.difference(new_names)]
     changes = dict.fromkeys([*stale, *map(block_table_path, stale)]) | own_files
     changes |= {destination.path(staged.file.name): staged for staged in books.files}

@@ -123,7 +123,7 @@ def _if_up_to_date(found: Plan[Any]) -> Summary | None:
         return None
     rejects = read_rejects(found.destination)
     check_rejects(rejects, manifest.inputs, found.config.max_rejects)
-    return summaries.of_manifest(manifest, found.destination, rejects, "up to date")
+    return summaries.of_manifest(found, manifest, rejects, "up to date")
 
 
 def _settle_rejects(summary: Summary, found: Plan[Any]) -> None:

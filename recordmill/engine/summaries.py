@@ -4,15 +4,32 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from recordmill.engine.layout import Destination
 from recordmill.engine.plan import Plan
 from recordmill.errors import Reject, some_of
-from recordmill.schemas.manifest import Details, Manifest
+from recordmill.schemas.manifest import Details, Manifest, OutputFile
 from recordmill.schemas.summary import Status, Summary
 
 
-def _with_notes(details: Details, notes: Iterable[str]) -> Details:
-    return Details(tables=details.tables, notes=[*details.notes, *notes])
+def _of_files(
+    plan: Plan[Any],
+    status: Status,
+    files: Sequence[OutputFile],
+    rejects: Sequence[Reject],
+    details: Details,
+    notes: Iterable[str],
+) -> Summary:
+    return Summary(
+        job=plan.config.job,
+        status=status,
+        output=plan.destination.describe(len(files)),
+        inputs=plan.count,
+        records=sum(file.records for file in files),
+        files=len(files),
+        bytes=sum(file.bytes for file in files),
+        rejects=sorted(rejects),
+        rejects_file=plan.destination.rejects_path if rejects else None,
+        details=Details(tables=details.tables, notes=[*details.notes, *notes]),
+    )
 
 
 def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> Summary:
@@ -37,25 +54,15 @@ def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> S
 
 
 def of_manifest(
-    manifest: Manifest,
-    destination: Destination,
-    rejects: Sequence[Reject],
+    plan: Plan[Any],
+    last: Manifest,
+    rejects: list[Reject],
     status: Status,
-    notes: Iterable[str] = (),
+    notes: Sequence[str] = (),
 ) -> Summary:
-    destination = replace(destination, pattern=manifest.pattern or destination.pattern)
-    return Summary(
-        job=manifest.job,
-        status=status,
-        output=destination.describe(len(manifest.files)),
-        inputs=manifest.inputs,
-        records=sum(file.records for file in manifest.files),
-        files=len(manifest.files),
-        bytes=sum(file.bytes for file in manifest.files),
-        rejects=sorted(rejects),
-        rejects_file=destination.rejects_path if rejects else None,
-        details=_with_notes(manifest.details, notes),
-    )
+    destination = replace(plan.destination, pattern=last.pattern or plan.destination.pattern)
+    plan = plan.copy(destination=destination, count=last.inputs)
+    return _of_files(plan, status, last.files, rejects, last.details, notes)
 
 
 def of_receipts(plan: Plan[Any], status: Status) -> Summary:
@@ -70,15 +77,4 @@ def of_receipts(plan: Plan[Any], status: Status) -> Summary:
         )
     if 0 < (new := sum(each.path in books.receipts for each in plan.inputs)) < len(files):
         notes.append(f"Written: {new:,}. Up to date already: {len(files) - new:,}.")
-    return Summary(
-        job=plan.config.job,
-        status=status,
-        output=plan.destination.describe(None),
-        inputs=plan.count,
-        records=sum(file.records for file in files),
-        files=len(files),
-        bytes=sum(file.bytes for file in files),
-        rejects=rejects,
-        rejects_file=plan.destination.rejects_path if rejects else None,
-        details=_with_notes(books.details(), notes),
-    )
+    return _of_files(plan, status, files, rejects, books.details(), notes)

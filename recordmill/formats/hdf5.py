@@ -31,7 +31,6 @@ class VolumeInfo:
     shape: Zyx
     chunks: Zyx
     """For a dataset without chunks, one row."""
-    voxel_bytes: int
     linked: tuple[FileInfo, ...] = ()
     """Other files in which it keeps its values."""
 
@@ -193,7 +192,7 @@ def inspect_volume(
             str(volume), f"it holds {dtype}, not integers.", "Save it with an integer type."
         )
     chunks = zyx(chunks or (1, 1, shape[2]))
-    return VolumeInfo(volume, zyx(shape), chunks, dtype.itemsize, tuple(linked))
+    return VolumeInfo(volume, zyx(shape), chunks, tuple(linked))
 
 
 def check_voxel_limit(voxels: int, config: VolumeJobConfig) -> None:

@@ -16,8 +16,7 @@ from recordmill.engine.runners import cluster
 from recordmill.engine.runners.options import pipeline_options
 from recordmill.formats import hdf5, storage
 from recordmill.formats.storage import FileInfo
-from recordmill.jobs.coordinates import census
-from recordmill.jobs.coordinates import plan as coordinates_plan
+from recordmill.jobs.coordinates import census, plan as coordinates_plan
 from recordmill.jobs.index import plan as index_job
 from tests.cases import CASES, make_inputs
 from tests.helpers import JOBS, ROOT, run_process
@@ -98,7 +97,7 @@ def many_volumes(monkeypatch, folder, count):
     """The files are imagined, since opening them would take the test minutes."""
     shape = (500, 500, 500)
     volumes = [f"v{number}:gs://bucket/volumes/{number}.h5:af" for number in range(count)]
-    info = lambda volume, _: hdf5.VolumeInfo(volume, shape, (64, 64, 64), 1)  # noqa: E731
+    info = lambda volume, _: hdf5.VolumeInfo(volume, shape, (64, 64, 64))  # noqa: E731
     monkeypatch.setattr(census, "inspect_volume", info)
     stat = lambda *volumes: [FileInfo(volume.path, 1, 1) for volume in volumes]  # noqa: E731
     monkeypatch.setattr(coordinates_plan, "stat_volumes", stat)

@@ -142,7 +142,7 @@ def test_each_pass_fetches_at_most_twice_the_volume(job, layout, s3_bucket, cli,
         "coordinates": command(s3_bucket, "--coordinate_output=c.gz", "--margin=8,8,8"),
         "partitions": [*partitions, "--lom_radius=8,8,8", "--thresholds=0.3"],
     }
-    cli(*words[job], "--direct_num_workers=1")
+    cli(*changed(*words[job]), "--direct_num_workers=1")
     per_pass = sum(fetched) / storage.stat(url).size / 2
     print(f"{per_pass:.2f} times the file per pass, in {len(fetched)} requests")
     assert 0.5 < per_pass < 2

@@ -44,14 +44,7 @@ class Launcher:
             "no_grpc_proxy": LOOPBACK,
         }
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "recordmill.engine.runners.worker",
-                job,
-                "verbose" * verbose,
-            ],
+            [sys.executable, "-P", "-m", f"{__package__}.worker", job, "verbose" * verbose],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -86,11 +87,13 @@ class _Digester(pickle.Pickler):
 class FunctionCode:
     pickled: bytes
     lines: dict[str, list[str]]
-    """Of the cells that hold it, for a reject to quote."""
+    """Of the cells or files that hold it, for a reject to quote."""
     digest: str
 
     def load(self) -> Callable[..., Any]:
-        linecache.cache.update({name: (0, None, lines, name) for name, lines in self.lines.items()})
+        for name, lines in self.lines.items():
+            if not os.path.exists(name):
+                linecache.cache[name] = 0, None, lines, name
         return cast(Callable[..., Any], pickle.loads(self.pickled))
 
 
@@ -103,6 +106,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # A cached function would go by its name, which a worker cannot find in a notebook.
         if isinstance(thing, functools._lru_cache_wrapper) and _is_users_module(thing.__module__):
             return _cached, (thing.__wrapped__, thing.cache_parameters())
+        # With its file's name, for a reject to give.
+        if isinstance(thing, types.CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
         return super().reducer_override(thing)
 
 
@@ -142,5 +148,6 @@ def copy_function(function: Callable[..., Any]) -> FunctionCode:
     except (pickle.PicklingError, TypeError, ValueError, RecursionError):
         # Such as values that hold themselves. This changes more often than it need, but never less.
         digest = hashlib.sha256(pickled).hexdigest()
-    cells = [name for name in digester.files if not os.path.exists(name)]
-    return FunctionCode(pickled, {name: linecache.getlines(name) for name in cells}, digest)
+    return FunctionCode(
+        pickled, {name: linecache.getlines(name) for name in digester.files}, digest
+    )

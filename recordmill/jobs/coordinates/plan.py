@@ -17,11 +17,7 @@ from recordmill.formats.files import blaming
 from recordmill.formats.hdf5 import check_voxel_limit, stat_volumes
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
 from recordmill.jobs.coordinates.balance import Balance, plan_selections, unit_size
-from recordmill.jobs.coordinates.census import (
-    BlockCounts,
-    check_source,
-    settle_census,
-)
+from recordmill.jobs.coordinates.census import BlockCounts, check_source, settle_census
 from recordmill.jobs.coordinates.shuffle import Volumes
 from recordmill.schemas.coordinates import CoordinatesConfig
 

@@ -15,13 +15,7 @@ from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.boxes import Box
-from recordmill.jobs.coordinates.balance import (
-    Balance,
-    Draw,
-    Stream,
-    generator,
-    shard_of,
-)
+from recordmill.jobs.coordinates.balance import Balance, Draw, Stream, generator, shard_of
 from recordmill.jobs.coordinates.census import Source, read_partitions, usable_voxels
 from recordmill.jobs.coordinates.frames import CoordinateFramer
 

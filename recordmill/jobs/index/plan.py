@@ -13,10 +13,7 @@ from recordmill.engine.units import Input, series_units, spaced
 from recordmill.errors import RecordmillError, Reject, as_text, some_of
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
-from recordmill.formats.tfrecord.index_files import (
-    index_path,
-    stat_by_listing,
-)
+from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.index.convert import index_staging
 from recordmill.reading.paths import Found, find_records

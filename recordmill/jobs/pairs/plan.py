@@ -11,12 +11,7 @@ from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.splits import (
-    input_cost,
-    split_destination,
-    split_inputs,
-    split_units,
-)
+from recordmill.engine.splits import input_cost, split_destination, split_inputs, split_units
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject, some_of
 from recordmill.formats import images, storage
@@ -56,24 +51,16 @@ def _pair_files(
             f"{config.image_dir} has no image that {rule}. {found} Check --image_dir, and "
             "--image_suffix or --image_glob."
         )
-    remedy = "Add the mask, or move the image away."
-    rejects = [
-        Reject(
-            some_of([image_files[image].path]),
-            f"its mask {some_of([naming.mask_of(image)])} is missing.",
-            remedy,
+    rejects = []
+    for image in pairing.unmatched:
+        reason = f"its mask {naming.mask_of(image)} is missing."
+        rejects.append(
+            Reject(image_files[image].path, reason, "Add the mask, or move the image away.")
         )
-        for image in pairing.unmatched
-    ]
-    remedy = "Rename one image, or put {dir} in --mask_pattern."
-    rejects += [
-        Reject(
-            some_of([image_files[image].path]),
-            f"another image has its mask, {some_of([mask])}, too.",
-            remedy,
-        )
-        for image, mask in pairing.contested.items()
-    ]
+    for image, mask in pairing.contested.items():
+        reason = f"another image has its mask, {mask}, too."
+        remedy = "Rename one image, or put {dir} in --mask_pattern."
+        rejects.append(Reject(image_files[image].path, reason, remedy))
     notes = []
     if 2 * len(pairing.unmatched) > count:
         hint = some_of([explain_mismatch(pairing.unmatched, mask_files, naming)])
