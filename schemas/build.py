@@ -1,10 +1,12 @@
 """The config of the build job, and of any job that another package makes with `make_job`."""
 
 import re
-from collections.abc import Callable, Mapping
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
 
 from recordmill.schemas.config import (
     AnyPath,
@@ -13,6 +15,7 @@ from recordmill.schemas.config import (
     SeveralPaths,
     Shards,
     absolute_path,
+    choices_of,
     lower_case,
 )
 from recordmill.schemas.description import Feature
@@ -42,6 +45,13 @@ def _converter(value: object) -> object:
     if function.isidentifier() and all(map(str.isidentifier, place.split("."))):
         return f"{place}:{function}"
     raise ValueError("expected FILE.py:FUNCTION or MODULE:FUNCTION, such as mine.py:convert")
+
+
+def is_list(kind: Any) -> bool:
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    options = typing.get_args(kind) if is_union else [kind]
+    lists = list, tuple, set, frozenset, Sequence
+    return any((typing.get_origin(each) or each) in lists for each in options)
 
 
 def converter_name(convert: str | Callable[..., Any]) -> str:
@@ -74,6 +84,24 @@ class DatasetConfig(SplitConfig, ImageJobConfig):
     Without it, that is inferred from a few inputs."""
     revision: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
     """Any text. Change it to rebuild, as when a table that the converter reads has changed."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_flags_spell_it(cls, value: Any, info: ValidationInfo) -> Any:
+        """So that another package's fields need no validators of their own."""
+        if not isinstance(value, str) or info.field_name in DatasetConfig.model_fields:
+            return value
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if is_list(kind):
+            return [word.strip() for word in value.split(",") if word.strip()]
+        return choices_of(kind).get(value.strip(), value)
+
+    def settings(self) -> dict[str, Any]:
+        """A set's order differs from one process to the next."""
+        return {
+            name: sorted(value, key=str) if isinstance(getattr(self, name), Set) else value
+            for name, value in super().settings().items()
+        }
 
 
 class BuildConfig(DatasetConfig):

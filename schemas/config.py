@@ -1,10 +1,11 @@
 """What every job's config has, and the field types that accept values as flags spell them."""
 
+import enum
 import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticSerializationError
@@ -95,6 +96,13 @@ class Cumulative:
 
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def choices_of(kind: Any) -> dict[str, Any]:
+    """Returns the values of a Literal or an Enum, as flags spell them."""
+    if isinstance(kind, enum.EnumType):
+        return {str(each.value): each for each in list[Any](kind)}
+    return {str(each): each for each in get_args(kind)} if get_origin(kind) is Literal else {}
 
 
 def lower_case(value: object) -> object:

@@ -240,3 +240,7 @@ def test_mixed_records_are_uniform_and_do_not_depend_on_the_buckets(build, monke
         data == files[name] for name, data in snapshot("out").items() if "manifest" not in name
     )
     assert mixed("--seed=1") != order
+
+
+def test_a_typo_is_not_taken_for_a_few_bad_inputs(build):
+    assert "failed on all 5 inputs that it was tried on" in build("yield nq", expect=1)["error"]

@@ -132,3 +132,36 @@ def test_a_converter_that_cannot_be_loaded(convert, text, status, message, lab, 
     Path("mine.py").write_text(text)
     command = ["build", "--inputs=in", f"--convert={convert}", "--output_dir=out", "--threads=1"]
     assert message in cli(*command, expect=status).err
+
+
+def test_a_function_counts_what_will_really_run(lab):
+    """A module that it names runs as it is in memory, and one that it imports as it is on disk."""
+    script = """
+import importlib, pathlib, recordmill, lab_units
+def convert(sample):
+    from late import OFFSET
+    yield {"n": lab_units.scale(1) + OFFSET}
+def run():
+    config = recordmill.BuildConfig(inputs="in", convert=convert, output_dir="out", threads=1)
+    print(recordmill.run(config).status, recordmill.RecordReader("out", decode="schema")[0]["n"])
+run()
+pathlib.Path("lab_units.py").write_text("def scale(n): return 30")
+run()
+importlib.reload(lab_units)
+run()
+pathlib.Path("late.py").write_text("OFFSET = 100")
+run()
+"""
+    Path("late.py").write_text("OFFSET = 0")
+    shown = run_process("-c", script, command=[sys.executable]).stdout
+    assert shown.splitlines() == ["done 2", "up to date 2", "done 30", "done 130"]
+
+
+def test_a_crash_names_the_inputs_in_hand(lab, cli):
+    for name in "cdefghij":
+        Path(f"in/{name}").write_text("1")
+    Path("mine.py").write_text(
+        "import os\ndef convert(s):\n    yield {'n': s.name == 'd' and os.abort()}"
+    )
+    command = ["build", "--inputs=in", "--convert=mine.py:convert", "--output_dir=out"]
+    assert "in/d" in cli(*command, "--threads=2", expect=1).err

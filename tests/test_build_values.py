@@ -1,5 +1,6 @@
 """Every value comes back exactly: by our reader, by TensorFlow's ops, and by protobuf."""
 
+import imagecodecs
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -142,3 +143,28 @@ def test_ready_made_messages_are_stored_as_they_are(tmp_path):
     with pytest.raises(recordmill.RecordmillError) as caught:
         run(lambda _: [*messages, wrong], tmp_path)
     assert "id=float32[1]" in caught.value.rejects[0].reason
+
+
+def test_images_of_any_depth_keep_their_values(tmp_path):
+    rng = np.random.default_rng(0)
+    arrays = {
+        "deep": rng.integers(0, 2**16, (9, 8, 1), "u2"),
+        "plain": rng.integers(0, 256, (9, 8, 3), "u1"),
+    }
+    files = {name: imagecodecs.png_encode(array) for name, array in arrays.items()}
+    files["photo"] = imagecodecs.jpeg8_encode(arrays["plain"])
+    reader, parsed = run(
+        lambda _: {name: recordmill.EncodedImage(files[name]) for name in files}, tmp_path
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="image_dtype"):
+        list(parsed)
+    found = recordmill.record_parser(tmp_path / "out", image_dtype="uint16")(
+        recordmill.RecordReader(tmp_path / "out")[0]
+    )
+    for name, expected in (reader[0] | arrays).items():
+        np.testing.assert_array_equal(found[name], expected)
+
+
+def test_an_empty_list_has_the_declared_rows(tmp_path):
+    reader, _ = run(lambda _: {"boxes": []}, tmp_path, features="boxes=float64[?,4]")
+    assert reader[0]["boxes"].shape == (0, 4)

@@ -1,10 +1,17 @@
 """The manual's separate package is installed, and adds its job."""
 
+import enum
 import os
 import re
 import shlex
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Literal
+
+from pydantic import Field
 
 import recordmill
+from recordmill.cli.flags import job_parser
 from recordmill.jobs.build.demo import write_spectra
 from tests.helpers import ROOT, run_process
 from tests.test_install import OFFLINE, PIP
@@ -42,3 +49,48 @@ def test_the_manuals_job(tmp_path, cli):
     cli("verify", "windows")
     cli("report", "windows")
     assert "window: float32[128]" in (tmp_path / "report.html").read_text()
+
+
+class Mode(enum.Enum):
+    A, B = "a", "b"
+
+
+class Config(recordmill.DatasetConfig):
+    job = "mine"
+    atoms: list[str] = Field(["N", "CA"])
+    box: tuple[int, int] | None = None
+    kinds: frozenset[str] = frozenset()
+    bits: Literal[8, 16] = 8
+    mode: Mode = Mode.A
+    table: Path
+
+
+def test_plain_fields_are_flags(cli, tmp_path, monkeypatch):
+    def convert(sample, config):
+        yield {
+            "atoms": config.atoms,
+            "sum": sum(config.box) + config.bits,
+            "mode": config.mode.value,
+        }
+
+    job = recordmill.make_job(Config, convert, picture=lambda record: record["oops"])
+    entry = SimpleNamespace(load=lambda: job)
+    monkeypatch.setattr("recordmill.engine.job._entry_points", lambda: {"mine": entry})
+    usage = " ".join(job_parser(Config, "mine").format_help().split())
+    assert all(
+        each in usage for each in ("--bits 8|16", "--mode a|b Default: a.", "Default: N,CA.")
+    )
+    Path("t.csv").write_text("1")
+    Path("input").touch()
+    command = (
+        "mine --inputs input --output_dir out --atoms C,O --atoms S --box 1,2 --bits 16 --mode b"
+    )
+    command = [*command.split(), "--table=t.csv", "--json"]
+    assert cli(*command, "--kinds=a,b,c,d,e,f").json["status"] == "done"
+    (record,) = recordmill.RecordReader("out", decode="schema")
+    assert (record["atoms"].tolist(), record["sum"], record["mode"]) == (["C", "O", "S"], 19, "b")
+    assert cli(*command, "--kinds=f,e,d,c,b,a").json["status"] == "up to date"
+    Path("t.csv").write_text("12")
+    assert cli(*command, "--kinds=f,e,d,c,b,a").json["status"] == "done"
+    assert 'record["oops"]' in cli("report", "out", expect=1).out
+    assert "atoms: text[3]" in Path("report.html").read_text()

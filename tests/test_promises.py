@@ -1,7 +1,7 @@
 """What a release promises: its API keeps working, and what it stored keeps opening.
 
-tests/fixtures/v1 was written once, in format version 1. Never write it again; add a folder for
-each later version.
+Each folder in tests/fixtures was written once, in its format version. Never write one again; add one
+for each later version.
 """
 
 import importlib.resources
@@ -69,3 +69,13 @@ def test_version_1_reads_by_its_own_indexes_and_schemas(v1, monkeypatch):
 def test_version_1s_run_config_replaces_its_own_output(v1, cli):
     assert cli("run", "coordinates.yaml", "--json").json["records"] == 12
     cli("verify", "coords")
+
+
+def test_version_2_reads_without_its_converter(cli, tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path, dirs_exist_ok=True)
+    verdict = cli("verify", tmp_path, "--json").json
+    assert verdict["files"] == verdict["files_in_manifests"] > 0
+    cli("report", tmp_path)
+    record = recordmill.RecordReader(tmp_path / "build/train-*", decode="schema")[0]
+    assert (record["grid"].tolist(), record["grid"].dtype) == ([[0, 1, 2], [3, 4, 5]], "uint16")
+    assert (record["name"], record["tenth"], record["count"]) == ("a", 0.1, 7)

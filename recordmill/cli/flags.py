@@ -18,6 +18,7 @@ from recordmill.schemas.config import (
     Operational,
     Positional,
     Several,
+    choices_of,
 )
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
@@ -69,15 +70,17 @@ def _help(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split()).replace("%", "%%")
     if field.is_required():
         return f"{text} Required."
-    if field.default in (None, ()) or field.default is False:
+    if field.default_factory or field.default in (None, ()) or field.default is False:
         return text
-    shown = "on" if field.default is True else field.default
+    shown = "on" if field.default is True else getattr(field.default, "value", field.default)
+    shown = ",".join(map(str, shown)) if isinstance(shown, list | tuple) else shown
     return f"{text} Default: {shown:{',' if type(shown) is int else ''}}."
 
 
 def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
     common: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
-    common["action"] = _Joined if Cumulative in field.metadata else _Once
+    grows = Cumulative in field.metadata or typing.get_origin(field.annotation) in (list, set)
+    common["action"] = _Joined if grows else _Once
     if Several in field.metadata:
         common |= {"nargs": "+", "action": "extend"}
     if field.annotation is bool or isinstance(field.default, bool):
@@ -95,9 +98,7 @@ def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
         }:
             hidden.add_argument(flag, help=argparse.SUPPRESS, **off)
     else:
-        choices = typing.get_args(field.annotation)
-        is_choice = typing.get_origin(field.annotation) is typing.Literal
-        metavar = "|".join(choices) if is_choice else name.rpartition("_")[2].upper()
+        metavar = "|".join(choices_of(field.annotation)) or name.rpartition("_")[2].upper()
         group.add_argument(f"--{name}", metavar=metavar, help=_help(field), **common)
     for spelling in {each for alias in names_of(name, field) for each in _spellings(alias)} - {
         name
@@ -143,8 +144,9 @@ def job_parser(config: type[JobConfig], prog: str) -> Parser:
     run.add_argument(
         "--plan", action="store_true", help="Check the inputs and print what to expect."
     )
-    for name, field in config.model_fields.items():
-        if Positional not in field.metadata:
+    fields, own = config.model_fields, config.__annotations__
+    for name in sorted(fields, key=lambda name: (not fields[name].is_required(), name not in own)):
+        if Positional not in (field := fields[name]).metadata:
             steers_the_run = Operational in field.metadata or Bound in field.metadata
             _add_field(run if steers_the_run else job, parser, name, field)
     add_display_flags(parser)

@@ -7,6 +7,7 @@ have finished. So workers append JSON lines to a file, which the driver follows.
 import contextlib
 import dataclasses
 import json
+import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ class Events:
     def advance(self, stage: str, amount: int) -> None:
         self._send({"stage": stage, "amount": amount})
 
+    def working_on(self, path: str) -> None:
+        self._send({"worker": os.getpid(), "input": path})
+
     def fail(self, error: RecordmillError) -> None:
         rejects = [dataclasses.astuple(reject) for reject in error.rejects]
         self._send({"error": str(error), "rejects": rejects})
@@ -56,6 +60,11 @@ def _read_from(path: str, offset: int) -> tuple[list[dict[str, Any]], int]:
         with contextlib.suppress(ValueError):
             events.append(json.loads(line))
     return events, offset + sum(len(line) + 1 for line in lines)
+
+
+def last_inputs(events: Events) -> list[str]:
+    news = _read_from(events.path, 0)[0] if events.path else ()
+    return sorted({each["worker"]: each["input"] for each in news if "input" in each}.values())
 
 
 def first_failure(events: Events) -> RecordmillError | None:

@@ -24,7 +24,17 @@ def _image(tf: Any, data: Any, dtype: str) -> Any:
     )
     message = "An image has 16 bits. Pass image_dtype='uint16'."
     with tf.control_dependencies([tf.debugging.Assert(~is_deep | (dtype != "uint8"), [message])]):
-        return tf.io.decode_image(data, dtype=dtype, expand_animations=False)
+        return tf.case(
+            [
+                (is_deep, lambda: tf.cast(tf.io.decode_png(data, dtype=tf.uint16), dtype)),
+                # The quick default is a few levels off what every other decoder gives.
+                (
+                    tf.io.is_jpeg(data),
+                    lambda: tf.cast(tf.io.decode_jpeg(data, dct_method="INTEGER_ACCURATE"), dtype),
+                ),
+            ],
+            lambda: tf.cast(tf.io.decode_image(data, expand_animations=False), dtype),
+        )
 
 
 def _tensor(tf: Any, name: str, feature: Feature, parsed: Any, image_dtype: str) -> Any:
@@ -49,7 +59,7 @@ def record_parser(
     """For `tf.data.Dataset.map`: parses the records of the `build` dataset at `path`.
 
     Each feature becomes a tensor of its own type and shape, and a feature list a ragged one. An
-    image is decoded to (H, W, C); a list of images stays encoded.
+    image is decoded to (H, W, C), and never rescaled. A list of images stays encoded.
     """
     found, _ = find_checked([str(absolute_path(path))], check_manifest=True)
     if not (features := described_features(owners_of(each.path for each in found.files).values())):

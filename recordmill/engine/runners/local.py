@@ -21,9 +21,9 @@ from apache_beam.runners.portability.fn_api_runner import worker_handlers
 from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 from apache_beam.transforms import environments
 
-from recordmill.engine.events import Events, first_failure
+from recordmill.engine.events import Events, first_failure, last_inputs
 from recordmill.engine.runners.launcher import LOOPBACK, Launcher, WorkerRequest
-from recordmill.errors import RecordmillError
+from recordmill.errors import RecordmillError, some_of
 
 _URN = "recordmill:env:process:v1"
 _WATCH_SECONDS = 0.05
@@ -59,7 +59,7 @@ class _WorkerPool:
         while not self._closed.wait(_WATCH_SECONDS):
             status = self.launcher.status()
             if status is not None and not self.failure and not self.finishing:
-                self.failure = first_failure(self._events) or _describe_death(status)
+                self.failure = first_failure(self._events) or _describe_death(status, self._events)
             # Every round, since the runner may have sent a request after the last one.
             for handler in self._handlers if self.failure else ():
                 with contextlib.suppress(RuntimeError):
@@ -69,14 +69,16 @@ class _WorkerPool:
                 handler.data_conn._closed = True
 
 
-def _describe_death(status: int) -> RecordmillError:
+def _describe_death(status: int, events: Events) -> RecordmillError:
+    cause = f"signal {-status}" if status < 0 else f"exit status {status}"
+    message = f"A worker died with {cause}. Run with --verbose to see its output."
     if status == -signal.SIGKILL:
-        return RecordmillError(
+        message = (
             "A worker was killed (SIGKILL), as the system does when memory runs out. "
             "Run fewer workers with --direct_num_workers, or free some memory."
         )
-    cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-    return RecordmillError(f"A worker died with {cause}. Run with --verbose to see its output.")
+    inputs = some_of(last_inputs(events), 16)
+    return RecordmillError(message + f" The workers' last inputs: {inputs}." * bool(inputs))
 
 
 class _Environment(environments.Environment):

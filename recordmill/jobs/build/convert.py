@@ -35,7 +35,7 @@ _LOADING = threading.Lock()
 Convert = Callable[[Sample, Any], Any]
 
 
-def _told(error: BaseException) -> str:
+def told(error: BaseException) -> str:
     """Says what was raised, and at which of the user's own lines."""
     frames = [
         (frame.f_globals.get("__name__", ""), frame.f_code.co_filename, line, frame.f_globals)
@@ -67,7 +67,7 @@ class UserCode:
                     self._function = function
             except (Exception, SystemExit) as error:
                 raise RecordmillError(
-                    f"The converter {config.convert} cannot be used: {_told(error)}. It must take "
+                    f"The converter {config.convert} cannot be used: {told(error)}. It must take "
                     "one argument, the sample, and every worker needs what it imports."
                 ) from error
         return self._function(sample)
@@ -84,7 +84,7 @@ def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> 
         except (Exception, SystemExit) as error:
             may_pass = isinstance(error, OSError) and error.errno
             remedy = TRY_AGAIN if may_pass else "Mend the input or the converter."
-            raise InputError(each.path, f"the converter raised {_told(error)}.", remedy) from error
+            raise InputError(each.path, f"the converter raised {told(error)}.", remedy) from error
 
 
 def _stored_image(each: Input, config: DatasetConfig, tally: Tally, data: bytes) -> bytes:
@@ -112,6 +112,7 @@ def encoder_for(each: Input, features: Features, config: DatasetConfig, tally: T
 
 def convert_samples(unit: Unit, run: Run, tally: Tally) -> Iterable[Batch]:
     def convert(each: Input, plan: Plan[Any], own: Tally) -> Iterator[bytes]:
+        run.events.working_on(each.path)
         encoder = encoder_for(each, plan.features or {}, plan.config, own)
         payloads = encoder.payloads(records_of(each, plan, run.temp_folder))
         if (first := next(payloads, None)) is None:

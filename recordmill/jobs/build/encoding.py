@@ -128,6 +128,13 @@ class Encoder:
     def _general(self, name: str, feature: Feature, given: Any) -> bytes:
         if (array := as_value(given).as_dtype(feature.dtype)) is None:
             raise _Differs
+        if (
+            isinstance(given, list)
+            and not given
+            and feature.shape
+            and None not in feature.shape[1:]
+        ):
+            array = array.reshape(0, *cast(Any, feature.shape[1:]))
         shape = self._shape_entry(name, feature, array.shape)
         if feature.stored == "int64_list":
             return shape + _int64_entry(name, array.astype(np.int64).ravel().tolist())

@@ -22,7 +22,7 @@ from recordmill.schemas.features import decode_features
 _ENTRY_BYTES = 12
 _WHAT_FITS = (
     "Yield dicts of bytes, text, numbers, lists, NumPy arrays and EncodedImage, or Examples. "
-    "Flatten nested dicts, and pad ragged lists."
+    "Make other things text or numbers, flatten nested dicts, and pad ragged lists."
 )
 
 
@@ -102,8 +102,8 @@ def disagreement(record: Any, number: int, features: Features, path: str) -> Inp
     return InputError(
         path,
         f"its record {number:,} has {has}, where the dataset has {wants}.",
-        "Give all records the same names and types, as with astype. To set those yourself, or to "
-        "allow any number of axes, use --features.",
+        "Give all records the same names, types and axes, as with astype, or np.zeros((0, 4)) for "
+        "an empty list of rows. To declare others, use --features.",
     )
 
 

@@ -1,7 +1,9 @@
 """A converter that is given as a function, as from a notebook: a copy of it, and a digest."""
 
+import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import io
 import linecache
@@ -12,14 +14,12 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, cast
 
 import cloudpickle
 
 from recordmill.errors import UsageError
-from recordmill.formats import storage
-from recordmill.jobs.build.sources import Source, is_users, sources_digest, with_imports
+from recordmill.jobs.build.sources import Modules, find_module, is_users
 
 
 def _is_users_module(name: str | None) -> bool:
@@ -33,6 +33,18 @@ def _names_used(code: types.CodeType) -> Iterator[str]:
             yield from _names_used(constant)
 
 
+def _imported(code: types.CodeType, package: str) -> Iterator[str]:
+    """Yields every name that an import within a function may mean as a module."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            yield (base := importlib.util.resolve_name("." * level.argval + step.argval, package))
+            yield from (f"{base}.{name}" for name in names.argval or ())
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _imported(constant, package)
+
+
 class _Digester(pickle.Pickler):
     """Sums up the user's code and the values that it uses. Nothing ever loads this pickle.
 
@@ -41,6 +53,7 @@ class _Digester(pickle.Pickler):
 
     def __init__(self) -> None:
         self.digest, self.files, self._seen = hashlib.sha256(), set[str](), dict[int, Any]()
+        self.imports = Modules()
         super().__init__(types.SimpleNamespace(write=self.digest.update), protocol=4)
         # Without the memo, by which equal values differ if one is the same object twice.
         self.fast = True
@@ -52,12 +65,11 @@ class _Digester(pickle.Pickler):
             self.files.add(thing.co_filename)
             return thing.co_code, thing.co_consts, thing.co_names, thing.co_exceptiontable
         if isinstance(thing, types.ModuleType):
-            path = getattr(thing, "__file__", None) or ""
-            if not path.endswith(".py") or not _is_users_module(name := thing.__name__):
+            if id(thing) in self._seen or not _is_users_module(thing.__name__):
                 return thing.__name__
-            source = Source(path, storage.read_bytes(path))
-            root = Path(path).parents[name.count(".") + source.is_package]
-            return sources_digest(with_imports(str(root), name, source).values())
+            self._seen[id(thing)] = thing
+            # As it is in memory, since that is what runs, whatever its file holds by now.
+            return {name: each for name, each in vars(thing).items() if not name.startswith("__")}
         if isinstance(thing, staticmethod | classmethod):
             return [thing.__func__]
         if isinstance(thing, property):
@@ -77,6 +89,9 @@ class _Digester(pickle.Pickler):
                 if isinstance(each, types.FunctionType)
                 or not (name.startswith(("__", "_abc_")) or inspect.ismemberdescriptor(each))
             }
+        for name in _imported(thing.__code__, thing.__globals__.get("__package__") or ""):
+            if (found := find_module(name)) and is_users(name, found[1].path):
+                self.imports.add(found[0], name, found[1])
         names = dict.fromkeys(_names_used(thing.__code__))
         used = {name: thing.__globals__[name] for name in names if name in thing.__globals__}
         cells = [cell.cell_contents for cell in thing.__closure__ or ()]
@@ -88,9 +103,12 @@ class FunctionCode:
     pickled: bytes
     lines: dict[str, list[str]]
     """Of the cells or files that hold it, for a reject to quote."""
+    imports: Modules
+    """What it imports when it runs."""
     digest: str
 
     def load(self) -> Callable[..., Any]:
+        self.imports.install()
         for name, lines in self.lines.items():
             if not os.path.exists(name):
                 linecache.cache[name] = 0, None, lines, name
@@ -144,10 +162,9 @@ def copy_function(function: Callable[..., Any]) -> FunctionCode:
     digester = _Digester()
     try:
         digester.dump(function)
-        digest = digester.digest.hexdigest()
     except (pickle.PicklingError, TypeError, ValueError, RecursionError):
-        # Such as values that hold themselves. This changes more often than it need, but never less.
-        digest = hashlib.sha256(pickled).hexdigest()
-    return FunctionCode(
-        pickled, {name: linecache.getlines(name) for name in digester.files}, digest
-    )
+        # As for a value that holds itself. Better to rebuild every time than to miss a change.
+        digester.digest.update(os.urandom(16))
+    digester.digest.update("".join(digester.imports.digests).encode())
+    lines = {name: linecache.getlines(name) for name in digester.files}
+    return FunctionCode(pickled, lines, digester.imports, digester.digest.hexdigest())

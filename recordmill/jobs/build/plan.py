@@ -1,6 +1,7 @@
 """From a user's inputs and converter to units of work, and from the results to the manifest."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +13,7 @@ from recordmill.engine.run import Run
 from recordmill.engine.splits import split_destination, split_inputs, split_units
 from recordmill.engine.units import Input, Unit, spaced
 from recordmill.errors import RecordmillError, Reject
+from recordmill.formats import storage
 from recordmill.jobs.build.convert import Convert, UserCode, records_of
 from recordmill.jobs.build.features import Described, check_names, describe, infer, record_bytes
 from recordmill.jobs.build.functions import copy_function
@@ -54,8 +56,12 @@ def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
     splits = dict.fromkeys(each.split for each in inputs)
     series = [_series(split, inputs, config) for split in splits]
     destination = split_destination(config.output_dir, config.job, series)
+    named = (os.path.abspath(value) for _, value in config if isinstance(value, os.PathLike))
+    shared = list(filter(None, map(storage.stat, named)))
     # Nothing tells how long a converter takes, so every input is taken to be worth a worker.
-    return Plan(config, destination, files, inputs, count, tally, convert, workers=len(inputs))
+    return Plan(
+        config, destination, files + shared, inputs, count, tally, convert, len(inputs), shared
+    )
 
 
 def find_with_code(config: BuildConfig) -> Plan[DatasetConfig]:
@@ -98,6 +104,12 @@ def _until_a_record(plan: Plan[DatasetConfig], findings: Findings) -> list[Rejec
     rejects = [each for each in findings.values() if isinstance(each, Reject)]
     has_a_record = any(isinstance(each, Trial) and each.records for each in findings.values())
     while not has_a_record:
+        if len(rejects) == len(findings) > 1 and plan.config.max_rejects in range(len(rejects)):
+            raise RecordmillError(
+                f"The converter failed on all {len(rejects):,} inputs that it was tried on, of "
+                f"{plan.count:,}. Nothing was written.",
+                sorted(rejects),
+            )
         check_rejects(plan.tally.rejects + rejects, plan.count, plan.config.max_rejects)
         if not untried:
             raise RecordmillError(
@@ -134,6 +146,7 @@ def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
         "." if all(each.is_whole for each in tried) else ", cut short, so the sizes are too low."
     )
     note += " They are those before compression." * (config.compression == "gzip")
+    note += " The run shows which lengths are fixed." * (not declared)
     scratch = size if config.shuffle == "records" else 0
     plan.forecast = Forecast(records, size, scratch, rejects, Details(notes=[note]))
 

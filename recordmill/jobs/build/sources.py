@@ -1,6 +1,7 @@
 """A converter in a file or a module: its source, a digest of it, and importing it on a worker."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.machinery
@@ -11,13 +12,15 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from recordmill.errors import UsageError, did_you_mean, some_of
 from recordmill.formats import storage
 
+# Not the file's own name, which may be that of another module.
+_FILE_MODULE = "_converter"
 _OURS = __name__.partition(".")[0]
 
 
@@ -88,11 +91,6 @@ def with_imports(root: str, module: str, source: Source) -> dict[str, Source]:
     return sources
 
 
-def sources_digest(sources: Iterable[Source]) -> str:
-    """Comments and layout do not count."""
-    return hashlib.sha256("\0".join(ast.dump(each.tree()) for each in sources).encode()).hexdigest()
-
-
 class _Loader(importlib.machinery.SourceFileLoader):
     """Imports the text that the run began with, whatever the file holds now."""
 
@@ -119,40 +117,56 @@ class _Finder(dict[str, Source]):
 
 
 @dataclass(frozen=True)
-class SourceCode:
-    root: str
-    module: str
-    function: str
-    sources: dict[str, Source]
-    """Empty for an installed package, which workers import from their own installation."""
-    digest: str
+class Modules:
+    """The user's modules as they were when the run began."""
 
-    def load(self) -> Callable[..., Any]:
+    sources: dict[str, Source] = field(default_factory=dict)
+    """Not those of an installed package, which workers import from their own installation."""
+    roots: list[str] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)
+
+    def add(self, root: str, module: str, source: Source) -> None:
+        sources = with_imports(root, module, source)
+        trees = "\0".join(ast.dump(each.tree()) for each in sources.values())
+        # Of the syntax trees, so that comments and layout do not count.
+        self.digests.append(hashlib.sha256(trees.encode()).hexdigest())
+        if module == _FILE_MODULE or is_users(module, source.path):
+            self.sources.update(sources)
+            self.roots.append(root)
+
+    def install(self) -> None:
         for name, source in self.sources.items():
             loader = getattr(present := sys.modules.get(name), "__loader__", None)
             if isinstance(loader, _Loader) or getattr(present, "__file__", None) == source.path:
                 del sys.modules[name]
         others = [each for each in sys.meta_path if not isinstance(each, _Finder)]
         sys.meta_path[:] = [_Finder(self.sources), *others]
-        if self.sources and self.root not in sys.path and not storage.is_url(self.root):
-            sys.path.append(self.root)
+        sys.path += [
+            root for root in self.roots if root not in sys.path and not storage.is_url(root)
+        ]
+
+
+@dataclass(frozen=True)
+class SourceCode:
+    module: str
+    function: str
+    modules: Modules
+    digest: str
+
+    def load(self) -> Callable[..., Any]:
+        self.modules.install()
         return cast(
             Callable[..., Any], getattr(importlib.import_module(self.module), self.function)
         )
 
 
-def _find_module(module: str) -> tuple[str, Source]:
-    """Looks as `python -m` does, and imports nothing."""
+def find_module(module: str) -> tuple[str, Source] | None:
+    """Returns its root folder and its source. Looks as `python -m` does, and imports nothing."""
     roots = [os.getcwd()]
-    if spec := importlib.util.find_spec(module.partition(".")[0]):
-        roots += map(os.path.dirname, spec.submodule_search_locations or [spec.origin or ""])
-    for root in roots:
-        if source := _source_in(root, module):
-            return root, source
-    raise UsageError(
-        f"--convert: there is no Python module '{module}', here or installed. For a file, give "
-        "FILE.py:FUNCTION."
-    )
+    with contextlib.suppress(ValueError):
+        if spec := importlib.util.find_spec(module.partition(".")[0]):
+            roots += map(os.path.dirname, spec.submodule_search_locations or [spec.origin or ""])
+    return next(((root, source) for root in roots if (source := _source_in(root, module))), None)
 
 
 def _check_defines(source: Source, function: str) -> None:
@@ -170,14 +184,17 @@ def read_source_code(convert: str) -> SourceCode:
     """Runs none of it, so that an output that is up to date costs no import."""
     place, _, function = convert.rpartition(":")
     if not place.lower().endswith(".py"):
-        module, (root, source) = place, _find_module(place)
+        if not (found := find_module(place)):
+            raise UsageError(
+                f"--convert: there is no Python module '{place}', here or installed. For a file, "
+                "give FILE.py:FUNCTION."
+            )
+        module, (root, source) = place, found
     elif storage.stat(place):
-        # Not under the file's name, which may be that of another module.
-        module, root = "_converter", storage.split(place)[0]
+        module, root = _FILE_MODULE, storage.split(place)[0]
         source = Source(place, storage.read_bytes(place))
     else:
         raise UsageError(f"--convert: there is no file {place}. Check the path.")
     _check_defines(source, function)
-    sources = with_imports(root, module, source)
-    travelling = sources if module == "_converter" or is_users(module, source.path) else {}
-    return SourceCode(root, module, function, travelling, sources_digest(sources.values()))
+    (modules := Modules()).add(root, module, source)
+    return SourceCode(module, function, modules, *modules.digests)
