@@ -27,9 +27,11 @@ class Outcome:
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     """Runs the command in this process, from an empty folder."""
+    from recordmill.cli import jobs
     from recordmill.cli.main import main
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jobs, "start_launcher_early", lambda job: None)
     monkeypatch.setattr(logging, "basicConfig", lambda **options: None)
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
 

@@ -1,7 +1,7 @@
 """What a release promises: its API keeps working, and what it stored keeps opening.
 
-Each folder in tests/fixtures was written once, in its format version. Never write one again; add one
-for each later version.
+Each folder in tests/fixtures was written once, in its format version. Never write one again;
+add one for each later version.
 """
 
 import importlib.resources

@@ -23,7 +23,7 @@ from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_
 from recordmill.cli.tools import run_report
 from recordmill.engine import execution, runners
 from recordmill.engine.job import job_names, load_job
-from recordmill.engine.runners.launcher import lasting_imports
+from recordmill.engine.runners.launcher import lasting_imports, start_launcher_early
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
 
 _LOG = logging.getLogger(__name__)
@@ -55,6 +55,8 @@ def _split_off_positional(words: list[str]) -> tuple[list[str], list[str]]:
 
 def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | None = None) -> int:
     """Runs a job with the flags in `words`, which override the `settings` from run configs."""
+    if not {"--plan", "--help", "-h"}.intersection(words):
+        start_launcher_early(name)
     config_type = (job := load_job(name)).config
     fields = config_type.model_fields
     parsed, beam_words = job_parser(config_type, f"recordmill {name}").parse_known_args(words)

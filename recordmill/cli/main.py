@@ -1,6 +1,8 @@
 """The entry point: picks the command, and turns errors and signals into exit codes."""
 
+import atexit
 import functools
+import gc
 import logging
 import os
 import signal
@@ -88,6 +90,8 @@ def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
     verbose, as_json = "--verbose" in words, "--json" in words
     _set_up_logging(verbose)
+    # Else Python spends a third of a second on Beam's objects before it exits.
+    atexit.register(gc.freeze)
     signals: list[int] = []
 
     def interrupt(number: int, _: FrameType | None) -> None:

@@ -91,13 +91,8 @@ def run_salvage(words: Sequence[str]) -> int:
         print(json.dumps({"status": "done"} | dataclasses.asdict(saved)))
         return 0
     for loss in saved.losses:
-        extent = (
-            counted(loss.bytes, "byte")
-            if loss.bytes
-            else "a stretch"
-            if loss.after_records < saved.records
-            else "all"
-        )
+        unmeasured = "a stretch" if loss.after_records < saved.records else "all"
+        extent = counted(loss.bytes, "byte") if loss.bytes else unmeasured
         records = "1 record" if loss.records else "an unknown number of records"
         print(f"Lost {extent} from offset {loss.offset:,} ({records}): {loss.cause}.")
     lost = counted(len(saved.losses), "gap") if saved.losses else "nothing was lost"

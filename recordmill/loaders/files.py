@@ -234,13 +234,9 @@ class Folder:
 def first_columns(max_label_size: int | Literal["full"]) -> slice | None:
     if max_label_size != "full" and (isinstance(max_label_size, str) or max_label_size < 0):
         raise ValueError("max_label_size must be 'full' or a number from 0 up")
-    return (
-        slice(None)
-        if max_label_size == "full"
-        else slice(max_label_size)
-        if max_label_size
-        else None
-    )
+    if max_label_size == "full":
+        return slice(None)
+    return slice(max_label_size) if max_label_size else None
 
 
 def load_labels(

@@ -53,10 +53,9 @@ def _view(dataset: Dataset) -> dict[str, Any]:
     except (RecordmillError, OSError, ValueError) as error:
         dataset.problems.append(f"Some pictures are missing: {error}")
     counts = [dataset.records.get(file.path) for file in dataset.files]
+    records = "over " * (None in counts) + f"{sum(filter(None, counts)):,}"
     figures = {
-        "records": "over " * (None in counts) + f"{sum(filter(None, counts)):,}"
-        if any(counts)
-        else "",
+        "records": records if any(counts) else "",
         "file" if len(counts) == 1 else "files": f"{len(counts):,}",
         "in all": filesize.decimal(sum(file.size for file in dataset.files)),
         "rejected": f"{len(dataset.rejects):,}" if dataset.job else "",

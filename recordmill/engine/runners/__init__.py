@@ -11,7 +11,7 @@ from recordmill.cores import usable_cores
 from recordmill.engine import summaries, workspace
 from recordmill.engine.events import ProgressCallback, following
 from recordmill.engine.plan import Plan
-from recordmill.engine.runners.launcher import Launcher, lasting_imports
+from recordmill.engine.runners.launcher import lasting_imports, take_launcher
 from recordmill.errors import RecordmillError
 from recordmill.schemas.summary import Summary
 
@@ -56,7 +56,7 @@ def execute(
     workers = local_workers(beam_args, found.workers, getattr(found.config, "threads", None))
     with contextlib.ExitStack() as stack:
         # First, so that it imports Beam while this process does.
-        if launcher := Launcher(found.config.job) if is_local and workers > 1 else None:
+        if launcher := take_launcher(found.config.job) if is_local and workers > 1 else None:
             stack.callback(launcher.stop)
         with lasting_imports():
             import apache_beam as beam

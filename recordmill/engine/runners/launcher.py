@@ -1,8 +1,10 @@
 """The driver's handle on the process from which the local workers are forked.
 
-Importing Beam takes a second and 130 MB. The launcher does it once for all workers.
+Importing Beam takes a second and 130 MB. The launcher does it once for all workers, when it is
+told to. The command starts it early, so that it has imported the job by then.
 """
 
+import atexit
 import contextlib
 import gc
 import json
@@ -14,6 +16,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from recordmill.cores import usable_cores
 
 LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 2
@@ -58,6 +62,11 @@ class Launcher:
         self._has_workers = False
         self._stopped = False
 
+    def import_beam(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            if self._process.stdin:
+                self._process.stdin.write(b"\n")
+
     def start_worker(self, request: WorkerRequest) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError):
             if self._process.stdin and not self._stopped:
@@ -85,6 +94,20 @@ class Launcher:
                     reported = self._process.stdout and self._process.stdout.read()
                 self._status = int(reported or self._process.returncode)
                 self._stopped = True
+
+
+_waiting: dict[str, Launcher] = {}
+
+
+def start_launcher_early(job: str) -> None:
+    if job not in _waiting and hasattr(os, "fork") and usable_cores() > 1:
+        _waiting[job] = Launcher(job)
+        atexit.register(_waiting[job].stop)
+
+
+def take_launcher(job: str) -> Launcher:
+    (launcher := _waiting.pop(job, None) or Launcher(job)).import_beam()
+    return launcher
 
 
 @contextlib.contextmanager

@@ -76,9 +76,11 @@ def main(job: str, verbose: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     logging.basicConfig(level=logging.INFO if verbose else logging.ERROR)
     with lasting_imports():
+        load_job(job)
+        if not os.read(sys.stdin.fileno(), 1):
+            return
         importlib.import_module("apache_beam.runners.worker.sdk_worker")
         importlib.import_module("recordmill.transforms.write")
-        load_job(job)
     workers: set[int] = set()
     try:
         _launch_until_one_ends(sys.stdin.fileno(), report, workers)

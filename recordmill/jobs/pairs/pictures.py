@@ -1,5 +1,6 @@
 """Pictures of images under their masks."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -40,14 +41,8 @@ def _colours(counts: Counter[Value]) -> dict[Value, str]:
         key=lambda value: (isinstance(value, str), value),
     )
     greys = [value for value in common if not isinstance(value, str) and value]
-    return {
-        value: value
-        if isinstance(value, str)
-        else COLOURS[greys.index(value) % len(COLOURS)]
-        if value
-        else "#dadce0"
-        for value in common
-    }
+    painted = {0: "#dadce0"} | dict(zip(greys, itertools.cycle(COLOURS)))
+    return {value: value if isinstance(value, str) else painted[value] for value in common}
 
 
 def _overlay(image: Image.Image, values: NDArray[Any], colours: dict[Value, str]) -> Image.Image:
