@@ -25,4 +25,5 @@ JOB = Job(
     decode=decode_level,
     pictures=pyramid_sections,
     demo=demo.facies_commands,
+    copies_records=False,
 )

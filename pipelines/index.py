@@ -20,5 +20,6 @@ JOB = Job(
     arrange=plan.arrange_files,
     forecast=plan.forecast_indexes,
     steps=steps,
+    review=convert.prune_indexes,
     demo=demo.index_commands,
 )

@@ -35,10 +35,16 @@ class Reject:
 
 
 class RecordmillError(Exception):
-    """Bad data or a failed run. `rejects` lists the inputs at fault, if any."""
+    """Bad data or a failed run. `rejects` lists the inputs at fault, if any.
 
-    def __init__(self, message: str, rejects: Sequence[Reject] = ()) -> None:
+    `code` names the kind of failure, and stays the same in later releases.
+    """
+
+    code = "failed"
+
+    def __init__(self, message: str, rejects: Sequence[Reject] = (), code: str = "") -> None:
         super().__init__(message)
+        self.code = code or ("rejects" if rejects else self.code)
         self.rejects = tuple(rejects)
         # A traceback shows notes, and on a cluster a traceback is all that reaches the driver.
         for reject in self.rejects[:_MOST_NOTES]:
@@ -48,9 +54,13 @@ class RecordmillError(Exception):
 class UsageError(RecordmillError):
     """A flag or config key is missing, misspelt or has an impossible value."""
 
+    code = "usage"
+
 
 class InputError(RecordmillError):
     """One input is unusable. A job turns this into a reject."""
+
+    code = "bad_input"
 
     def __init__(self, path: str, reason: str, remedy: str) -> None:
         self.reject = Reject(path, reason, remedy)
@@ -82,11 +92,13 @@ def explain(error: BaseException) -> RecordmillError:
             return link
     first = originals[0]
     if isinstance(first, MemoryError):
-        return RecordmillError("Out of memory. Run fewer workers with --direct_num_workers.")
+        message = "Out of memory. Run fewer workers with --direct_num_workers."
+        return RecordmillError(message, code="memory")
     if isinstance(first, OSError) and first.strerror:
         place = f"{first.filename}: " if first.filename else ""
         remedy = _OS_REMEDIES.get(first.errno or 0, "Check the path, then run again.")
-        return RecordmillError(f"{place}{first.strerror}. {remedy}")
+        code = "disk_full" if first.errno in (errno.ENOSPC, errno.EDQUOT) else "storage"
+        return RecordmillError(f"{place}{first.strerror}. {remedy}", code=code)
     return RecordmillError(
         f"The run failed: {type(first).__name__}: {first}\nRun with --verbose for the traceback."
     )
@@ -105,7 +117,8 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
     except ImportError as error:
         raise RecordmillError(
             f"{needed_for} needs the '{extra}' extra. "
-            f'In your recordmill checkout, run: pip install ".[{extra}]"'
+            f'In your recordmill checkout, run: pip install ".[{extra}]"',
+            code="missing_extra",
         ) from error
 
 

@@ -4,9 +4,16 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from recordmill.schemas.config import (
     AnyPath,
@@ -63,8 +70,9 @@ def converter_name(convert: str | Callable[..., Any]) -> str:
 class DatasetConfig(SplitConfig, ImageJobConfig):
     """The base of a job's config for `make_job`. Set `job`, and add a field for each flag."""
 
-    inputs: SeveralPaths
-    """Files, folders or globs. A folder that a glob matches, or a .zarr or .n5, is one input."""
+    inputs: SeveralPaths = ()
+    """Files, folders or globs. A folder that a glob matches, or a .zarr or .n5, is one input.
+    Without it, each row of --samples is one."""
     output_dir: AnyPath
     """Where train-, val- and test-SSSSS-of-NNNNN go."""
     train_size: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -95,6 +103,12 @@ class DatasetConfig(SplitConfig, ImageJobConfig):
         if is_list(kind):
             return [word.strip() for word in value.split(",") if word.strip()]
         return choices_of(kind).get(value.strip(), value)
+
+    @model_validator(mode="after")
+    def _has_inputs(self) -> Self:
+        if not self.inputs and not self.samples:
+            raise ValueError("--inputs is required, unless --samples lists them")
+        return self
 
     def settings(self) -> dict[str, Any]:
         """A set's order differs from one process to the next."""

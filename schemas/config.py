@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticSerializationError
 
 T = TypeVar("T")
@@ -98,6 +98,21 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _share(value: object) -> object:
+    is_percent = isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?\s*%\s*", value)
+    return float(str(value).replace("%", "")) / 100 if is_percent else value
+
+
+def _words(value: object) -> object:
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+
+def _distinct(words: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(words)) < len(words) or "" in words:
+        raise ValueError("expected names that differ, with commas between them")
+    return words
+
+
 def choices_of(kind: Any) -> dict[str, Any]:
     """Returns the values of a Literal or an Enum, as flags spell them."""
     if isinstance(kind, enum.EnumType):
@@ -119,6 +134,7 @@ Name = Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$")]
 SeveralPaths = Annotated[
     tuple[AnyPath, ...], BeforeValidator(_as_list), Field(min_length=1), Several
 ]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_distinct), Cumulative]
 Seed = Annotated[int, Field(ge=0)]
 Shards = Annotated[Annotated[int, Field(le=MAX_SHARDS)] | Literal["auto"], count_or("auto")]
 
@@ -133,11 +149,17 @@ class JobConfig(Config):
     """One job's settings, which are also its YAML keys and its Python arguments."""
 
     job: ClassVar[str]
+    placing: ClassVar[frozenset[str]] = frozenset({"output_dir", "shards", "compression"})
+    """The fields that decide where an input's records go, and not what they hold."""
 
     max_rejects: Annotated[int | Literal["all"], count_or("all", least=0), Operational] = 0
     """Finish although up to N inputs, or all, are rejected."""
+    max_shrink: Annotated[
+        Annotated[float, Field(ge=0, le=1)] | None, BeforeValidator(_share), Operational
+    ] = None
+    """Fail a rerun that would lose more than this share of the inputs, such as 0.05 or 5%."""
     force: Annotated[bool, Operational] = False
-    """Rebuild although the output is up to date."""
+    """Convert everything again, although the output is up to date or earlier work is kept."""
     overwrite: Annotated[bool, Operational] = False
     """Replace or remove files in the output's place that recordmill did not write."""
     check_disk: Annotated[bool, Operational] = True
@@ -182,3 +204,10 @@ class TextLimit(Config):
 class BlockLimit(Config):
     max_block_mb: Limit = 1024
     """Refuse an array if one HDF5 chunk, or one block that a worker holds, needs more MB."""
+
+
+class Prunes(Config):
+    """For a job that writes a file per input."""
+
+    prune: Annotated[bool, Operational] = False
+    """Remove the files of inputs that are gone."""

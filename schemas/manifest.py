@@ -69,6 +69,10 @@ class Manifest(Stored):
     """Names that a trainer would take for part of this output."""
     pattern: str = ""
     """What to give the trainer."""
+    splits: dict[str, dict[str, int]] = {}
+    """Each one's `inputs` and `records`."""
+    classes: list[str] = []
+    """What each class number stands for."""
     rejects: int
     details: Details
 
@@ -82,6 +86,8 @@ class Receipt(Stored):
     config: dict[str, Any]
     fingerprint: str
     """Empty while the file is being replaced."""
+    source: str = ""
+    """The input's path."""
     file: OutputFile
     is_ours: bool
     """False if another tool wrote the file, and we only found it to be right."""
@@ -95,9 +101,14 @@ class Journal(Stored):
     names: list[FileName]
 
 
-class Catalogue(Stored):
-    """The inputs that a run set out to convert."""
+class CatalogueHeader(Stored):
+    """The first line of a catalogue. Each further line is an input; see docs/outputs.md."""
 
     format_version: int = FORMAT_VERSION
-    splits: dict[str, list[str]]
-    """Their names by split. In a job that does not split, the one key is empty."""
+    signature: str
+    """A digest of all that decides an input's records, but for the input itself."""
+    files: list[OutputFile]
+    staged: list[str] = []
+    """Where each of them waits, if the run failed before it could publish them."""
+    memo: dict[str, Any] = {}
+    """What the job wants to know again in its next run."""

@@ -89,6 +89,7 @@ class ProteinsConfig(JobConfig, TextLimit):
     """Turn protein contact maps and structures into detection records."""
 
     job = "proteins"
+    placing = JobConfig.placing | {"names"}
 
     data_dir: AnyPath | None = None
     """The folder that holds ccmpred/, ss3/, pdb/ and fasta/."""

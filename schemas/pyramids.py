@@ -14,9 +14,11 @@ from recordmill.schemas.config import (
     BlockLimit,
     Cumulative,
     ImageJobConfig,
+    JobConfig,
     Limit,
     Name,
     TextLimit,
+    Words,
     lower_case,
     split_list,
 )
@@ -100,6 +102,11 @@ class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
     """Turn images into the multi-resolution files that ProGAN and StyleGAN train on."""
 
     job = "pyramids"
+    placing = (
+        JobConfig.placing
+        | {"shuffle", "seed", "folder_labels", "classes"}
+        | {"label_file", "label_columns", "label_type"}
+    )
 
     image_dir: AnyPath | None = None
     """The folder of the images. Every file in it and below is an input."""
@@ -135,6 +142,8 @@ class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
     )
     """Whether numbers are classes, to be one-hot, or values. With auto, a lone column of whole
     numbers is classes."""
+    classes: Words = ()
+    """The classes' names in their order. Without it, each keeps the number that it had before."""
     shuffle: bool = True
     """Write in a seeded random order, and not in name order."""
     seed: LegacySeed = UPSTREAM_SEED
@@ -153,6 +162,8 @@ class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
             and not -math.inf < self.value_range[0] < self.value_range[1] < math.inf
         ):
             raise ValueError("--value_range must be LOW,HIGH with LOW below HIGH")
+        if self.classes and not (self.folder_labels or self.label_file):
+            raise ValueError("--classes needs --folder_labels or --label_file")
         if "fit" in self.model_fields_set and not self.resolution:
             raise ValueError("--fit needs --resolution")
         return self

@@ -11,6 +11,7 @@ from recordmill.schemas.config import (
     Limit,
     Operational,
     Positional,
+    Prunes,
     SeveralPaths,
     lower_case,
 )
@@ -33,7 +34,7 @@ class HeedsManifests(ReadLimits):
     """Refuse files that are not as their dataset's manifest describes them."""
 
 
-class IndexConfig(JobConfig, HeedsManifests):
+class IndexConfig(JobConfig, HeedsManifests, Prunes):
     """Index TFRecord files for random access, checking every record."""
 
     job = "index"
@@ -71,3 +72,12 @@ class SalvageConfig(ReadLimits):
     """The new file: gzip if it ends in .gz, plain if in .tfrecord, and else as the source."""
     overwrite: bool = False
     """Replace the new file if it exists."""
+
+
+class InputsConfig(Config):
+    """List a dataset's inputs as CSV: each one's group, split, status, file and records."""
+
+    path: Annotated[AnyPath, Positional]
+    """A dataset's folder, or one of its files."""
+    record: int | None = None
+    """With a file, list only the input that gave this record. The first is 0."""

@@ -1,18 +1,33 @@
 """The flags of every job that divides its inputs into train, val and test."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from recordmill.schemas.config import JobConfig, Operational, Seed, count_or, lower_case
+from recordmill.schemas.config import (
+    FilePath,
+    JobConfig,
+    Operational,
+    Seed,
+    TextLimit,
+    Words,
+    count_or,
+    lower_case,
+)
 
 SPLITS = ("train", "val", "test")
 # Ratios this near to a sum of 1 are meant to be all of the data, as thirds typed out are.
 RATIO_TOLERANCE = 1e-6
 
 
-class SplitConfig(JobConfig):
+class SplitConfig(JobConfig, TextLimit):
+    placing = JobConfig.placing | {
+        *("train_size", "validation_size", "shuffle", "split_mode", "freeze", "folds", "split_by"),
+        *("group_by", "samples", "name_column", "group_column", "stratify_column", "split_column"),
+        *("keep_columns", "classes", "inputs"),
+    }
+
     train_size: Annotated[float, Field(gt=0, le=1)]
     """The share of the inputs for training, such as 0.8."""
     validation_size: Annotated[float, Field(ge=0, le=1)]
@@ -24,10 +39,62 @@ class SplitConfig(JobConfig):
     """Decides the splits and the order."""
     group_by: str | None = None
     """Keep inputs in one split if this regular expression finds the same text in their paths."""
-    split_mode: Annotated[Literal["exact", "stable"], BeforeValidator(lower_case)] = "exact"
-    """exact meets the ratios; stable assigns by hash, so new files never move old ones."""
+    split_mode: Annotated[Literal["exact", "stable", "keep"], BeforeValidator(lower_case)] = "exact"
+    """exact meets the ratios; keep leaves each input where the last run put it; stable assigns by
+    hash, so that neither new files nor another output folder move old ones."""
+    freeze: Words = ()
+    """Let nothing new into these splits, and fail if anything in them changes. Implies keep."""
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
+    """Write this many folds in place of train and val. Any test set stays apart."""
+    split_by: str | None = None
+    """Take the split from the path, where this regular expression finds train, val or test."""
+    samples: FilePath | None = None
+    """A CSV or TSV table with a row for each input."""
+    name_column: str | None = None
+    """The table's column that names the inputs, if not the one that fits them."""
+    group_column: Words = ()
+    """Keep inputs in one split if they agree in these columns."""
+    stratify_column: str | None = None
+    """Balance this column's classes across the splits."""
+    split_column: str | None = None
+    """Take the split from this column. The ratios place any input whose cell is empty."""
+    keep_columns: Words = ()
+    """Write these columns into the records, as text."""
+    classes: Words = ()
+    """The names in --stratify_column, in their order. Without it, each keeps its last number."""
 
-    @field_validator("group_by")
+    @property
+    def shares(self) -> dict[str, float]:
+        """Every split that there may be, with its share of the inputs."""
+        train, val = self.train_size, self.validation_size
+        if train + val >= 1 - RATIO_TOLERANCE:
+            train, val, test = (train, 1 - train, 0.0) if val else (1.0, 0.0, 0.0)
+        else:
+            test = 1 - train - val
+        if self.folds:
+            return {f"fold{at}": (1 - test) / self.folds for at in range(self.folds)} | {
+                "test": test
+            }
+        return {"train": train, "val": val, "test": test}
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.group_by or self.group_column)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the flags name."""
+        single = self.name_column, self.stratify_column, self.split_column
+        return [*filter(None, single), *self.group_column, *self.keep_columns]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_no_ratios(cls, values: Any) -> Any:
+        if isinstance(values, dict) and any(map(values.get, ("folds", "split_by", "split_column"))):
+            return {"train_size": 1.0, "validation_size": 0.0} | values
+        return values
+
+    @field_validator("group_by", "split_by")
     @classmethod
     def _compiles(cls, pattern: str | None) -> str | None:
         try:
@@ -37,7 +104,18 @@ class SplitConfig(JobConfig):
         return pattern
 
     @model_validator(mode="after")
-    def _ratios_fit(self) -> Self:
+    def _splits_agree(self) -> Self:
         if self.train_size + self.validation_size > 1 + RATIO_TOLERANCE:
             raise ValueError("--train_size and --validation_size add up to more than 1")
+        if self.columns and not self.samples:
+            raise ValueError(f"the column '{self.columns[0]}' needs a table: give --samples")
+        for one, other in ("group_by", "group_column"), ("split_by", "split_column"):
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(f"give only one of --{one} and --{other}")
+        if self.classes and not self.stratify_column:
+            raise ValueError("--classes needs --stratify_column")
+        if self.stratify_column and self.split_mode == "stable":
+            raise ValueError("a hash cannot balance classes: use --split_mode keep, not stable")
+        if odd := set(self.freeze) - self.shares.keys():
+            raise ValueError(f"--freeze: '{min(odd)}' is not one of {', '.join(self.shares)}")
         return self

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field
 
 from recordmill.errors import import_tensorflow
-from recordmill.schemas.config import AnyPath, ImageJobConfig, Limit, Seed, SeveralPaths, lower_case
+from recordmill.schemas.config import (
+    AnyPath,
+    ImageJobConfig,
+    Limit,
+    Prunes,
+    Seed,
+    SeveralPaths,
+    lower_case,
+)
 from recordmill.schemas.example import Example, encode_example
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -57,7 +65,7 @@ def _image_format(value: object) -> object:
     return "jpg" if lower_case(value) == "jpeg" else lower_case(value)
 
 
-class TilesConfig(ImageJobConfig):
+class TilesConfig(ImageJobConfig, Prunes):
     """Cut whole slides into Slideflow's tile records."""
 
     job = "tiles"

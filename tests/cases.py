@@ -25,7 +25,7 @@ def convert(sample):
         yield {"window": window, "name": sample.name, "start": start}
 """
 # These hold paths and times.
-PER_RUN = (".manifest.json", ".receipt.json")
+PER_RUN = (".manifest.json", ".receipt.json", ".catalogue.jsonl.gz")
 
 
 def make_inputs(folder, *, is_small=False):

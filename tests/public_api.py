@@ -8,7 +8,7 @@ import re
 from pydantic import BaseModel
 
 from recordmill.cli.flags import job_parser, names_of
-from recordmill.schemas.reading import InspectConfig, SalvageConfig, VerifyConfig
+from recordmill.schemas.reading import InputsConfig, InspectConfig, SalvageConfig, VerifyConfig
 from recordmill.schemas.report import ReportConfig
 from tests.helpers import JOBS, ROOT
 
@@ -22,6 +22,7 @@ MODULES = (
 TOOLS = {
     "verify": VerifyConfig,
     "inspect": InspectConfig,
+    "inputs": InputsConfig,
     "salvage": SalvageConfig,
     "report": ReportConfig,
 }

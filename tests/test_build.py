@@ -14,7 +14,10 @@ from scipy import stats
 
 import recordmill
 from recordmill.engine import converting, mixing
+from recordmill.engine.assignment import draw
 from tests.helpers import data_files, read_payloads, snapshot
+
+BY_HASH = sorted(range(10), key=lambda number: draw(0, f"{number}.txt"))
 
 
 @pytest.fixture
@@ -75,7 +78,7 @@ def test_an_exception_is_a_reject_with_the_users_line(failure, build, monkeypatc
     assert records() == expected
 
 
-@pytest.mark.parametrize("odd", [0, 3])
+@pytest.mark.parametrize("odd", [BY_HASH[0], BY_HASH[-1]])
 @pytest.mark.parametrize(
     ("record", "shown"),
     [
@@ -92,7 +95,7 @@ def test_an_exception_is_a_reject_with_the_users_line(failure, build, monkeypatc
     ],
 )
 def test_a_record_that_disagrees_is_its_inputs_reject(record, shown, odd, build):
-    """Input 0 is among those that the features are inferred from, and input 3 is not."""
+    """One odd input is among those that the features are inferred from, and the other not."""
     summary = build(
         f"yield {record} if n == {odd} else {{'x': np.zeros(n, 'f4')}}", "--max_rejects=1"
     )
@@ -133,7 +136,7 @@ def test_a_converter_that_cannot_work_fails_the_plan_too(body, message, build):
 
 
 def test_records_from_none_of_the_tried_inputs(build):
-    assert build("return {'n': n} if n == 3 else None")["records"] == 1
+    assert build(f"return dict(n=n) if n == {BY_HASH[-1]} else None")["records"] == 1
 
 
 def test_what_a_converter_prints_stays_out_of_the_result(build):

@@ -53,7 +53,9 @@ def test_another_shard_count_leaves_nothing_stale(cli, tmp_path):
     shards = ["coords-00000-of-00002.gz", "coords-00001-of-00002.gz", "coords_val.gz"]
     own = [f"{name}.blocks.npy" for name in shards]
     own += [
-        f"coords{end}.gz.{kind}.json" for end in ("", "_val") for kind in ("manifest", "catalogue")
+        f"coords{end}.gz.{kind}"
+        for end in ("", "_val")
+        for kind in ("manifest.json", "catalogue.jsonl.gz")
     ]
     assert set(snapshot(tmp_path / "out")) == {*shards, *(f".recordmill/{name}" for name in own)}
 

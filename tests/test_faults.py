@@ -62,6 +62,11 @@ class Scene:
             *self.temp.glob("recordmill-*"),
         ]
 
+    def assert_only_work_is_left(self):
+        assert self.published() == self.before
+        assert not list(self.temp.glob("recordmill-*"))
+        assert {path.name for each in self.leftovers() for path in each.iterdir()} <= {"work"}
+
     def assert_next_run_succeeds(self):
         assert self.cli(*self.command("--shards=1", "--json")).json["status"] == "done"
         assert [file.name for file in data_files(self.folder / "out")] == [
@@ -107,7 +112,7 @@ def test_sigkill_of_a_worker(stage, victim, scene):
     assert "A worker was killed" in json.loads(out)["error"]
     assert "Traceback" not in err
     assert_gone(workers)
-    assert (scene.published(), scene.leftovers()) == (scene.before, [])
+    scene.assert_only_work_is_left()
     scene.assert_next_run_succeeds()
 
 
@@ -123,7 +128,7 @@ def test_an_interrupt(number, stage, scene):
     assert (driver.returncode, json.loads(out)["status"]) == (130, "interrupted")
     assert "Traceback" not in err
     assert not any(worker.is_running() for worker in workers)
-    assert (scene.published(), scene.leftovers()) == (scene.before, [])
+    scene.assert_only_work_is_left()
     scene.assert_next_run_succeeds()
 
 
@@ -155,7 +160,7 @@ def test_a_write_that_the_system_refuses(scene):
     command = scene.command("--per_partition=1e6", "--direct_num_workers=2")
     error = run_process(*command, expect=1, preexec_fn=limit_file_size).stderr
     assert "File too large" in error
-    assert (scene.published(), scene.leftovers()) == (scene.before, [])
+    scene.assert_only_work_is_left()
     scene.assert_next_run_succeeds()
 
 
@@ -178,7 +183,7 @@ def test_a_full_disk(flags, small_disk, scene):
     error = scene.cli(*command, "--no-check_disk", expect=1).err
     assert f"{small_disk}/" in error
     assert "No space left on device. Free some space" in error
-    assert (scene.published(), scene.leftovers()) == (scene.before, [])
+    scene.assert_only_work_is_left()
     scene.assert_next_run_succeeds()
 
 
@@ -195,3 +200,14 @@ def test_an_output_under_a_file(cli, tmp_path):
     error = cli(*coordinates_command(tmp_path, output="volume.h5/c.gz"), expect=1).err
     assert f"{tmp_path}/volume.h5" in error
     assert "Not a directory" in error
+
+
+def test_a_run_that_was_killed_goes_on(scene):
+    command = scene.command("--per_partition=1.5e6", "--json")
+    with running_job(command, after="Writing") as (driver, workers):
+        driver.kill()
+    assert_gone(workers)
+    resumed = scene.cli(*command).json
+    fresh = scene.cli(*command, "--force").json
+    assert (resumed["changes"]["reused"] > 10, fresh["changes"]["reused"]) == (True, 0)
+    assert resumed["fingerprint"] == fresh["fingerprint"]

@@ -3,16 +3,25 @@
 import itertools
 import random
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
 from recordmill import PairsConfig
-from recordmill.engine.splits import split_names
+from recordmill.engine.books import Tally
+from recordmill.engine.splits import split_inputs
+from recordmill.engine.units import Input
 from recordmill.jobs.pairs.pairing import Naming, pair_names
 
 
 def config(**fields):
     return PairsConfig(**{"image_dir": "d", "train_size": 0.8, "validation_size": 0.1} | fields)
+
+
+def split_names(names, config):
+    found = [Input(name) for name in names]
+    inputs = split_inputs(found, config, SimpleNamespace(exists=False), Tally(), "pairs")
+    return [[each.name for each in inputs if each.split == split] for split in config.shares]
 
 
 def paired(names, **fields):

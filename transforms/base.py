@@ -12,7 +12,7 @@ from apache_beam.pvalue import PCollection
 from apache_beam.typehints.decorators import IOTypeHints
 
 from recordmill.engine.books import Tally
-from recordmill.engine.parts import Part
+from recordmill.engine.entries import Part
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.errors import RecordmillError
@@ -63,7 +63,7 @@ class RunFn(beam.DoFn):
         except RecordmillError as error:
             # A cluster tells the driver no more than a traceback.
             if not self.run.is_local and storage.stat(self.run.marker):
-                self.run.put("failure", (str(error), error.rejects))
+                self.run.put("failure", (str(error), error.rejects, error.code))
             raise
 
     @contextlib.contextmanager

@@ -7,9 +7,11 @@ from typing import Any
 
 import apache_beam as beam
 
+from recordmill.engine.books import Tally
+from recordmill.engine.parts import write_scratch
+from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
-from recordmill.formats import storage
 from recordmill.transforms.base import RunFn, Transform, Units
 
 # Flink sorts whole elements in a fixed buffer, which elements of 10 MB have overflowed.
@@ -29,15 +31,21 @@ class _SendData(RunFn):
 
 
 class _SendReferences(RunFn):
+    def _spill(self, unit: Unit, run: Run, tally: Tally) -> None:
+        def pieces() -> Iterator[bytes]:
+            for number, (key, data) in enumerate(self.work(unit, run)):
+                tally.findings[number] = key, len(data)
+                yield data
+
+        tally.parts.append(write_scratch(unit.order, pieces(), run))
+
     def process(self, unit: Unit) -> Iterator[tuple[int, _Piece]]:
-        references = []
-        with self.tallying(unit), storage.create(path := self.run.new_scratch_path()) as file:
-            offset = 0
-            for number, (key, data) in enumerate(self.work(unit, self.run)):
-                file.write(data)
-                references.append((key, (unit.order, number, (path, offset, len(data)))))
-                offset += len(data)
-        yield from references
+        with self.tallying(unit) as tally:
+            resumable(self._spill, self.work.__name__)(unit, self.run, tally)
+        offset = 0
+        for number, (key, size) in tally.findings.items():
+            yield key, (unit.order, number, (tally.parts[0].path, offset, size))
+            offset += size
 
 
 def _as_unit(group: tuple[int, Iterable[_Piece]]) -> Unit:

@@ -11,7 +11,8 @@ from typing import Any
 
 import apache_beam as beam
 
-from recordmill.engine.books import Tally, check_rejects
+from recordmill.engine.books import check_rejects
+from recordmill.engine.entries import Entry
 from recordmill.engine.inputs import quick_reject
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input, Unit
@@ -79,18 +80,18 @@ class ReadRecords(Transform):
 
 
 class _Read(beam.DoFn):
-    def __init__(self, read: Callable[[Input, Any, Tally], Any], config: JobConfig) -> None:
+    def __init__(self, read: Callable[[Input, Any, Entry], Any], config: JobConfig) -> None:
         self.read, self.config = read, config
 
     def process(self, each: Input) -> Iterator[Any]:
         with blaming(each.path, each.files):
-            record = self.read(each, self.config, tally := Tally())
-        _log_once(tally.remarks, each.name)
+            record = self.read(each, self.config, entry := Entry())
+        _log_once((text for text, _ in entry.remarks), each.name)
         count(inputs=1, records=1)
         yield (each.split, record) if each.split else record
 
 
-def _read_each(pipeline: Any, plan: Plan[Any], read: Callable[[Input, Any, Tally], Any]) -> Any:
+def _read_each(pipeline: Any, plan: Plan[Any], read: Callable[[Input, Any, Entry], Any]) -> Any:
     check_rejects(plan.tally.rejects, plan.count, 0)
     _log(plan.tally.notes)
     return pipeline | beam.Create(plan.inputs) | beam.ParDo(_Read(read, plan.config))

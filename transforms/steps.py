@@ -9,10 +9,13 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from recordmill.engine.books import Tally
+from recordmill.engine.catalogue import History
+from recordmill.engine.changes import compare
 from recordmill.engine.commit import commit
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place
 from recordmill.engine.run import Run, require_space
+from recordmill.engine.taking_up import take_up
 from recordmill.engine.units import Unit
 from recordmill.transforms.base import RunFn, Tallies, Transform, Units, count
 
@@ -61,7 +64,7 @@ class Deal(Transform):
 class _Work(RunFn):
     def process(self, unit: Unit) -> Iterator[Tally]:
         with self.tallying(unit) as tally:
-            if unit != Unit():
+            if unit.inputs or unit.part is not None:
                 self.work(unit, self.run, tally)
         yield tally
 
@@ -101,17 +104,26 @@ def _arrange(
     forecast, config = plan.forecast, plan.config
     if plan.destination != found.destination:
         Place.of(plan.destination).names_to_replace(config.job, overwrite=config.overwrite)
+    history = History(plan.destination, plan.job.splits_in_records)
+    if getattr(config, "freeze", ()) or (config.max_shrink is not None and not plan.file_by_file):
+        compare(plan, history)
+    units, kept_bytes = take_up(plan, history, run)
     if config.check_disk:
-        require_space([(run.scratch, forecast.scratch_bytes), (run.staging, forecast.bytes)])
+        kept_bytes += sum(staged.file.bytes for _, staged in plan.kept_files)
+        require_space(
+            [(run.scratch, forecast.scratch_bytes - kept_bytes), (run.staging, forecast.bytes)]
+        )
     if prepare:
         prepare(plan, run)
     run.put_plan("plan", plan)
-    stages = dict.fromkeys(["Writing", "Joining"], (forecast.records, "records"))
+    stages = dict.fromkeys(
+        ["Writing", "Joining"], (forecast.records - plan.tally.records, "records")
+    )
     for stage, (total, measure) in (plan.stages or stages).items():
         run.events.expect(stage, total, measure)
     inspected_rejects = sum(len(each.rejects) for each in inspected)
     count(inputs=plan.tally.inputs, rejects=len(plan.tally.rejects) - inspected_rejects)
-    return plan.units
+    return units
 
 
 @dataclass

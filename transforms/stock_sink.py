@@ -15,6 +15,7 @@ from apache_beam.pvalue import PCollection
 
 from recordmill.engine.books import Tally
 from recordmill.engine.run import Run
+from recordmill.engine.spans import sizes_by_first_frame
 from recordmill.engine.units import Unit
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
@@ -65,7 +66,7 @@ class WriteSeries(Transform):
 
 
 def _folder(run: Run, series: int) -> str:
-    return storage.join(run.staging, f"series{series}")
+    return storage.join(run.staging, f"{run.id}-series{series}")
 
 
 def _signal(_: str) -> Tally:
@@ -106,10 +107,13 @@ def sink_files(folder: str) -> list[FileInfo]:
     return sorted(file for file in files if file.path.endswith(f"-of-{count}"))
 
 
-def files_to_audit(_: Iterable[Tally], run: Run) -> Iterator[Unit]:
-    """Gives final names to the sink's files, and leaves out the empty ones."""
+def files_to_audit(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
+    """Gives final names to the files that are kept and to the sink's, but for its empty ones."""
+    run.put("sizes", sizes_by_first_frame(tallies))
+    kept = run.get("plan").kept_files
     for number, series in enumerate(run.destination.series):
-        files = sink_files(_folder(run, number))
-        kept = [file for file in files if file.size > _EMPTY_GZIP_BYTES * series.gzip]
-        for shard, file in enumerate(kept):
-            yield Unit(series=number, part=(file.path, series.file_name(shard, len(kept))))
+        written = sink_files(_folder(run, number))
+        files = [staged for of, staged in kept if of == number]
+        files += [file.path for file in written if file.size > _EMPTY_GZIP_BYTES * series.gzip]
+        for shard, file in enumerate(files):
+            yield Unit(series=number, part=(file, series.file_name(shard, len(files))))

@@ -1,18 +1,22 @@
 """Writing records to staged files."""
 
 import functools
-import glob
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import apache_beam as beam
 
 from recordmill.engine import mixing
+from recordmill.engine.audit import audit_file
 from recordmill.engine.books import Tally
-from recordmill.engine.parts import Batch, MakeBatches, Part, audit_file, join_parts, write_parts
+from recordmill.engine.converting import copy_or_convert
+from recordmill.engine.entries import Part
+from recordmill.engine.parts import Batch, MakeBatches, join_parts, write_parts
+from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
+from recordmill.engine.spans import Spans
 from recordmill.engine.units import Unit
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.transforms.base import RunFn, Tallies, Transform, Units, count
@@ -24,9 +28,10 @@ _SECONDS_BETWEEN_EVENTS = 0.2
 
 
 class _Convert(RunFn):
-    def batches(self, unit: Unit, tally: Tally) -> Iterator[Batch]:
+    def batches(self, unit: Unit, tally: Tally, spans: Spans) -> Iterator[Batch]:
         records, size, due = 0, 0, time.monotonic()
-        for batch in self.work(unit, self.run, tally):
+        for batch in copy_or_convert(self.work, unit, self.run, tally):
+            spans.add(batch)
             yield batch
             records, size = records + len(batch.frames.ends), size + len(batch.frames.data)
             if time.monotonic() > due:
@@ -40,18 +45,25 @@ class _Convert(RunFn):
 
 
 class _ConvertToParts(_Convert):
+    def _write(self, unit: Unit, run: Run, tally: Tally) -> None:
+        tally.parts = write_parts(unit.order, self.batches(unit, tally, spans := Spans()), run)
+        spans.enter_in_parts(tally)
+
     def process(self, unit: Unit) -> Iterator[Any]:
         with self.tallying(unit) as tally:
-            parts = write_parts(unit.order, self.batches(unit, tally), self.run)
-        yield from (((part.series, part.shard), part) for part in parts)
-        yield beam.pvalue.TaggedOutput(_TALLIES, tally)
+            resumable(self._write)(unit, self.run, tally)
+        if tally.is_resumed:
+            self.run.events.advance("Writing", sum(part.records for part in tally.parts))
+        yield from (((part.series, part.shard), part) for part in tally.parts)
+        yield beam.pvalue.TaggedOutput(_TALLIES, replace(tally, parts=[]))
 
 
 class _ConvertToFrames(_Convert):
     def process(self, unit: Unit) -> Iterator[Any]:
         with self.tallying(unit) as tally:
-            for batch in self.batches(unit, tally):
+            for batch in self.batches(unit, tally, spans := Spans()):
                 yield beam.pvalue.TaggedOutput(str(batch.series), batch.frames)
+            spans.enter_by_content(tally)
         yield tally
 
 
@@ -61,7 +73,7 @@ class _Join(RunFn):
         with self.working():
             series = self.run.plan.destination.series[number]
             name = series.file_name(shard, series.file_count or 1)
-            yield Tally(files=[self.work(name, series.gzip, parts, self.run)])
+            yield self.work(name, series.gzip, parts, self.run)
 
 
 @dataclass
@@ -78,10 +90,7 @@ class WriteRecords(Transform):
     stage: str = ""
 
     def expand(self, units: Units) -> Tallies:
-        is_automatic = any(series.shards == "auto" for series in self.run.destination.series)
-        # Beam's sink finds its own files by a glob, and does not escape the folder's name.
-        suits_the_sink = is_automatic and not glob.has_magic(self.run.staging)
-        both = self._by_the_sink(units) if suits_the_sink else self._in_order(units)
+        both = self._by_the_sink(units) if self.run.uses_the_sink else self._in_order(units)
         tallies: Tallies = both | beam.Flatten()
         return tallies
 
@@ -100,9 +109,7 @@ class WriteRecords(Transform):
             each | f"Series {number}" >> WriteSeries(self.run, number)
             for number, each in enumerate(frames)
         ]
-        # One more, since a sink that is repeated may give no signal.
-        signals.append(tallies | beam.Map(lambda _: Tally()).with_output_types(Tally))
-        files = signals | "Finished" >> beam.Flatten() | Deal(self.run, files_to_audit)
+        files = (tallies, *signals) | "Finished" >> beam.Flatten() | Deal(self.run, files_to_audit)
         return tallies, files | "Audit" >> ForEachUnit(self.run, audit_file)
 
 
@@ -110,7 +117,7 @@ class MixRecords(WriteRecords):
     """As `WriteRecords`, but each series' records are shuffled across its inputs."""
 
     def expand(self, units: Units) -> Tallies:
-        spill = functools.partial(mixing.spill, self.batches)
+        spill = resumable(functools.partial(mixing.spill, self.batches), "spill")
         spilled = units | "Spill" >> ForEachUnit(self.run, spill, self.stage)
         written = spilled | Deal(self.run, mixing.buckets) | WriteRecords(self.run, mixing.mix)
         tallies: Tallies = (spilled, written) | beam.Flatten()

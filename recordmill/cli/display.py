@@ -16,7 +16,7 @@ from rich.text import Text
 from recordmill.engine.events import ProgressCallback
 from recordmill.errors import RecordmillError, Reject
 from recordmill.schemas.manifest import Row, shown_cell
-from recordmill.schemas.summary import Summary
+from recordmill.schemas.summary import Changes, Summary
 
 _MOST_ROWS = 40
 _SECONDS_BETWEEN_LINES = 10
@@ -132,6 +132,10 @@ def show_summary(summary: Summary, *, as_json: bool, is_a_dataset: bool) -> None
         listed = f", listed in {summary.rejects_file}" if summary.rejects_file else ""
         lines.append(f"{len(summary.rejects):,} of {summary.inputs:,} inputs rejected{listed}:")
         lines += _reject_lines(summary.rejects)
+    if summary.status != "up to date" and summary.changes != Changes(new=summary.changes.new):
+        lines.append(
+            f"Changes: {', '.join(f'{count:,} {kind}' for kind, count in summary.changes)}."
+        )
     lines.append(f"{summary.job}: {_headline(summary)}")
     if "*" in summary.output and is_a_dataset:
         lines.append(
@@ -146,4 +150,8 @@ def show_error(error: RecordmillError, status: str, *, as_json: bool) -> None:
     print(printable("\n".join(lines)), file=sys.stderr)
     if as_json:
         rejects = [dataclasses.asdict(reject) for reject in error.rejects]
-        print(json.dumps({"status": status, "error": str(error), "rejects": rejects}))
+        print(
+            json.dumps(
+                {"status": status, "code": error.code, "error": str(error), "rejects": rejects}
+            )
+        )

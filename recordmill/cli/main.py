@@ -14,7 +14,7 @@ from types import FrameType
 
 from recordmill.cli import display
 from recordmill.cli.jobs import run_demo, run_from_files, run_job
-from recordmill.cli.tools import run_inspect, run_report, run_salvage, run_verify
+from recordmill.cli.tools import run_inputs, run_inspect, run_report, run_salvage, run_verify
 from recordmill.engine.job import job_names, load_job
 from recordmill.errors import RecordmillError, UsageError, did_you_mean, explain
 from recordmill.version import VERSION
@@ -26,6 +26,7 @@ _TOOLS: dict[str, Command] = {
     "run": run_from_files,
     "verify": run_verify,
     "inspect": run_inspect,
+    "inputs": run_inputs,
     "salvage": run_salvage,
     "report": run_report,
     "demo": run_demo,
@@ -115,7 +116,9 @@ def main(words: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         # Beam may have wrapped the KeyboardInterrupt in an error of its own.
         if signals:
-            display.show_error(RecordmillError("Interrupted."), "interrupted", as_json=as_json)
+            display.show_error(
+                RecordmillError("Interrupted.", code="interrupted"), "interrupted", as_json=as_json
+            )
             return INTERRUPTED
         explained = explain(error)
         display.show_error(explained, "failed", as_json=as_json)

@@ -1,7 +1,10 @@
-"""`recordmill verify`, `inspect`, `salvage` and `report`. None of them imports Beam."""
+"""`recordmill verify`, `inspect`, `inputs`, `salvage` and `report`. None of them imports Beam."""
 
+import csv
 import dataclasses
+import itertools
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +12,7 @@ from recordmill.cli import display
 from recordmill.cli.display import counted, printable
 from recordmill.cli.flags import parse_tool
 from recordmill.cores import usable_cores
-from recordmill.schemas.reading import InspectConfig, SalvageConfig, VerifyConfig
+from recordmill.schemas.reading import InputsConfig, InspectConfig, SalvageConfig, VerifyConfig
 from recordmill.schemas.report import ReportConfig
 
 _MOST_VALUES = 12
@@ -116,3 +119,26 @@ def run_report(words: Sequence[str]) -> int:
     else:
         print(printable("\n".join([*problems, f"Report: {config.output}"])))
     return int(bool(problems))
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@") else cell
+
+
+def run_inputs(words: Sequence[str]) -> int:
+    """List a dataset's inputs as CSV: each one's group, split, status, file and records."""
+    config, as_json = parse_tool(InputsConfig, "inputs", words)
+    from recordmill.reading.provenance import Origin, origins
+
+    # So that an error comes before any output.
+    rows = itertools.chain(list(itertools.islice(rest := origins(config), 1)), rest)
+    if as_json:
+        print(json.dumps({"inputs": [row._asdict() for row in rows]}))
+        return 0
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(Origin._fields)
+    for row in rows:
+        cells = (printable(cell) if isinstance(cell, str) else cell for cell in row)
+        writer.writerow(map(_as_text, cells))
+    return 0

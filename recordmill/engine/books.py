@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from recordmill.engine.checksums import Checksum, ends_crc32
+from recordmill.engine.entries import Entry, Part
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats.files import blaming
@@ -44,6 +45,14 @@ class Tally:
     records: int = 0
     """Those due, counted apart from the writer."""
     rejects: list[Reject] = field(default_factory=list)
+    rejected: list[str] = field(default_factory=list)
+    """The names of those inputs, where they have one."""
+    entries: dict[str, Entry] = field(default_factory=dict)
+    """By name."""
+    parts: list[Part] = field(default_factory=list)
+    places: dict[Any, list[tuple[str, int, int]]] = field(default_factory=dict)
+    """Where spans ended up, by their `file`: a file's name, a record number and an offset."""
+    is_resumed: bool = False
     files: list[StagedFile] = field(default_factory=list)
     receipts: dict[str, Receipt] = field(default_factory=dict)
     """By input, in a job that publishes file by file."""
@@ -67,6 +76,9 @@ class Tally:
         self.inputs += other.inputs
         self.records += other.records
         self.rejects += other.rejects
+        self.rejected += other.rejected
+        self.entries |= other.entries
+        self.parts += other.parts
         self.files += other.files
         self.receipts |= other.receipts
         self.tables |= other.tables
@@ -74,12 +86,26 @@ class Tally:
         self.counts.update(other.counts)
         for text, (count, names) in other.remarks.items():
             self.remark(text, *names, count=count)
+        for key, places in other.places.items():
+            self.places.setdefault(key, []).extend(places)
         for key, finding in other.findings.items():
             self.findings.setdefault(key, finding)
 
     def remark(self, text: str, *names: str, count: int = 1) -> None:
         before, first = self.remarks.get(text, (0, []))
         self.remarks[text] = before + count, sorted([*first, *names])[:_MOST_NAMED]
+
+    def enter(self, each: Input, entry: Entry) -> None:
+        entry.fingerprint = entry.fingerprint or each.fingerprint()
+        self.inputs += 1
+        self.records += entry.records
+        self.entries[each.name] = entry
+        for text, name in entry.remarks:
+            self.remark(text, name)
+
+    def reject(self, name: str, reject: Reject) -> None:
+        self.rejects.append(reject)
+        self.rejected.append(name)
 
     @contextlib.contextmanager
     def attempt(self, each: Input) -> Iterator["Tally"]:
@@ -89,7 +115,7 @@ class Tally:
                 yield (own := Tally())
         except InputError as error:
             reason = f"{each.about}{error.reject.reason}"
-            self.rejects.append(replace(error.reject, reason=reason))
+            self.reject(each.name, replace(error.reject, reason=reason))
         else:
             self.add(own)
 
@@ -109,7 +135,8 @@ class Tally:
             raise RecordmillError(
                 f"The books do not balance: of {inputs:,} inputs, {converted:,} were converted and "
                 f"{len(self.rejects):,} rejected; {self.records:,} records were due and "
-                f"{written:,} written. Please report this as a bug."
+                f"{written:,} written. Please report this as a bug.",
+                code="internal",
             )
 
 

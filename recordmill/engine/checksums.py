@@ -1,13 +1,14 @@
 """The sizes and checksums of whole files, as manifests keep them."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
 from isal import isal_zlib
 
 from recordmill.formats import storage
-from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.formats.tfrecord.framing import Bytes, Frames
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.schemas.manifest import OutputFile
 from recordmill.schemas.reading import ReadLimits
@@ -80,11 +81,14 @@ class _Checksummed(io.RawIOBase):
         return received
 
 
-def check_file(path: str, limits: ReadLimits) -> tuple[int, Checksum]:
+def check_file(
+    path: str, limits: ReadLimits, watch: Callable[[Frames], None] | None = None
+) -> tuple[int, Checksum]:
     """Checks every frame. Returns the number of records and the file's checksum."""
     with storage.open_file(path) as file:
         summed: Any = _Checksummed(file)
-        scanner = Scanner(path, summed, limits, keep_large=False)
-        for _ in scanner:
-            pass
+        scanner = Scanner(path, summed, limits, keep_large=bool(watch))
+        for _, frames in scanner:
+            if watch:
+                watch(frames)
     return scanner.records, summed.checksum

@@ -1,23 +1,35 @@
 """The last step of every run: the job's review, the check of the books, and publishing."""
 
 import io
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from recordmill.engine import summaries
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.changes import change_notes, stale_index_notes
+from recordmill.engine.catalogue import (
+    GONE,
+    REJECTED,
+    CatalogueRow,
+    History,
+    write_catalogue,
+)
+from recordmill.engine.changes import compare, stale_index_notes
 from recordmill.engine.documents import encode_document, encode_rejects, read_manifest
+from recordmill.engine.entries import Span
 from recordmill.engine.groups import Group, publish
 from recordmill.engine.layout import block_table_path
+from recordmill.engine.notes import UNPUBLISHED
 from recordmill.engine.parts import empty_shards, stage_file
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place, fingerprint
+from recordmill.engine.resume import reused_count
 from recordmill.engine.run import Run
+from recordmill.engine.splits import keeps_splits
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import check_unchanged
-from recordmill.schemas.manifest import Catalogue, Journal, Manifest
+from recordmill.schemas.manifest import CatalogueHeader, Journal, Manifest
 from recordmill.version import VERSION
 
 
@@ -28,15 +40,13 @@ def commit(tallies: Iterable[Tally], run: Run) -> None:
         manifest = None if plan.file_by_file else read_manifest(plan.destination)
         if not manifest or manifest.run_id != run.id:
             books = plan.tally = Tally.total([plan.tally, *tallies])
-            plan.check_rejects()
-            if plan.job.review:
-                plan.job.review(plan, run, books)
-            books.files += empty_shards(books.files, plan.destination.series, run)
-            books.check(plan.count)
-            if plan.file_by_file:
-                run.put("summary", summaries.of_receipts(plan, "done"))
-            else:
-                _publish_dataset(plan, run)
+            try:
+                _settle(plan, run)
+            except RecordmillError:
+                # The sink's files are no unit's, so nothing else tells the next run of them.
+                if run.uses_the_sink and books.entries and storage.stat(run.marker):
+                    _leave_unpublished(plan, run)
+                raise
     except FileNotFoundError as error:
         if storage.stat(run.marker):
             raise
@@ -44,22 +54,80 @@ def commit(tallies: Iterable[Tally], run: Run) -> None:
     storage.remove(run.destination.journal_path)
 
 
-def _superseded(run: Run) -> RecordmillError:
-    return RecordmillError(
-        f"{run.staging} was emptied before the run could publish it, probably by a later run on "
-        "the same output. Do not let runs on one output overlap."
+def _settle(plan: Plan[Any], run: Run) -> None:
+    books = plan.tally
+    plan.check_rejects()
+    if plan.job.review:
+        plan.job.review(plan, run, books)
+    books.files += empty_shards(books.files, plan.destination.series, run)
+    books.check(plan.count)
+    if plan.file_by_file:
+        run.put("summary", summaries.of_receipts(plan, "done"))
+    else:
+        _publish_dataset(plan, run)
+
+
+def _rows(plan: Plan[Any], history: History | None) -> Iterator[CatalogueRow]:
+    books, rejected = plan.tally, set(plan.tally.rejected)
+    numbers = {staged.file.name: number for number, staged in enumerate(books.files)}
+    # Inputs with the very same records each take one of the places where those were found.
+    places = {key: itertools.cycle(sorted(found)) for key, found in books.places.items()}
+
+    def placed(span: Span) -> tuple[int, ...]:
+        name, first, offset = next(places[span.file])
+        return numbers[name], first + span.first, span.records, offset + span.offset, *span[4:]
+
+    for each in plan.inputs:
+        row = CatalogueRow(each.name, each.split, each.group)
+        if entry := books.entries.get(each.name):
+            spans = [placed(span) for span in entry.spans if span.file in places]
+            yield CatalogueRow(
+                *row[:4], entry.fingerprint, entry.records, spans, entry.remarks, entry.facts
+            )
+        elif each.name in rejected:
+            yield row._replace(status=REJECTED)
+        else:
+            yield row._replace(fingerprint=each.fingerprint())
+    listed = {each.name for each in plan.inputs}
+    # An input that comes back, and any new one of its group, belongs where it was.
+    for row in (history and history.rows()) or ():
+        if row.name not in listed and row.split:
+            yield CatalogueRow(*row[:3], REJECTED if row.name in rejected else GONE)
+            listed.add(row.name)
+    yield from (CatalogueRow(name, status=REJECTED) for name in sorted(rejected - listed))
+
+
+def _header(plan: Plan[Any], staged: Sequence[str] = ()) -> CatalogueHeader:
+    files = [each.file for each in plan.tally.files]
+    return CatalogueHeader(
+        signature=plan.signature, files=files, staged=list(staged), memo=plan.memo
     )
 
 
-def _own_files(plan: Plan[Any], run: Run) -> dict[str, StagedFile | None]:
+def _leave_unpublished(plan: Plan[Any], run: Run) -> None:
+    staged = [each.path.removeprefix(storage.join(run.staging, "")) for each in plan.tally.files]
+    with storage.create(storage.join(run.scratch, UNPUBLISHED)) as file:
+        write_catalogue(_header(plan, staged), _rows(plan, None), file)
+
+
+def _superseded(run: Run) -> RecordmillError:
+    return RecordmillError(
+        f"{run.destination.staging_root} was emptied before the run could publish it, "
+        "probably by a later run on the same output. Do not let runs on one output overlap.",
+        code="superseded",
+    )
+
+
+def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedFile | None]:
     """Returns what belongs at each path in the own folder, if anything."""
-    destination, splits = plan.destination, plan.splits()
-    contents = {
-        destination.rejects_path: encode_rejects(sorted(plan.tally.rejects)),
-        destination.catalogue_path: encode_document(Catalogue(splits=splits)) if splits else b"",
-    }
+    destination, catalogue = plan.destination, io.BytesIO()
+    write_catalogue(
+        _header(plan), _rows(plan, history if keeps_splits(plan.config) else None), catalogue
+    )
+    rejects = io.BytesIO(encode_rejects(sorted(plan.tally.rejects))) if plan.tally.rejects else None
+    contents = {destination.rejects_path: rejects, destination.catalogue_path: catalogue}
     return {
-        path: stage_file(storage.split(path)[1], "json", io.BytesIO(data), run) if data else None
+        path: stage_file(storage.split(path)[1], "json", data, run) if data else None
         for path, data in contents.items()
     } | {
         block_table_path(destination.path(each.file.name)): each.block_table
@@ -73,11 +141,13 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         check_unchanged(plan.shared_files)
     except InputError as error:
         message = "An input changed while it was being read. Nothing was written. Run again."
-        raise RecordmillError(message, [error.reject]) from error
+        raise RecordmillError(message, [error.reject], code="input_changed") from error
     books.files.sort(key=lambda staged: staged.file.name)
     place, new_names = Place.of(destination), [staged.file.name for staged in books.files]
     old_names = place.names_to_replace(config.job, overwrite=config.overwrite, new=new_names)
-    own_files = _own_files(plan, run)
+    history = History(destination, plan.job.splits_in_records)
+    changed, notes = compare(plan, history, reused_count(books, run))
+    own_files = _own_files(plan, history, run)
     manifest = Manifest(
         job=config.job,
         revision=plan.job.revision,
@@ -92,22 +162,30 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         own_files=[staged.file for staged in own_files.values() if staged],
         globs=list(destination.globs),
         pattern=destination.pattern,
+        splits=summaries.split_counts(plan, [staged.file for staged in books.files]),
+        classes=list(plan.classes),
         rejects=len(books.rejects),
         details=books.details(),
     )
     # Only the first attempt finds the last dataset as it was.
     if not run.has("summary"):
-        notes = change_notes(plan, place) + stale_index_notes(place, manifest)
-        run.put("summary", summaries.of_manifest(plan, manifest, books.rejects, "done", notes))
+        notes += place.notes() + stale_index_notes(place, manifest)
+        summary = summaries.of_manifest(plan, manifest, books.rejects, "done", notes)
+        run.put("summary", summary.model_copy(update={"changes": changed}))
     stale = [destination.path(name) for name in old_names.difference(new_names)]
     changes = dict.fromkeys([*stale, *map(block_table_path, stale)]) | own_files
     changes |= {destination.path(staged.file.name): staged for staged in books.files}
+    # First, so that whenever a run is killed, some catalogue has the splits.
+    catalogue = {destination.catalogue_path: changes.pop(destination.catalogue_path)}
     journal = Journal(run_id=run.id, names=sorted(old_names.union(new_names)))
     if not storage.stat(run.marker):
         raise _superseded(run)
     document = destination.manifest_path, encode_document(manifest)
     publish(
         Group(
-            run.staging, [changes], document, (destination.journal_path, encode_document(journal))
+            run.staging,
+            [catalogue, changes],
+            document,
+            (destination.journal_path, encode_document(journal)),
         )
     )

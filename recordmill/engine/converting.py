@@ -4,14 +4,17 @@ import contextlib
 import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from recordmill.engine.books import Tally
+from recordmill.engine.entries import Entry
 from recordmill.engine.parts import Batch, MakeBatches
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
+from recordmill.engine.spans import UNREADABLE, read_span
 from recordmill.engine.units import Input, Unit, runs_of
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Frames, frame_records
@@ -19,49 +22,84 @@ from recordmill.formats.tfrecord.framing import Frames, frame_records
 _BATCH_BYTES = 1 << 20
 _MOST_HELD_BYTES = 32 << 20
 
-Converter = Callable[[Input, Plan[Any], Tally], Iterable[bytes]]
+Converter = Callable[[Input, Plan[Any], Entry], Iterable[bytes]]
 
 
-def _spooled(spool: IO[bytes], sizes: Iterable[tuple[int, int]]) -> Iterator[Frames]:
-    spool.seek(0)
-    for size, records in sizes:
-        yield Frames(spool.read(size), np.frombuffer(spool.read(8 * records), np.int64))
-
-
-def _held_back(
-    payloads: Iterable[bytes], run: Run, tally: Tally, files: contextlib.ExitStack
-) -> Iterable[Frames]:
+def _held_back(batches: Iterable[Batch], run: Run, files: contextlib.ExitStack) -> Iterator[Batch]:
     """Takes in all of an input's records, so that one that fails halfway leaves none."""
-    held, sizes, size, spool = list[Frames](), [], 0, None
-    for frames in map(frame_records, runs_of(payloads, len, _BATCH_BYTES)):
+    held, spooled, size = list[Batch](), list[Any](), 0
+    for batch in batches:
         if size < _MOST_HELD_BYTES:
-            held.append(frames)
+            held.append(batch)
         else:
-            # Beside the output if that is a disk, since the system's folder is often small.
-            folder = None if storage.is_url(run.scratch) else run.scratch
-            spool = spool or files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-            spool.writelines([frames.data, frames.ends.tobytes()])
-            sizes.append((len(frames.data), len(frames.ends)))
-        size += len(frames.data)
-        tally.records += len(frames.ends)
-    return itertools.chain(held, _spooled(spool, sizes) if spool else ())
+            if not spooled:
+                # Beside the output if that is a disk, since the system's folder is often small.
+                folder = None if storage.is_url(run.scratch) else run.scratch
+                spool = files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+            spool.writelines([batch.frames.data, batch.frames.ends.tobytes()])
+            spooled.append((batch[:2], batch.names, len(batch.frames.data), len(batch.frames.ends)))
+        size += len(batch.frames.data)
+
+    def released() -> Iterator[Batch]:
+        while held:
+            yield held.pop(0)
+        if spooled:
+            spool.seek(0)
+        for target, names, size, records in spooled:
+            frames = Frames(spool.read(size), np.frombuffer(spool.read(8 * records), np.int64))
+            yield Batch(target[0], target[1], frames, names)
+
+    return released()
 
 
 def one_by_one(convert: Converter) -> MakeBatches:
     """Whatever `convert` raises is that input's reject."""
 
+    def framed(each: Input, unit: Unit, run: Run, entry: Entry) -> Iterator[Batch]:
+        payloads = convert(each, run.plan, entry)
+        # Protobuf reads two messages end to end as one with the features of both.
+        payloads = (payload + each.extra for payload in payloads) if each.extra else payloads
+        for frames in map(frame_records, runs_of(payloads, len, _BATCH_BYTES)):
+            entry.records += len(frames.ends)
+            yield Batch(unit.series, unit.shard, frames, (each.name,))
+
     def batches(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
         for each in unit.inputs:
-            rejects = len(tally.rejects)
             with contextlib.ExitStack() as files:
                 with tally.attempt(each) as own:
-                    held = _held_back(convert(each, run.plan, own), run, own, files)
-                    own.inputs = 1
-                if len(tally.rejects) == rejects:
-                    yield from (Batch(unit.series, unit.shard, frames) for frames in held)
-                held = ()
+                    held = _held_back(framed(each, unit, run, entry := Entry()), run, files)
+                    own.enter(each, entry)
+                if each.name in tally.entries:
+                    yield from held
 
     return batches
+
+
+def copy_or_convert(convert: MakeBatches, unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
+    """Copies the records of the inputs that have some from before, unless those are damaged."""
+    if not unit.earlier:
+        yield from convert(unit, run, tally)
+        return
+    for is_known, group in itertools.groupby(unit.inputs, lambda each: each.name in unit.earlier):
+        inputs = list(group)
+        if not is_known:
+            yield from convert(replace(unit, inputs=inputs), run, tally)
+            continue
+        for each in inputs:
+            entry = unit.earlier[each.name]
+            copied = (
+                Batch(series, unit.shard, frames, (each.name,))
+                for series, span in enumerate(entry.spans, unit.series)
+                for frames in read_span(span)
+            )
+            with contextlib.ExitStack() as files:
+                try:
+                    held = _held_back(copied, run, files)
+                except UNREADABLE:
+                    yield from convert(replace(unit, inputs=[each]), run, tally)
+                else:
+                    tally.enter(each, replace(entry, spans=()))
+                    yield from held
 
 
 def read_pieces(unit: Unit) -> bytearray:

@@ -38,7 +38,7 @@ class Events:
 
     def fail(self, error: RecordmillError) -> None:
         rejects = [dataclasses.astuple(reject) for reject in error.rejects]
-        self._send({"error": str(error), "rejects": rejects})
+        self._send({"error": str(error), "rejects": rejects, "code": error.code})
 
     def _send(self, event: dict[str, Any]) -> None:
         if self.path:
@@ -70,7 +70,8 @@ def last_inputs(events: Events) -> list[str]:
 def first_failure(events: Events) -> RecordmillError | None:
     for event in _read_from(events.path, 0)[0] if events.path else ():
         if "error" in event:
-            return RecordmillError(event["error"], [Reject(*row) for row in event["rejects"]])
+            rejects = [Reject(*row) for row in event["rejects"]]
+            return RecordmillError(event["error"], rejects, event["code"])
     return None
 
 

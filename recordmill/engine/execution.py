@@ -7,19 +7,24 @@ from typing import Any
 
 from recordmill.engine import runners, summaries, workspace
 from recordmill.engine.books import check_rejects
-from recordmill.engine.changes import change_notes
+from recordmill.engine.catalogue import History
+from recordmill.engine.changes import Comparison, compare, compare_files
 from recordmill.engine.documents import encode_rejects, read_rejects
 from recordmill.engine.events import ProgressCallback
 from recordmill.engine.inputs import may_have_passed
 from recordmill.engine.job import load_job
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place, fingerprint, protect_inputs
+from recordmill.engine.reuse import Reusable
 from recordmill.engine.run import require_space
-from recordmill.errors import RecordmillError, explain
+from recordmill.errors import RecordmillError, Reject, explain
 from recordmill.formats import storage
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.manifest import Manifest
-from recordmill.schemas.summary import Summary
+from recordmill.schemas.summary import Changes, Summary
+
+_LONG_RUN_BYTES = 10**9
+_LONG_RUN_INPUTS = 10_000
 
 
 def plan(config: JobConfig) -> Summary:
@@ -27,25 +32,52 @@ def plan(config: JobConfig) -> Summary:
 
     Raises `RecordmillError` where the run would.
     """
-    started = time.monotonic()
+    started = time.time()
     with _explained():
         found = find(config)
         arranged, place = found.arranged_here(), Place.of(found.destination)
         if found.job.forecast:
             arranged.forecast = found.job.forecast(arranged)
         _check_place(arranged)
-        if _current_manifest(found, place):
-            summary = summaries.of_forecast(arranged, "planned")
-            rejects = {*summary.rejects, *read_rejects(found.destination)}
-            summary = summary.model_copy(update={"rejects": sorted(rejects)})
+        rejects, notes = list[Reject](), list[str]()
+        if found.file_by_file:
+            changes = compare_files(found)
+        elif last := _current_manifest(found, place):
+            changes, rejects = (
+                Changes(reused=last.inputs - last.rejects),
+                read_rejects(found.destination),
+            )
         else:
-            summary = summaries.of_forecast(arranged, "planned", change_notes(arranged, place))
-        check_rejects(summary.rejects, summary.inputs, config.max_rejects)
+            changes, notes = _changes_ahead(arranged)
+        summary = summaries.of_forecast(arranged, "planned", notes + place.notes())
+        rejects = sorted([*summary.rejects, *set(rejects).difference(summary.rejects)])
+        check_rejects(rejects, summary.inputs, config.max_rejects)
         if config.check_disk:
             require_space(
                 [(found.destination.folder, summary.bytes + (summary.scratch_bytes or 0))]
             )
-    return summary.model_copy(update={"seconds": time.monotonic() - started})
+    return _timed(summary.model_copy(update={"rejects": rejects, "changes": changes}), started)
+
+
+def _changes_ahead(plan: Plan[Any]) -> Comparison:
+    history = History(plan.destination, plan.job.splits_in_records)
+    reused = Reusable(plan, history, workspace.local_scratch(plan.destination)).count()
+    comparison = compare(plan, history, reused)
+    is_long = plan.forecast.bytes > _LONG_RUN_BYTES or plan.count > _LONG_RUN_INPUTS
+    if is_long and any(series.shards == "auto" for series in plan.destination.series):
+        comparison.notes.append(
+            "If this run is killed, its work is lost, since Beam's sink picks the files. With a "
+            "number for --shards, it would go on from where it stopped."
+        )
+    return comparison
+
+
+def _timed(summary: Summary, started: float) -> Summary:
+    times = {"started": started, "ended": time.time()}
+    stamps = {
+        key: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for key, at in times.items()
+    }
+    return summary.model_copy(update=stamps | {"seconds": times["ended"] - started})
 
 
 def run(
@@ -58,18 +90,21 @@ def run(
     and then the previous dataset is as it was. A job that publishes file by file keeps its good
     files even so.
     """
-    started = time.monotonic()
+    started = time.time()
     with _explained():
         beam_args, is_local = runners.checked(beam_args)
         found = find(config)
         with workspace.claimed(found.destination) as temp_folder:
-            summary = _if_up_to_date(found)
-            if not summary:
+            changes = compare_files(found) if found.file_by_file else None
+            if summary := _if_up_to_date(found):
+                workspace.clear(found.destination)
+            else:
                 _check_place(found)
                 summary = runners.execute(found, beam_args, is_local, temp_folder, progress)
-            if found.file_by_file and summary.status != "dry run":
+            if changes and summary.status != "dry run":
+                summary = summary.model_copy(update={"changes": changes})
                 _settle_rejects(summary, found)
-    return summary.model_copy(update={"seconds": time.monotonic() - started})
+    return _timed(summary, started)
 
 
 @contextlib.contextmanager

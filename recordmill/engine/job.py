@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recordmill.engine.books import Tally
+from recordmill.engine.catalogue import SplitsInRecords
 from recordmill.engine.inputs import map_inputs
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
@@ -56,8 +57,10 @@ class Job:
     """Writes inputs into a folder, and yields commands that each end in their output."""
     is_unaffected: Callable[[Plan[Any], Manifest], bool] | None = None
     """Tells whether the manifest's earlier revision gave the same records for these inputs."""
-    splits_in_records: Callable[[Plan[Any], Manifest], dict[str, list[str]]] | None = None
-    """Finds the splits of a dataset that was published without a catalogue."""
+    splits_in_records: SplitsInRecords | None = None
+    """Finds the splits of a dataset that has no readable catalogue."""
+    copies_records: bool = True
+    """False if an input's records depend on the other inputs."""
 
 
 def each_input(look: Callable[[Input, Any], Any]) -> Inspect:

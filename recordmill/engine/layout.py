@@ -10,7 +10,7 @@ from recordmill.schemas.manifest import OWN_FOLDER
 
 MANIFEST_SUFFIX = ".manifest.json"
 JOURNAL_SUFFIX = ".publishing.json"
-CATALOGUE_SUFFIX = ".catalogue.json"
+CATALOGUE_SUFFIX = ".catalogue.jsonl.gz"
 RECEIPT_SUFFIX = ".receipt.json"
 
 
@@ -84,6 +84,11 @@ class Destination:
     @property
     def catalogue_path(self) -> str:
         return self.own_path(CATALOGUE_SUFFIX)
+
+    @property
+    def work_folder(self) -> str:
+        """It outlives a run that fails, with the units that it finished."""
+        return storage.join(self.staging_root, "work")
 
     @property
     def staging_root(self) -> str:

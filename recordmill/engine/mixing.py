@@ -5,20 +5,23 @@ stretches of records; then each bucket, a range of keys, reads its part of every
 A spill is a table of the offsets at which each cell of keys starts, and then the frames.
 """
 
+import array
 import hashlib
 import io
 import itertools
-import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.checksums import TRUSTED
-from recordmill.engine.parts import Batch, MakeBatches
+from recordmill.engine.converting import copy_or_convert
+from recordmill.engine.parts import Batch, MakeBatches, write_scratch
 from recordmill.engine.run import Run, changed_file
-from recordmill.engine.units import Unit, runs_of
+from recordmill.engine.units import Input, Unit, runs_of
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import frame_records
@@ -26,6 +29,7 @@ from recordmill.formats.tfrecord.scan import Scanner
 
 HELD_BYTES = 32 << 20
 _KEY_BYTES = 8
+_KEYS_PER_BLOCK = 64
 _CELL_BITS = 14
 _CELLS = 1 << _CELL_BITS
 # What Python needs to hold a record, beyond its bytes.
@@ -38,46 +42,90 @@ def _weight(record: bytes) -> int:
     return len(record) + _BYTES_PER_RECORD
 
 
-def _key(record: bytes) -> int:
-    return int.from_bytes(record[:_KEY_BYTES])
+def _key_block(seed: int, name: str, block: int) -> bytes:
+    """Nothing but the seed and the input's name has a say in its records' keys."""
+    return hashlib.shake_128(f"{seed}:{block}:{name}".encode()).digest(_KEYS_PER_BLOCK * _KEY_BYTES)
+
+
+def _record_keys(seed: int, name: str) -> Iterator[bytes]:
+    for keys in (_key_block(seed, name, block) for block in itertools.count()):
+        yield from (keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES))
+
+
+def shard_owners(
+    inputs: Iterable[tuple[str, int]], seed: int, shard: int, shards: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """From a split's names and record counts, returns each record's key and input in one file."""
+    least, most = (-(-(at << 8 * _KEY_BYTES) // shards) for at in (shard, shard + 1))
+    keys, owners = bytearray(), array.array("q")
+    for number, (name, count) in enumerate(inputs):
+        blocks = (_key_block(seed, name, at) for at in range(-(-count // _KEYS_PER_BLOCK)))
+        drawn = np.frombuffer(b"".join(blocks), ">u8", count)
+        keys += (
+            own := drawn[(drawn >= np.uint64(least)) & (drawn <= np.uint64(most - 1))]
+        ).tobytes()
+        owners.extend([number] * len(own))
+    order = np.argsort(found := np.frombuffer(keys, ">u8"))
+    return found[order], np.array(owners, np.int64)[order]
+
+
+def _shard_of(key: bytes, shards: int) -> int:
+    """Each shard is a range of keys."""
+    return int.from_bytes(key[:_KEY_BYTES]) * shards >> 8 * _KEY_BYTES
 
 
 def _keyed(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> Iterator[bytes]:
-    """The keys follow from the seed and the input's name, and so not from the units."""
-    for each in unit.inputs:
-        for number, batch in enumerate(batches(replace(unit, inputs=[each]), run, tally)):
-            seed = f"{run.plan.config.seed}:{number}:{each.name}".encode()
-            keys = hashlib.shake_128(seed).digest(_KEY_BYTES * len(batch.frames.ends))
-            for at, payload in zip(itertools.count(0, _KEY_BYTES), batch.frames.payloads()):
-                yield keys[at : at + _KEY_BYTES] + payload
+    converted = copy_or_convert(batches, unit, run, tally)
+    for (name,), own in itertools.groupby(converted, lambda batch: batch.names):
+        payloads = (payload for batch in own for payload in batch.frames.payloads())
+        yield from map(bytes.__add__, _record_keys(run.plan.config.seed, name), payloads)
+
+
+def _carried(unit: Unit, run: Run) -> Iterator[bytes]:
+    """Yields those records of a file of the last run that go into the unit's series."""
+    path, shard, shards, table = unit.part
+    inputs = run.get(table, keep=True)
+    keys, owners = shard_owners((each[:2] for each in inputs), run.plan.config.seed, shard, shards)
+    is_wanted, data = np.array([each[2] == unit.series for each in inputs])[owners], keys.tobytes()
+    with storage.open_file(path) as file:
+        payloads = (
+            each for _, frames in Scanner(path, file, TRUSTED) for each in frames.payloads()
+        )
+        for at, payload in zip(range(len(keys)), payloads, strict=True):
+            if is_wanted[at]:
+                yield data[at * _KEY_BYTES : (at + 1) * _KEY_BYTES] + payload
 
 
 def spill(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> None:
-    for records in runs_of(_keyed(batches, unit, run, tally), _weight, HELD_BYTES):
+    keyed = _carried(unit, run) if unit.part else _keyed(batches, unit, run, tally)
+    for records in runs_of(keyed, _weight, HELD_BYTES):
         records.sort()
         frames = frame_records(records)
         cells = np.frombuffer(b"".join(each[:2] for each in records), ">u2") >> 16 - _CELL_BITS
         offsets = np.append(0, frames.ends)[np.searchsorted(cells, range(_CELLS + 1))]
-        with storage.create(path := run.new_scratch_path()) as file:
-            file.write(offsets.astype("<i8").tobytes())
-            file.write(frames.data)
-        tally.findings["spill", path] = unit.series, sum(map(_weight, records))
+        pieces = offsets.astype("<i8").tobytes(), frames.data
+        part = write_scratch(unit.order, pieces, run)
+        tally.parts.append(replace(part, records=len(records), series=unit.series))
 
 
 def buckets(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
     books, plan = Tally.total(tallies), run.get("plan")
     check_rejects(plan.tally.rejects + books.rejects, plan.count, plan.config.max_rejects)
     for stage in ("Writing", "Joining"):
-        run.events.expect(stage, books.records, "records")
-    spills = {key[1]: found for key, found in books.findings.items() if key[0] == "spill"}
+        run.events.expect(stage, books.records + plan.tally.records, "records")
     for number, series in enumerate(plan.destination.series):
-        own = {path: weight for path, (of, weight) in spills.items() if of == number}
-        # Under a new name, since a repeated step has other spills.
-        run.put(name := uuid.uuid4().hex, list(own))
+        own = {
+            part.path: part.stored.size + part.records * _BYTES_PER_RECORD
+            for part in books.parts
+            if part.series == number
+        }
+        # Named for the spills, so that a bucket of any others is not taken for finished.
+        name = hashlib.sha256(repr(list(own)).encode()).hexdigest()
+        run.put(name, list(own))
         least = (series.file_count or 1) // _MOST_OPEN_SHARDS
         count = min(max(sum(own.values()) // HELD_BYTES, least) + 1, _CELLS)
         for first, last in itertools.pairwise(_CELLS * at // count for at in range(count + 1)):
-            yield Unit(series=number, part=(name, first, last))
+            yield Unit([Input(f"{name}:{first}:{last}")], number, part=(name, first, last))
 
 
 def _read_cells(path: str, first: int, last: int) -> Iterator[bytes]:
@@ -94,12 +142,11 @@ def _read_cells(path: str, first: int, last: int) -> Iterator[bytes]:
 
 
 def mix(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
-    """Each shard is a range of keys too."""
     name, first, last = unit.part
     shards = run.plan.destination.series[unit.series].file_count or 1
     records = sorted(
         record for path in run.get(name, keep=True) for record in _read_cells(path, first, last)
     )
-    for shard, own in itertools.groupby(records, lambda each: _key(each) * shards >> 64):
+    for shard, own in itertools.groupby(records, lambda each: _shard_of(each, shards)):
         for some in runs_of((each[_KEY_BYTES:] for each in own), len, _BATCH_BYTES):
             yield Batch(unit.series, shard, frame_records(some))

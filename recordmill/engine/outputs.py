@@ -114,7 +114,8 @@ def refuse_to_replace(path: str, owner: Output) -> RecordmillError:
     job = f" {owner.document.job}" if owner.document else ""
     return RecordmillError(
         f"{path} belongs to another{job} dataset, which even --overwrite does not replace. Choose "
-        "another output, or delete that dataset and its files in .recordmill."
+        "another output, or delete that dataset and its files in .recordmill.",
+        code="output_taken",
     )
 
 

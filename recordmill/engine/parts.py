@@ -5,17 +5,19 @@ Every attempt writes under a new name, so a runner may repeat any call.
 
 import contextlib
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.checksums import TRUSTED, Checksum, check_file
+from recordmill.engine.checksums import Checksum
+from recordmill.engine.entries import Part
 from recordmill.engine.layout import Series, block_table_path
+from recordmill.engine.notes import JOINED, write_note
 from recordmill.engine.run import Run, changed_file
 from recordmill.engine.units import Unit
 from recordmill.formats import storage
@@ -37,26 +39,11 @@ class Batch(NamedTuple):
     series: int
     shard: int
     frames: Frames
+    names: Sequence[str] = ()
+    """The inputs that gave them, each as many as the others."""
 
 
 MakeBatches = Callable[[Unit, Run, Tally], Iterable[Batch]]
-
-
-@dataclass(frozen=True)
-class Part:
-    """A stretch of one shard, in a scratch file.
-
-    In a gzip part the deflate blocks are followed by three int64 per block: its stored size, its
-    inflated size and its number of records.
-    """
-
-    series: int
-    shard: int
-    order: int
-    path: str
-    records: int
-    stored: Checksum
-    inflated: Checksum
 
 
 class _PartWriter:
@@ -79,8 +66,16 @@ class _PartWriter:
     def finish(self, series: int, shard: int, order: int) -> Part:
         if self._cutter:
             self._deflate(self._cutter.flush())
-            self._file.write(np.array(self._blocks, "<i8").tobytes())
-        return Part(series, shard, order, self._path, self._records, self._stored, self._inflated)
+        return Part(
+            order,
+            self._path,
+            self._stored,
+            self._records,
+            series,
+            shard,
+            self._inflated,
+            tuple(self._blocks),
+        )
 
     def _deflate(self, blocks: Iterable[tuple[bytearray, int]]) -> None:
         for block, records in blocks:
@@ -98,7 +93,7 @@ def write_parts(order: int, batches: Iterable[Batch], run: Run) -> list[Part]:
     """Writes one work unit's records: a part for each shard that it has records for."""
     writers: dict[tuple[int, int], _PartWriter] = {}
     with contextlib.ExitStack() as files:
-        for series, shard, frames in batches:
+        for series, shard, frames, _ in batches:
             if (series, shard) not in writers:
                 path = run.new_scratch_path()
                 file = files.enter_context(storage.create(path))
@@ -109,14 +104,25 @@ def write_parts(order: int, batches: Iterable[Batch], run: Run) -> list[Part]:
         return [writer.finish(*target, order) for target, writer in writers.items()]
 
 
-def read_checked(file: IO[bytes], expected: Checksum, path: str) -> Iterator[bytes]:
-    """Yields what was written to the start of a scratch file, or fails if it has changed."""
-    found = Checksum()
-    while piece := file.read(min(_COPY_BYTES, expected.size - found.size)):
-        found.update(piece)
-        yield piece
-    if found != expected:
-        raise changed_file(path)
+def write_scratch(order: int, pieces: Iterable[Bytes], run: Run) -> Part:
+    checksum = Checksum()
+    with storage.create(path := run.new_scratch_path()) as file:
+        for piece in pieces:
+            file.write(piece)
+            checksum.update(piece)
+    return Part(order, path, checksum)
+
+
+def read_part(part: Part) -> Iterator[bytes]:
+    """Yields what was written, or fails if it has changed."""
+    found, source = Checksum(), part.source
+    with storage.open_file(source.path) as file:
+        file.seek(source.start)
+        while piece := file.read(min(_COPY_BYTES, part.stored.size - found.size)):
+            found.update(piece)
+            yield piece
+    if found != part.stored:
+        raise changed_file(source.path)
 
 
 def stage_file(name: str, kind: FileFormat, source: IO[bytes], run: Run) -> StagedFile:
@@ -135,47 +141,61 @@ def stage_array(name: str, values: NDArray[Any], run: Run) -> StagedFile:
     return stage_file(name, "npy", buffer, run)
 
 
-def _format(gzip: bool) -> FileFormat:
+def file_format(gzip: bool) -> FileFormat:
     return "tfrecord+gzip" if gzip else "tfrecord"
 
 
-def join_parts(name: str, gzip: bool, parts: Iterable[Part], run: Run) -> StagedFile:
+def join_parts(name: str, gzip: bool, parts: Iterable[Part], run: Run) -> Tally:
     """Copies parts, in their order, into one staged file. No parts give a valid empty file."""
-    parts = sorted(parts, key=lambda part: part.order)
-    if len(parts) == 1 and not gzip and run.is_local and not storage.is_url(run.staging):
+    parts, tally, records, offset = sorted(parts, key=lambda part: part.order), Tally(), 0, 0
+    for part in parts:
+        tally.places[part.path] = [(name, records, offset)]
+        records, offset = (
+            records + part.records,
+            offset + (part.inflated if gzip else part.stored).size,
+        )
+    is_plain_copy = len(parts) == 1 and not gzip and not parts[0].joined
+    if is_plain_copy and run.is_local and not storage.is_url(run.staging):
         # A file's only part needs no copy, where no second attempt will look for it.
         storage.sync(parts[0].path)
-        run.events.advance("Joining", parts[0].records)
-        return StagedFile.of(parts[0].path, name, "tfrecord", parts[0].stored, parts[0].records)
-    path, records = run.new_staging_path(), 0
-    stored, inflated = Checksum(), Checksum()
-    block_rows = [np.array([len(GZIP_HEADER), 0, 0], "<i8").tobytes()]
-    with storage.create(path, durable=True) as joined:
+        run.events.advance("Joining", records)
+        tally.files.append(StagedFile.of(parts[0].path, name, "tfrecord", parts[0].stored, records))
+        return tally
+    stored, inflated, starts = Checksum(), Checksum(), {}
+    with storage.create(path := run.new_staging_path(), durable=True) as joined:
         if gzip:
             joined.write(GZIP_HEADER)
             stored.update(GZIP_HEADER)
         for part in parts:
-            with storage.open_file(part.path) as file:
-                for piece in read_checked(file, part.stored, part.path):
-                    joined.write(piece)
-                block_rows.append(file.read())
-            run.release(part.path)
+            starts[part.path] = stored.size
+            for piece in read_part(part):
+                joined.write(piece)
             storage.start_flushing(path, joined)
             stored.extend(part.stored)
             inflated.extend(part.inflated)
-            records += part.records
             run.events.advance("Joining", part.records)
         if gzip:
-            trailer = gzip_trailer(inflated.crc32, inflated.size)
-            joined.write(trailer)
+            joined.write(trailer := gzip_trailer(inflated.crc32, inflated.size))
             stored.update(trailer)
-    staged = StagedFile.of(path, name, _format(gzip), stored, records)
-    if not gzip:
-        return staged
-    # Each block's file offset, inflated offset and first record, and then the ends.
-    table = np.frombuffer(b"".join(block_rows), "<i8").reshape(-1, 3).cumsum(axis=0)
-    table_name = storage.split(block_table_path(name))[1]
-    return replace(staged, block_table=stage_array(table_name, table, run))
+    release_parts(starts, path, run)
+    staged = StagedFile.of(path, name, file_format(gzip), stored, records)
+    if gzip:
+        # Each block's file offset, inflated offset and first record, and then the ends.
+        rows = [(len(GZIP_HEADER), 0, 0), *(block for part in parts for block in part.blocks)]
+        table = np.array(rows, "<i8").cumsum(axis=0)
+        table_name = storage.split(block_table_path(name))[1]
+        staged = replace(staged, block_table=stage_array(table_name, table, run))
+    tally.files.append(staged)
+    return tally
+
+
+def release_parts(starts: Mapping[str, int], joined: str, run: Run) -> None:
+    """Frees their space, and leaves word of where they went for a run that resumes this one."""
+    if run.is_local and starts:
+        places = {storage.split(path)[1]: start for path, start in starts.items()}
+        write_note(run.new_scratch_path() + JOINED, [storage.split(joined)[1], places])
+        for path in starts:
+            run.release(path)
 
 
 def empty_shards(
@@ -191,14 +211,6 @@ def empty_shards(
         if (name := each.file_name(shard, each.file_count or 1)) not in present
     ]
     with ThreadPoolExecutor(storage.PARALLEL_REQUESTS) as pool:
-        return list(pool.map(lambda shard: join_parts(shard[0], shard[1], (), run), missing))
-
-
-def audit_file(unit: Unit, run: Run, tally: Tally) -> None:
-    """Reads back a file that Beam's sink wrote, which neither counts, checksums nor syncs it."""
-    (path, name), gzip = unit.part, run.destination.series[unit.series].gzip
-    with ThreadPoolExecutor(1) as pool:
-        synced = pool.submit(storage.sync, path)
-        records, checksum = check_file(path, TRUSTED)
-        synced.result()
-    tally.files.append(StagedFile.of(path, name, _format(gzip), checksum, records))
+        return list(
+            pool.map(lambda shard: join_parts(shard[0], shard[1], (), run).files[0], missing)
+        )

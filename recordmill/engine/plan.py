@@ -1,18 +1,21 @@
 """What a job learns about its inputs and its output before the heavy work."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
-from recordmill.engine.books import Tally, check_rejects
+from recordmill.engine.books import StagedFile, Tally, check_rejects
 from recordmill.engine.layout import Destination
+from recordmill.engine.published import fingerprint
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import Reject
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import JobConfig, Several
 from recordmill.schemas.description import Feature
 from recordmill.schemas.manifest import Details
+from recordmill.version import VERSION
 
 if TYPE_CHECKING:
     from recordmill.engine.job import Job
@@ -40,7 +43,9 @@ class FileByFile(NamedTuple):
     is_unfinished: bool = False
     """Whether the last step must run although no input needs work, as after a kill."""
     earlier_outputs: Mapping[str, str] = {}
-    """By input, the file that stays in the dataset if that input is rejected now."""
+    """By input, the file of an earlier run, which stays if that input is rejected now."""
+    gone: Sequence[str] = ()
+    """The paths of the outputs whose inputs are gone."""
 
 
 @dataclass
@@ -74,6 +79,17 @@ class Plan(Generic[Settings]):
     """What each class number stands for."""
     features: dict[str, Feature] | None = None
     for_review: Any = None
+    conditions: str = ""
+    """What else decides every input's records, beyond the settings, such as their common size."""
+    memo: dict[str, Any] = field(default_factory=dict)
+    """Plain data for the job's next run, which the catalogue keeps."""
+    work_key: str = ""
+    """Tells this plan's finished units from any other's."""
+    signature: str = ""
+    """Tells whether an input's records from another run are those that this one would make."""
+    resumes: bool = False
+    kept_files: Sequence[tuple[int, StagedFile]] = ()
+    """Files of the last run that stay as they are, each with its series."""
     job: "Job" = field(init=False)
 
     def copy(self, **changes: Any) -> Self:
@@ -90,27 +106,33 @@ class Plan(Generic[Settings]):
         ]
         config = self.config.model_copy(update=dict.fromkeys(lists, ()))
         brief = Plan(config, self.destination, context=self.context, features=self.features)
-        brief.job = self.job
+        brief.job, brief.resumes = self.job, self.resumes
+        brief.signature, brief.work_key = self.signature, self.work_key
         return brief
 
     def check_rejects(self) -> None:
         if self.count and not self.file_by_file:
             check_rejects(self.tally.rejects, self.count, self.config.max_rejects)
 
-    def splits(self) -> dict[str, list[str]]:
-        """Returns the inputs' names by split. In a job that does not split, the key is empty."""
-        splits = defaultdict(list)
-        for each in self.inputs:
-            splits[each.split].append(each.name)
-        return dict(splits)
-
     def arranged(self, inspected: Iterable[Tally]) -> Self:
         """Returns the completed plan, and leaves this one as it is."""
         seen = Tally.total(inspected)
-        plan = self.copy(tally=Tally.total([self.tally, Tally(rejects=seen.rejects)]))
+        plan = self.copy(
+            tally=Tally.total([self.tally, Tally(rejects=seen.rejects, rejected=seen.rejected)])
+        )
         self.job.arrange(plan, seen.findings)
         plan.check_rejects()
+        plan.signature = plan.digest(plan.config.placing, plan.conditions)
+        plan.work_key = plan.digest((), plan.conditions + VERSION)
         return plan
+
+    def digest(self, but: Collection[str], more: str = "") -> str:
+        """Of the settings that differ from their defaults, so that a new flag changes nothing."""
+        given = self.config.model_dump(exclude_defaults=True).keys() - but
+        settings = {name: value for name, value in self.config.settings().items() if name in given}
+        job = self.config.job, self.job.revision, self.code
+        text = json.dumps([job, settings, fingerprint(self.shared_files), more], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def arranged_here(self) -> Self:
         """Inspects in this process, since no pipeline is to run."""

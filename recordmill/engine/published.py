@@ -3,7 +3,7 @@
 import hashlib
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from recordmill.engine.outputs import Output, outputs_near, read_output, refuse_
 from recordmill.errors import RecordmillError, UsageError, some_of
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
-from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt
+from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile, Receipt
 
 
 def fingerprint(files: Iterable[FileInfo]) -> str:
@@ -32,6 +32,16 @@ def sizes_in_folder(destination: Destination) -> dict[str, int]:
         # macOS leaves these beside files on foreign disks, and no trainer's glob sees them.
         if not (name := storage.split(file.path)[1]).startswith("._")
     }
+
+
+def in_place(files: Mapping[str, OutputFile]) -> dict[str, bool]:
+    """Tells of each path whether the file there is the described one, as far as a glance shows."""
+
+    def fits(path: str) -> bool:
+        return not mismatch(path, (file := storage.stat(path)) and file.size, files[path])
+
+    is_remote = any(map(storage.is_url, files))
+    return dict(zip(files, map_inputs(fits, files, is_remote=is_remote), strict=True))
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class Place:
             sizes_in_folder(destination),
         )
         if last.is_unreadable:
-            raise RecordmillError(str(last.fault))
+            raise RecordmillError(str(last.fault), code="damaged_output")
         others = {
             path: name
             for name in sizes
@@ -82,17 +92,14 @@ class Place:
 
     def is_whole(self) -> bool:
         """Tells whether the last run's files, and no strangers, are in place."""
-        if not self.manifest or self.last.fault or self.foreign:
+        if not self.manifest or self.foreign:
             return False
         own = self.destination.path(OWN_FOLDER)
-        files = self.last.files | {
-            storage.join(own, each.name): each for each in self.manifest.own_files
-        }
+        own_files = {storage.join(own, each.name): each for each in self.manifest.own_files}
+        return self.has_its_files() and all(in_place(own_files).values())
 
-        def differs(path: str) -> bool:
-            return bool(mismatch(path, (file := storage.stat(path)) and file.size, files[path]))
-
-        return not any(map_inputs(differs, files, is_remote=storage.is_url(own)))
+    def has_its_files(self) -> bool:
+        return not self.last.fault and all(in_place(self.last.files).values())
 
     def names_to_replace(self, job: str, *, overwrite: bool, new: Sequence[str] = ()) -> set[str]:
         """Returns the files that a run supersedes. Refuses if it has no right to one."""
@@ -102,7 +109,8 @@ class Place:
                 if destination.claims(entry.name) and entry.is_dir():
                     raise RecordmillError(
                         f"{entry.path} is a folder, but the output needs its name for a file. "
-                        "Choose another output."
+                        "Choose another output.",
+                        code="output_taken",
                     )
         if self.manifest and self.manifest.job != job and self.ours & self.sizes.keys():
             raise refuse_to_replace(min(self.last.paths), self.last)
@@ -113,11 +121,13 @@ class Place:
             raise RecordmillError(
                 f"{destination.folder} holds {some_of(self.foreign, 5)}, which this output did not "
                 "write and which would be replaced by it or be read with it. Choose another "
-                "output, or pass --overwrite to remove what is there."
+                "output, or pass --overwrite to remove what is there.",
+                code="output_taken",
             )
         if self.foreign and self.unreadable:
             raise RecordmillError(
-                f"{self.foreign[0]} may be another dataset's. {self.unreadable[0].fault}"
+                f"{self.foreign[0]} may be another dataset's. {self.unreadable[0].fault}",
+                code="output_taken",
             )
         return self.ours | set(self.foreign)
 

@@ -1,6 +1,7 @@
 """What every step of one run knows about it."""
 
 import functools
+import glob
 import hmac
 import os
 import pickle
@@ -30,12 +31,13 @@ def _read(path: str, key: bytes) -> Any:
     return pickle.loads(data[_SEAL_BYTES:])
 
 
-_read_once = functools.lru_cache(maxsize=3)(_read)
+_read_once = functools.lru_cache(maxsize=4)(_read)
 
 
 def changed_file(path: str) -> RecordmillError:
     return RecordmillError(
-        f"{path}: a temporary file changed after it was written. Check the disk and run again."
+        f"{path}: a temporary file changed after it was written. Check the disk and run again.",
+        code="storage",
     )
 
 
@@ -50,6 +52,8 @@ class Run:
     key: bytes
     destination: Destination
     """As the job's `find` gave it."""
+    handoffs: str
+    """Holds what `put` is given."""
     staging: str
     """Holds finished files until they are published. It is on the output's own disk or bucket."""
     scratch: str
@@ -62,20 +66,20 @@ class Run:
     def put(self, name: str, value: object) -> None:
         data = cloudpickle.dumps(value)
         seal = hmac.digest(self.key, data, "sha256")
-        storage.write_bytes(storage.join(self.scratch, name), seal + data)
+        storage.write_bytes(storage.join(self.handoffs, name), seal + data)
 
     def has(self, name: str) -> bool:
-        return bool(storage.stat(storage.join(self.scratch, name)))
+        return bool(storage.stat(storage.join(self.handoffs, name)))
 
     def get(self, name: str, *, keep: bool = False) -> Any:
         """With `keep`, a worker reads it only once."""
-        return (_read_once if keep else _read)(storage.join(self.scratch, name), self.key)
+        return (_read_once if keep else _read)(storage.join(self.handoffs, name), self.key)
 
     def claim(self, name: str) -> bool:
         """Is true for the first caller alone; or for all, where the first may yet fail."""
         try:
             if self.is_local:
-                os.mkdir(storage.join(self.scratch, name))
+                os.mkdir(storage.join(self.handoffs, name))
         except FileExistsError:
             return False
         return True
@@ -90,9 +94,15 @@ class Run:
         return cast(Plan[Any], self.get("plan.brief", keep=True))
 
     @property
+    def uses_the_sink(self) -> bool:
+        is_automatic = any(series.shards == "auto" for series in self.destination.series)
+        # Beam's sink finds its own files by a glob, and does not escape the folder's name.
+        return is_automatic and not glob.has_magic(self.staging)
+
+    @property
     def marker(self) -> str:
         """A file that is gone once a later run has taken over the output."""
-        return storage.join(self.staging, "marker")
+        return storage.join(self.destination.staging_root, self.id, "marker")
 
     @property
     def temp_folder(self) -> str | None:
@@ -101,10 +111,10 @@ class Run:
 
     def new_scratch_path(self) -> str:
         """Returns a name that no other attempt at the same work will use."""
-        return storage.join(self.scratch, uuid.uuid4().hex)
+        return storage.join(self.scratch, f"{self.id}-{uuid.uuid4().hex}")
 
     def new_staging_path(self) -> str:
-        return storage.join(self.staging, uuid.uuid4().hex)
+        return storage.join(self.staging, f"{self.id}-{uuid.uuid4().hex}")
 
     def release(self, scratch_path: str) -> None:
         """Frees the space of a scratch file, unless the runner may repeat the step that read it."""
@@ -128,5 +138,6 @@ def require_space(needs: Sequence[tuple[str, int]]) -> None:
                 f"Too little disk: the run needs about {needed_on_disk[disk] / 1e6:,.0f} MB, "
                 f"temporary files included, but the disk of {folder} has {free / 1e6:,.0f} MB "
                 "free. Free some space, write elsewhere or ask for fewer records. "
-                "--no-check_disk skips this check."
+                "--no-check_disk skips this check.",
+                code="disk_full",
             )

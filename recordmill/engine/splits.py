@@ -1,44 +1,34 @@
-"""Dividing names into train, val and test.
+"""Giving each input its split, and what else the jobs that split have in common."""
 
-All chance comes from a hash of the seed and a name, so no library's version can change a split.
-"""
-
-import bisect
-import hashlib
+import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from recordmill.engine import assignment
 from recordmill.engine.books import Tally
+from recordmill.engine.catalogue import CONVERTED, History
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input, Unit, series_units
-from recordmill.errors import Reject
-from recordmill.schemas.splits import RATIO_TOLERANCE, SPLITS, SplitConfig
+from recordmill.errors import InputError, RecordmillError, Reject, UsageError, some_of
+from recordmill.schemas.config import JobConfig
+from recordmill.schemas.manifest import Details, Row
+from recordmill.schemas.splits import SPLITS, SplitConfig
 
-# Up to here every assignment is tried: 3^12 is half a million.
-_MOST_GROUPS_FOR_SEARCH = 12
+_SPELLINGS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_FREE = ""
 # What opening an input's files costs, in bytes that could be converted meanwhile.
 _BYTES_PER_INPUT = 50_000
 # Large, since a shard that is one unit needs no joining.
 _BYTES_PER_UNIT = 128 << 20
 _LEAST_UNITS = 32
-
-
-def _draw(seed: int, name: str) -> float:
-    digest = hashlib.blake2b(f"{seed}:{name}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
-
-
-def ratios(config: SplitConfig) -> tuple[float, float, float]:
-    train, val = config.train_size, config.validation_size
-    if train + val < 1 - RATIO_TOLERANCE:
-        return train, val, 1 - train - val
-    return (train, 1 - train, 0) if val else (1, 0, 0)
 
 
 def group_of(name: str, pattern: str) -> str | None:
@@ -47,121 +37,215 @@ def group_of(name: str, pattern: str) -> str | None:
     return found and ("\0".join(found.groups("")) if found.groups() else found[0])
 
 
-def _by_count(count: int, shares: Sequence[float]) -> list[int]:
-    train = round(count * shares[0])
-    val = min(round(count * shares[1]), count - train) if shares[2] else count - train
-    return [0] * train + [1] * val + [2] * (count - train - val)
+def keeps_splits(config: JobConfig) -> bool:
+    return isinstance(config, SplitConfig) and (config.split_mode == "keep" or bool(config.freeze))
 
 
-def _in_order(sizes: Sequence[int], targets: Sequence[float]) -> list[int]:
-    """Cuts a row of groups where each one's middle falls."""
-    edges = list(itertools.accumulate(targets))[:2]
-    ends = itertools.accumulate(sizes)
-    return [
-        bisect.bisect_left(edges, end - size / 2) for end, size in zip(ends, sizes, strict=True)
-    ]
+def _dictated(each: Input, config: SplitConfig) -> str:
+    """Returns the split that the path or the table gives, or `_FREE`."""
+    spelt = (group_of(each.name, config.split_by) or "") if config.split_by else each.split
+    word = spelt.strip("\0/\\_-. ").casefold()
+    split = _SPELLINGS.get(word, f"fold{int(word)}" if word.isdecimal() else word)
+    if split in config.shares:
+        return split
+    if (config.folds and split in SPLITS) or (
+        not word and config.split_column and (config.folds or config.train_size < 1)
+    ):
+        return split if split in SPLITS else _FREE
+    where = (
+        f"--split_by finds '{spelt}' in '{each.name}'"
+        if config.split_by
+        else f"its {config.split_column} is '{spelt}'"
+    )
+    raise InputError(
+        each.path, f"{where}, which is not one of {', '.join(config.shares)}.", "Mend that."
+    )
 
 
-def _miss(totals: np.ndarray, targets: Sequence[float]) -> np.ndarray:
-    """How far totals are from their targets. An empty split is worse than any other miss."""
-    wanted = np.array(targets)
-    wrong = ((totals == 0) != (wanted == 0)) * np.where(wanted == 0, 3, [2, 1.5, 1])
-    return np.asarray(np.square(totals - wanted).sum(-1) + wrong.sum(-1) * 9 * wanted.sum() ** 2)
+def _with_groups(inputs: Iterable[Input], config: SplitConfig, tally: Tally) -> Iterator[Input]:
+    for each in inputs:
+        try:
+            if config.group_by:
+                if (group := group_of(each.name, config.group_by)) is None:
+                    reason = f"--group_by finds nothing in '{each.name}'."
+                    raise InputError(each.path, reason, "Widen the expression, or rename it.")
+                each = each._replace(group=group)
+            yield (
+                each._replace(split=_dictated(each, config))
+                if config.split_by or config.split_column
+                else each
+            )
+        except InputError as error:
+            tally.reject(each.name, error.reject)
 
 
-def _searched(sizes: Sequence[int], targets: Sequence[float]) -> list[int]:
-    totals = np.zeros((1, 3))
-    for size in sizes:
-        totals = (totals[:, None] + size * np.eye(3)).reshape(-1, 3)
-    best = np.argmin(_miss(totals, targets).round(6))
-    return [int(split) for split in np.unravel_index(best, (3,) * len(sizes))]
+def _one_each(claims: Iterable[tuple[str, str, str]], why: str) -> dict[str, str]:
+    """From each input's group, split and name, returns each group's split."""
+    first: dict[str, tuple[str, str]] = {}
+    torn = {}
+    for key, split, name in claims:
+        if (other := first.setdefault(key, (split, name)))[0] != split:
+            torn[key] = (
+                f"'{key.replace(chr(0), ', ')}' has {other[1]} in {other[0]} and {name} in {split}"
+            )
+    if torn:
+        raise RecordmillError(
+            f"A group is in two splits: {some_of(sorted(torn.values()), 10)}. {why}",
+            code="split_conflict",
+        )
+    return {key: split for key, (split, _) in first.items()}
 
 
-def _improved(splits: list[int], sizes: Sequence[int], targets: Sequence[float]) -> list[int]:
-    """Moves one group, or swaps two, for as long as that comes nearer to the targets."""
-    while True:
-        totals = np.bincount(splits, sizes, 3)
-        # A group of each size in each split. Swapping with size 0 is a move.
-        members: list[dict[int, int | None]] = [{0: None} for _ in SPLITS]
-        for group, (split, size) in enumerate(zip(splits, sizes, strict=True)):
-            members[split][size] = group
-        best, least = None, float(_miss(totals, targets)) - 1e-6
-        for a, b in itertools.combinations(range(3), 2):
-            from_a, from_b = list(members[a]), list(members[b])
-            shifts = np.subtract.outer(from_a, from_b)[..., None] * (np.eye(3)[b] - np.eye(3)[a])
-            misses = _miss(totals + shifts, targets)
-            row, column = np.unravel_index(np.argmin(misses), misses.shape)
-            if misses[row, column] < least:
-                least = misses[row, column]
-                best = (members[a][from_a[row]], b), (members[b][from_b[column]], a)
-        if best is None:
-            return splits
-        for moved, split in best:
-            if moved is not None:
-                splits[moved] = split
+class _Earlier(NamedTuple):
+    splits: dict[str, str]
+    """By name."""
+    of_groups: dict[str, str]
+    frozen: set[str]
+    """The names in the frozen splits."""
 
 
-def _assign(keys: Sequence[str], sizes: Sequence[int], config: SplitConfig) -> list[int]:
-    shares = ratios(config)
-    if config.split_mode == "stable":
-        edges = [shares[0], shares[0] + shares[1] if shares[2] else 1]
-        return [bisect.bisect(edges, _draw(config.seed, key)) for key in keys]
-    if not config.group_by:
-        return _by_count(len(keys), shares)
-    targets = [share * sum(sizes) for share in shares]
-    if not config.shuffle:
-        return _in_order(sizes, targets)
-    if len(keys) <= _MOST_GROUPS_FOR_SEARCH:
-        return _searched(sizes, targets)
-    return _improved(_in_order(sizes, targets), sizes, targets)
+def _earlier(history: History, config: SplitConfig) -> _Earlier:
+    if (rows := history.rows()) is None:
+        raise RecordmillError(
+            f"{history.fault or 'The last run left no catalogue.'} So its splits cannot be kept. "
+            "Restore the catalogue, or run once without --freeze and --split_mode keep, which "
+            "draws the splits anew.",
+            code="damaged_output",
+        )
+    earlier, names = _Earlier({}, {}, set()), {name: name for name in config.shares}
+    for row in (row for row in rows if row.split):
+        if row.split not in names:
+            raise UsageError(
+                f"The last run had a split {row.split}, and this one has {', '.join(names)}. To "
+                "change --folds, run once without --freeze and --split_mode keep."
+            )
+        earlier.splits[row.name] = names[row.split]
+        if config.is_grouped and row.group:
+            earlier.of_groups.setdefault(row.group, names[row.split])
+        if row.split in config.freeze and row.status == CONVERTED:
+            earlier.frozen.add(row.name)
+    return earlier
 
 
-def split_names(names: Sequence[str], config: SplitConfig) -> list[list[str]]:
-    """Returns each split's names in the order in which they are written."""
-
-    def ordered(keys: Sequence[str]) -> list[str]:
-        return sorted(keys, key=(lambda key: _draw(config.seed, key)) if config.shuffle else None)
-
-    names = ordered(names)
-    if config.group_by:
-        groups = [group_of(name, config.group_by) or "" for name in names]
-        sizes = Counter(groups)
-        keys = ordered(list(sizes))
-        assigned = dict(zip(keys, _assign(keys, [sizes[key] for key in keys], config), strict=True))
-        numbers = [assigned[group] for group in groups]
+def _assigned(
+    inputs: Sequence[Input],
+    keys: Sequence[str],
+    fixed: dict[str, str],
+    closed: Collection[str],
+    config: SplitConfig,
+) -> dict[str, str]:
+    """Returns the split of each key, which is a group or a name. `inputs` are in seeded order."""
+    names, shares = (
+        list(config.shares),
+        [share * (name not in closed) for name, share in config.shares.items()],
+    )
+    sizes = Counter(key for key in keys if key not in fixed)
+    free = _ordered(sizes, config) if config.is_grouped else list(sizes)
+    if free and not any(shares):
+        raise UsageError("There are new inputs, but every split that has a share is frozen.")
+    if not free or (config.split_mode == "stable" and not config.freeze):
+        numbers = assignment.by_hash(free, shares, config.seed) if free else []
+    elif not (fixed or closed or config.folds or config.stratify_column):
+        numbers = assignment.by_ratios(free, [sizes[key] for key in free], config)
     else:
-        numbers = _assign(names, (), config)
-    splits: list[list[str]] = [[] for _ in SPLITS]
-    for name, number in zip(names, numbers, strict=True):
-        splits[number].append(name)
-    return splits
+        groups, placed = (
+            {key: Counter[str]() for key in free},
+            {name: Counter[str]() for name in names},
+        )
+        for each, key in zip(inputs, keys, strict=True):
+            (placed[fixed[key]] if key in fixed else groups[key])[each.label] += 1
+        numbers = assignment.by_shortage(list(groups.values()), list(placed.values()), shares)
+    fixed.update(zip(free, map(names.__getitem__, numbers), strict=True))
+    return fixed
+
+
+def _ordered(keys: Iterable[str], config: SplitConfig) -> list[str]:
+    return sorted(
+        keys, key=functools.partial(assignment.draw, config.seed) if config.shuffle else None
+    )
 
 
 def split_inputs(
-    inputs: Iterable[Input], config: SplitConfig, tally: Tally, noun: str
+    found: list[Input], config: SplitConfig, history: History, tally: Tally, noun: str
 ) -> list[Input]:
-    """Returns them with their splits, in the order in which they are written."""
-    usable = {}
-    for each in inputs:
-        if config.group_by and group_of(each.name, config.group_by) is None:
-            reason = f"--group_by finds nothing in '{each.name}'."
-            tally.rejects.append(Reject(each.path, reason, "Widen the expression, or rename it."))
+    """Returns them with their splits, in the order in which they are written. Empties `found`."""
+    inputs = list(_with_groups(found, config, tally))
+    found.clear()
+    inputs.sort(
+        key=lambda each: assignment.draw(config.seed, each.name) if config.shuffle else each.name
+    )
+    keys = [each.group if config.is_grouped else each.name for each in inputs]
+    pairs = functools.partial(zip, inputs, keys)
+    fixed = _one_each(
+        ((key, each.split, each.name) for each, key in pairs() if each.split in config.shares),
+        "Mend its split, or group by something else.",
+    )
+    closed, frozen = config.freeze if history.exists else (), set[str]()
+    if keeps_splits(config):
+        splits, of_groups, frozen = _earlier(history, config)
+        kept = (
+            (key, splits[each.name], each.name)
+            for each, key in pairs()
+            if each.name in splits and key not in fixed
+        )
+        why = "The last run had them so. For new splits, run once without --freeze and keep."
+        fixed |= _one_each(kept, why)
+        fixed = {key: of_groups[key] for key in keys if key in of_groups} | fixed
+    # Where folds take the place of a train and a val that are given, the test set is given too.
+    is_pooled = config.folds and any(each.split in ("train", "val") for each in inputs)
+    assigned = _assigned(inputs, keys, fixed, [*closed, *["test"] * bool(is_pooled)], config)
+    by_split: dict[str, list[Input]] = {split: [] for split in config.shares}
+    inputs.reverse()
+    for key in keys:
+        each, split = inputs.pop(), assigned[key]
+        if split in closed and each.name not in frozen:
+            reason = f"it is new, and belongs in {split}, which is frozen."
+            tally.reject(
+                each.name,
+                Reject(
+                    each.path,
+                    reason,
+                    "Move it away, or run once with --split_mode keep in place of --freeze.",
+                ),
+            )
         else:
-            usable[each.name] = each
-    divided = []
-    splits = split_names(list(usable), config) if usable else []
-    for split, names, share in zip(SPLITS, splits, ratios(config), strict=False):
-        divided += [usable[name]._replace(split=split) for name in names]
-        if share and not names:
-            what = "groups" if config.group_by else noun
+            by_split[split].append(each._replace(split=split))
+    for split, share in config.shares.items():
+        if share and not by_split[split] and any(by_split.values()):
+            what = "groups" if config.is_grouped else noun
             tally.notes.append(f"There are too few {what} for a {split} split, so it has no file.")
-    return divided
+    return list(itertools.chain(*by_split.values()))
 
 
-def split_destination(folder: str, name: str, series: Sequence[Series]) -> Destination:
-    globs = tuple(f"{split}-*" for split in SPLITS)
+def split_details(plan: Plan[Any], inputs: Iterable[Input], noun: str) -> Details:
+    """Returns the inputs, groups and classes of each split."""
+    splits = [series.stem for series in plan.destination.series]
+    counts, groups = Counter[tuple[str, str]](), {split: set[str]() for split in splits}
+    for each in inputs:
+        counts[each.split, each.label] += 1
+        groups[each.split].add(each.group)
+    rows: list[Row] = [
+        {"split": split, noun: sum(count for (of, _), count in counts.items() if of == split)}
+        for split in splits
+    ]
+    for row in rows if plan.config.is_grouped else ():
+        row["groups"] = len(groups[str(row["split"])])
+    classes: list[Row] = [
+        {"id": number, "class": name, **{split: counts[split, name] for split in splits}}
+        for number, name in enumerate(plan.classes)
+    ]
+    absent = [
+        f"{row['class']} from {split}" for row in classes for split in splits if not row[split]
+    ]
+    note = f"Classes are missing from splits: {some_of(absent, 10)}. They need more inputs."
+    tables = {"splits": rows} | ({"classes per split": classes} if classes else {})
+    return Details(tables=tables, notes=[note] * bool(absent))
+
+
+def split_destination(folder: str, config: SplitConfig, series: Sequence[Series]) -> Destination:
+    globs = tuple(f"{split}-*" for split in dict.fromkeys([*SPLITS, *config.shares]))
     return Destination(
-        folder, name, tuple(series), globs, ", ".join(f"{each.stem}-*" for each in series)
+        folder, config.job, tuple(series), globs, ", ".join(f"{each.stem}-*" for each in series)
     )
 
 

@@ -1,5 +1,8 @@
 """A `Summary` from each way in which a job can end."""
 
+import hashlib
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,7 +10,7 @@ from typing import Any
 from recordmill.engine.plan import Plan
 from recordmill.errors import Reject, some_of
 from recordmill.schemas.manifest import Details, Manifest, OutputFile
-from recordmill.schemas.summary import Status, Summary
+from recordmill.schemas.summary import Changes, Status, Summary
 
 
 def _of_files(
@@ -29,7 +32,21 @@ def _of_files(
         rejects=sorted(rejects),
         rejects_file=plan.destination.rejects_path if rejects else None,
         details=Details(tables=details.tables, notes=[*details.notes, *notes]),
+        fingerprint=hashlib.sha256(
+            repr(sorted((each.name, each.bytes, each.crc32) for each in files)).encode()
+        ).hexdigest(),
     )
+
+
+def split_counts(plan: Plan[Any], files: Sequence[OutputFile] = ()) -> dict[str, dict[str, int]]:
+    rejected, records = set(plan.tally.rejected), Counter[str]()
+    inputs = Counter(each.split for each in plan.inputs if each.split and each.name not in rejected)
+    for file in files:
+        records[re.split("[-/]", file.name)[0]] += file.records
+    return {
+        split: {"inputs": count} | ({"records": records[split]} if files else {})
+        for split, count in inputs.items()
+    }
 
 
 def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> Summary:
@@ -45,6 +62,7 @@ def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> S
         files=files if forecast.files is None else forecast.files,
         bytes=forecast.bytes,
         scratch_bytes=forecast.scratch_bytes,
+        splits=split_counts(plan),
         rejects=sorted([*plan.tally.rejects, *forecast.rejects]),
         details=Details(
             tables=details.tables | forecast.details.tables,
@@ -62,7 +80,9 @@ def of_manifest(
 ) -> Summary:
     destination = replace(plan.destination, pattern=last.pattern or plan.destination.pattern)
     plan = plan.copy(destination=destination, count=last.inputs)
-    return _of_files(plan, status, last.files, rejects, last.details, notes)
+    summary = _of_files(plan, status, last.files, rejects, last.details, notes)
+    changes = Changes(reused=last.inputs - last.rejects)
+    return summary.model_copy(update={"splits": last.splits, "changes": changes})
 
 
 def of_receipts(plan: Plan[Any], status: Status) -> Summary:

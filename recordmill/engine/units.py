@@ -1,10 +1,12 @@
 """Inputs, and the units of work into which they are divided."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from recordmill.engine.entries import Entry
 from recordmill.formats.storage import FileInfo
 
 T = TypeVar("T")
@@ -25,6 +27,17 @@ class Input(NamedTuple):
     """What a reject names, if not the first of its files."""
     about: str = ""
     """How a reject's reason begins, where several inputs may share a file."""
+    group: str = ""
+    label: str = ""
+    """Its class, where classes are balanced across the splits."""
+    extra: bytes = b""
+    """An Example with the features that each of its records gets from the samples table."""
+
+    def fingerprint(self) -> str:
+        """Changes with anything of its own that its records may depend on."""
+        files = [tuple(file) for file in self.files]
+        text = ascii((self.name, files, self.row and sorted(self.row.items()), self.extra))
+        return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
     @property
     def path(self) -> str:
@@ -48,6 +61,8 @@ class Unit:
     """By how much it advances the progress bar."""
     order: int = 0
     """Its place among the units, which fixes that of its records in a file."""
+    earlier: Mapping[str, Entry] = field(default_factory=dict)
+    """By name, the inputs whose records can be copied."""
 
 
 def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:

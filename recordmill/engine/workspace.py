@@ -13,6 +13,7 @@ import filelock
 
 from recordmill.engine.events import Events
 from recordmill.engine.layout import Destination
+from recordmill.engine.notes import holds_finished_work
 from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
@@ -34,7 +35,8 @@ def _locked(destination: Destination) -> Iterator[None]:
     except filelock.Timeout:
         raise RecordmillError(
             f"Another run is writing {destination.path(destination.name)}. Wait for it to end, "
-            "or choose another output."
+            "or choose another output.",
+            code="locked",
         ) from None
     try:
         yield
@@ -42,49 +44,86 @@ def _locked(destination: Destination) -> Iterator[None]:
         lock.release()
 
 
+def _temp_path(destination: Destination, name: str) -> str:
+    digest = hashlib.sha256(os.fsencode(destination.manifest_path)).hexdigest()
+    return os.path.join(tempfile.gettempdir(), name.format(digest[:16]))
+
+
+def local_scratch(destination: Destination) -> str:
+    """Returns where a local run keeps its parts."""
+    if storage.is_url(destination.folder):
+        return _temp_path(destination, f"recordmill-work-{os.getuid()}-{{}}")
+    return destination.work_folder
+
+
+def clear(destination: Destination, run: Run | None = None) -> None:
+    """Removes all temporary files, unless a later run has taken over from this one."""
+    if run is None or storage.stat(run.marker):
+        storage.remove_tree(local_scratch(destination))
+        storage.remove_tree(destination.staging_root)
+
+
 @contextlib.contextmanager
 def claimed(destination: Destination) -> Iterator[str]:
-    """Locks an output and clears what earlier runs left. Yields a folder on this machine."""
-    digest = hashlib.sha256(os.fsencode(destination.manifest_path)).hexdigest()
-    prefix = f"recordmill-{digest[:16]}-"
+    """Locks an output, and clears all that earlier runs left but their work.
+
+    Yields a folder on this machine.
+    """
+    prefix, root = _temp_path(destination, "recordmill-{}-"), destination.staging_root
     with _locked(destination):
-        storage.remove_tree(destination.staging_root)
+        paths = (file.path[len(root) + 1 :] for file in storage.list_files(root, recursive=True))
+        for name in {path.partition("/")[0] for path in paths} - {"work"}:
+            storage.remove_tree(storage.join(root, name))
         # A run that was killed right after it had published leaves its journal.
         if storage.stat(destination.journal_path):
             last = read_output(destination.folder, destination.name)
             if not last.fault:
                 storage.remove(destination.journal_path)
-        for leftover in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), prefix + "*")):
+        for leftover in glob.glob(glob.escape(prefix) + "*"):
             storage.remove_tree(leftover)
-        with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(
+            prefix=os.path.basename(prefix), ignore_cleanup_errors=True
+        ) as folder:
             yield folder
+
+
+def _is_private(folder: str) -> bool:
+    """Anyone can make a folder of that name in the system's temporary folder."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    return (found := os.lstat(folder)).st_uid == os.getuid() and found.st_mode & 0o77 == 0
 
 
 @contextlib.contextmanager
 def new_run(found: Plan[Any], temp_folder: str, is_local: bool) -> Iterator[Run]:
-    """Makes a run's staging folder, and removes it however the run ends."""
+    """Makes a run's folders. If it fails, only its finished work stays."""
     run_id, destination = uuid.uuid4().hex, found.destination
-    staging = storage.join(destination.staging_root, run_id)
-    is_remote = storage.is_url(staging)
+    own, scratch = storage.join(destination.staging_root, run_id), destination.work_folder
+    if is_beside := is_local and storage.is_url(own):
+        scratch = path if _is_private(path := local_scratch(destination)) else temp_folder
     run = Run(
         id=run_id,
         key=os.urandom(32),
         destination=destination,
-        staging=staging,
-        scratch=temp_folder if is_local and is_remote else staging,
+        handoffs=temp_folder if is_beside else own,
+        staging=destination.work_folder,
+        scratch=scratch,
         is_local=is_local,
         # Not beside the output: a worker must be able to report that its disk is full.
         events=Events(os.path.join(temp_folder, "events") if is_local else None),
         inspects=bool(found.job.inspect),
     )
     try:
+        if not storage.is_url(scratch):
+            os.makedirs(scratch, exist_ok=True)
         storage.write_bytes(run.marker, b"")
         run.put_plan("found", found)
         yield run
     finally:
-        # An object store has no lock, so the folders beside ours may be a later run's. If the
-        # store is out of reach, that must not hide the run's own error; the next run cleans up.
+        # If the store is out of reach, that must not hide the run's own error.
         with contextlib.suppress(RecordmillError):
-            storage.remove_tree(staging if is_remote else destination.staging_root)
+            if not holds_finished_work(run.scratch):
+                clear(destination, run)
+            storage.remove_tree(own)
         for folder in found.file_by_file.staging_folders if found.file_by_file else ():
             storage.remove_tree(folder)

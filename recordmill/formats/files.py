@@ -103,7 +103,9 @@ class OpenFiles(dict[Any, tuple[contextlib.ExitStack, Any]]):
 
 @contextlib.contextmanager
 def kept_open(
-    opener: Callable[..., contextlib.AbstractContextManager[T]], *arguments: Any
+    opener: Callable[..., contextlib.AbstractContextManager[T]],
+    *arguments: Any,
+    most: int = _MOST_KEPT_OPEN,
 ) -> Iterator[T]:
     """As `opener(*arguments)`, but on a worker the file stays open unless the block fails."""
     files, key = OpenFiles.current.get(), (opener, arguments)
@@ -116,4 +118,4 @@ def kept_open(
         yield opened
         if files is not None:
             files[key] = stack.pop_all(), opened
-            files.close(but=_MOST_KEPT_OPEN)
+            files.close(but=most)

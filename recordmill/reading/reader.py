@@ -11,8 +11,9 @@ from typing import Any, Literal, Self, SupportsIndex
 
 from recordmill.engine.job import Decoder, job_names, load_job
 from recordmill.engine.outputs import owners_of
-from recordmill.errors import RecordmillError, Reject
+from recordmill.errors import RecordmillError, Reject, some_of
 from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import Fetch, access_file
@@ -41,6 +42,16 @@ def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
     )
 
 
+def _of_splits(files: Sequence[FileInfo], wanted: Sequence[str]) -> list[FileInfo]:
+    splits = [storage.split(file.path)[1].partition("-")[0] for file in files]
+    if absent := [name for name in wanted if name not in splits] or ["(none)"] * (not wanted):
+        raise RecordmillError(
+            f"{storage.split(files[0].path)[0]} has no split {absent[0]}. It has "
+            f"{some_of(sorted(set(splits)), 12)}."
+        )
+    return [file for file, split in zip(files, splits, strict=True) if split in wanted]
+
+
 class RecordReader:
     """Reads the records of TFRecord files by number, checking both checksums of each.
 
@@ -50,7 +61,8 @@ class RecordReader:
     `paths` are files, folders, globs or NAME@N patterns, local or remote, plain or gzip. A file
     without a valid index is scanned once, here. `decode` is None for the payload's bytes, "schema"
     for the arrays of the job that wrote the dataset, "generic" for an array per feature, or a
-    function of the payload. `index_dir` is where `recordmill index --output_dir` wrote.
+    function of the payload. `split` and `folds` take only those files of a dataset. `index_dir` is
+    where `recordmill index --output_dir` wrote.
 
     Where a manifest describes the files, a missing, cut, foreign or half-published one is an error,
     unless `check_manifest` is off.
@@ -63,6 +75,8 @@ class RecordReader:
         paths: PathLike | Iterable[PathLike],
         *,
         decode: Literal["schema", "generic"] | Decoder | None = None,
+        split: str | None = None,
+        folds: Iterable[int] | None = None,
         index_dir: PathLike | None = None,
         check_manifest: bool = True,
         max_open_files: int = 64,
@@ -80,6 +94,9 @@ class RecordReader:
             check_manifest=check_manifest,
             is_a_list=not isinstance(paths, str | os.PathLike),
         )
+        if split is not None or folds is not None:
+            wanted = [*filter(None, [split]), *(f"fold{number}" for number in folds or ())]
+            found.files = _of_splits(found.files, wanted)
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
             access_file,

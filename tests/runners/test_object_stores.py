@@ -80,7 +80,9 @@ def test_reruns(bucket, cli):
     put_volume(bucket, random_partitions((9, 9, 10)))
     assert cli(*command(bucket, "--shards=3")).json["status"] == "done"
     cli(*command(bucket))
-    own = {f".recordmill/c.gz.{end}" for end in ("blocks.npy", "manifest.json", "catalogue.json")}
+    own = {
+        f".recordmill/c.gz.{end}" for end in ("blocks.npy", "manifest.json", "catalogue.jsonl.gz")
+    }
     assert bucket.snapshot().keys() == {"v.h5", "c.gz", *own}
 
 

@@ -5,7 +5,7 @@ import gc
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from recordmill.cores import usable_cores
 from recordmill.engine import summaries, workspace
@@ -83,7 +83,9 @@ def execute(
                 return summaries.of_forecast(found, "dry run")
         if not run.has("summary"):
             raise RecordmillError(
-                f"The pipeline ended, but left no result in {run.scratch}. Check that the workers "
+                f"The pipeline ended, but left no result in {run.handoffs}. Check that the workers "
                 "and this machine see the same output folder."
             )
-        return cast(Summary, run.get("summary"))
+        summary: Summary = run.get("summary")
+        workspace.clear(found.destination, run)
+        return summary

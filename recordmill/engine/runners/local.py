@@ -78,7 +78,9 @@ def _describe_death(status: int, events: Events) -> RecordmillError:
             "Run fewer workers with --direct_num_workers, or free some memory."
         )
     inputs = some_of(last_inputs(events), 16)
-    return RecordmillError(message + f" The workers' last inputs: {inputs}." * bool(inputs))
+    return RecordmillError(
+        message + f" The workers' last inputs: {inputs}." * bool(inputs), code="worker_died"
+    )
 
 
 class _Environment(environments.Environment):

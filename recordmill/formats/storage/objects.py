@@ -36,7 +36,8 @@ def failure(path: str, status: int | None, cause: object) -> Exception:
     if status == 412:
         return RecordmillError(f"{path} changed while it was being read. Run again.")
     return RecordmillError(
-        f"{path}: {str(cause).rstrip('.')}. Check the credentials, permissions and network."
+        f"{path}: {str(cause).rstrip('.')}. Check the credentials, permissions and network.",
+        code="storage",
     )
 
 

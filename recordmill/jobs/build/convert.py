@@ -10,6 +10,7 @@ from typing import Any
 
 from recordmill.engine.books import Tally
 from recordmill.engine.converting import one_by_one
+from recordmill.engine.entries import Entry
 from recordmill.engine.parts import Batch
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
@@ -22,7 +23,6 @@ from recordmill.jobs.build.functions import FunctionCode
 from recordmill.jobs.build.samples import Sample, sample_of
 from recordmill.jobs.build.sources import SourceCode, is_users
 from recordmill.schemas.build import BuildConfig, DatasetConfig
-from recordmill.schemas.description import Features
 
 _MOST_CHARACTERS = 300
 _NO_RECORDS = "The converter gave no record for some inputs."
@@ -87,7 +87,7 @@ def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> 
             raise InputError(each.path, f"the converter raised {told(error)}.", remedy) from error
 
 
-def _stored_image(each: Input, config: DatasetConfig, tally: Tally, data: bytes) -> bytes:
+def _stored_image(each: Input, config: DatasetConfig, entry: Entry, data: bytes) -> bytes:
     if not isinstance(data, Bytes):
         reason = f"EncodedImage was given a {type(data).__name__}."
         raise InputError(each.path, reason, "Give it a file's bytes, or yield the array itself.")
@@ -98,31 +98,24 @@ def _stored_image(each: Input, config: DatasetConfig, tally: Tally, data: bytes)
         _CONVERTED * (not picture.suits_tensorflow),
     ]
     for remark in filter(None, remarks):
-        if remark not in tally.remarks:
-            tally.remark(remark, each.name)
+        entry.remark(remark, each.name)
     if picture.suits_tensorflow:
         picture.check()
         return picture.data
     return encode_png(png_values(picture, picture.shown(), "Yield its array instead.", False))
 
 
-def encoder_for(each: Input, features: Features, config: DatasetConfig, tally: Tally) -> Encoder:
-    return Encoder(features, each.path, functools.partial(_stored_image, each, config, tally))
-
-
 def convert_samples(unit: Unit, run: Run, tally: Tally) -> Iterable[Batch]:
-    def convert(each: Input, plan: Plan[Any], own: Tally) -> Iterator[bytes]:
+    def convert(each: Input, plan: Plan[Any], entry: Entry) -> Iterator[bytes]:
         run.events.working_on(each.path)
-        encoder = encoder_for(each, plan.features or {}, plan.config, own)
+        stored_image = functools.partial(_stored_image, each, plan.config, entry)
+        encoder = Encoder(plan.features or {}, each.path, stored_image)
         payloads = encoder.payloads(records_of(each, plan, run.temp_folder))
         if (first := next(payloads, None)) is None:
-            own.remark(_NO_RECORDS, each.name)
+            entry.remark(_NO_RECORDS, each.name)
         else:
             yield first
             yield from payloads
-        own.counts[each.split] = 1
-        own.findings = {("shape", name, shape): None for name, shape in encoder.shapes.items()}
+        entry.facts = encoder.shapes
 
-    before = tally.records
-    yield from one_by_one(convert)(unit, run, tally)
-    tally.counts[unit.series] += tally.records - before
+    return one_by_one(convert)(unit, run, tally)

@@ -1,21 +1,35 @@
 """From a user's inputs and converter to units of work, and from the results to the manifest."""
 
 import contextlib
+import heapq
+import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+from recordmill.engine.assignment import draw
 from recordmill.engine.books import Tally, check_rejects
+from recordmill.engine.catalogue import History
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.splits import split_destination, split_inputs, split_units
-from recordmill.engine.units import Input, Unit, spaced
-from recordmill.errors import RecordmillError, Reject
+from recordmill.engine.samples import Samples, kept_features, with_columns
+from recordmill.engine.splits import split_destination, split_details, split_inputs, split_units
+from recordmill.engine.units import Input, Unit
+from recordmill.errors import InputError, RecordmillError, Reject, UsageError
 from recordmill.formats import storage
+from recordmill.formats.files import stat_input
 from recordmill.jobs.build.convert import Convert, UserCode, records_of
-from recordmill.jobs.build.features import Described, check_names, describe, infer, record_bytes
+from recordmill.jobs.build.features import (
+    Described,
+    Seen,
+    check_names,
+    describe,
+    infer,
+    record_bytes,
+)
 from recordmill.jobs.build.functions import copy_function
 from recordmill.jobs.build.samples import find_samples
 from recordmill.jobs.build.sources import read_source_code
@@ -50,18 +64,35 @@ def _series(split: str, inputs: Sequence[Input], config: DatasetConfig) -> Serie
 
 
 def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
-    found = find_samples(config, tally := Tally())
+    tally, samples, classes = Tally(), None, list[str]()
+    history = History(split_destination(config.output_dir, config, ()))
+    if config.inputs:
+        folder, found = find_samples(config, tally)
+        if config.samples and found:
+            samples = Samples.matched([each.name for each in found], folder, config, tally)
+    else:
+        samples, found = Samples.alone(config, tally)
     count, files = len(found) + len(tally.rejects), [file for each in found for file in each.files]
-    inputs = split_inputs(found, config, tally, "inputs")
+    if samples:
+        files.append(stat_input(samples.table.path))
+        found, classes = with_columns(found, samples, config, history.classes, tally)
+        rows = samples.rows()
+        found = [each._replace(row=rows[each.name]) for each in found]
+    if not count:
+        raise InputError(
+            str(config.samples), "it has no row below its headings.", "Export it again."
+        )
+    inputs = split_inputs(found, config, history, tally, "inputs")
     splits = dict.fromkeys(each.split for each in inputs)
     series = [_series(split, inputs, config) for split in splits]
-    destination = split_destination(config.output_dir, config.job, series)
+    destination = split_destination(config.output_dir, config, series)
     named = (os.path.abspath(value) for _, value in config if isinstance(value, os.PathLike))
     shared = list(filter(None, map(storage.stat, named)))
+    plan = Plan(config, destination, files + shared, inputs, count, tally, convert, classes=classes)
     # Nothing tells how long a converter takes, so every input is taken to be worth a worker.
-    return Plan(
-        config, destination, files + shared, inputs, count, tally, convert, len(inputs), shared
-    )
+    plan.workers, plan.shared_files = len(inputs), shared
+    plan.memo = history.catalogue.header.memo if history.catalogue and not config.force else {}
+    return plan
 
 
 def find_with_code(config: BuildConfig) -> Plan[DatasetConfig]:
@@ -72,9 +103,28 @@ def find_with_code(config: BuildConfig) -> Plan[DatasetConfig]:
     return plan
 
 
+def _to_try(plan: Plan[DatasetConfig]) -> dict[str, Input]:
+    """By hash, so that an update mostly finds their trials in the catalogue, under these keys."""
+    code = plan.digest(plan.config.placing)
+    chosen = heapq.nsmallest(_SAMPLED_INPUTS, plan.inputs, lambda each: draw(0, each.name))
+    return {f"{code}:{each.fingerprint()}": each for each in chosen}
+
+
 def trials(plan: Plan[DatasetConfig]) -> Iterator[Unit]:
-    in_name_order = sorted(plan.inputs, key=lambda each: each.number)
-    return (Unit([each], size=1) for each in spaced(in_name_order, _SAMPLED_INPUTS))
+    return (Unit([each], size=1) for key, each in _to_try(plan).items() if key not in plan.memo)
+
+
+def _with_earlier_trials(plan: Plan[DatasetConfig], findings: Findings) -> Findings:
+    everything, memo = {}, dict[str, Trial]()
+    for key, each in _to_try(plan).items():
+        if each.number not in findings:
+            records, *sizes = plan.memo[key]
+            seen = [{name: Seen(*facts) for name, facts in record.items()} for record in records]
+            findings[each.number] = Trial(seen, *sizes)
+        everything[each.number] = found = findings[each.number]
+        memo |= {key: found} if isinstance(found, Trial) else {}
+    plan.memo = json.loads(json.dumps(memo))
+    return everything
 
 
 def _trial(each: Input, plan: Plan[DatasetConfig]) -> Trial:
@@ -128,16 +178,20 @@ def _feature_rows(features: Features) -> list[Row]:
 
 
 def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
-    config, rejects = plan.config, _until_a_record(plan, findings)
+    config, findings = plan.config, _with_earlier_trials(plan, findings)
+    rejects = _until_a_record(plan, findings)
     tried = [each for each in findings.values() if isinstance(each, Trial)]
     declared = {name: Feature.parse(text) for name, text in (config.features or {}).items()}
     plan.features = declared or infer([each.records for each in tried if each.records])
+    if taken := plan.features.keys() & kept_features(config):
+        raise UsageError(
+            f"--keep_columns: the converter yields '{min(taken)}' itself. Leave one out."
+        )
     check_names(plan.features)
+    plan.conditions = repr(sorted((name, str(each)) for name, each in plan.features.items()))
     plan.units, plan.stages = split_units(plan), {"Converting": (len(plan.inputs), "inputs")}
-    plan.tally.tables["features"] = _feature_rows(plan.features)
-    plan.tally.tables["splits"] = [
-        {"split": split, "inputs": len(names)} for split, names in plan.splits().items()
-    ]
+    details = split_details(plan, plan.inputs, "inputs")
+    tables = {"features": _feature_rows(plan.features | kept_features(config))} | details.tables
     scale = (len(plan.inputs) - len(rejects)) / len(tried)
     records = round(scale * sum(each.counted for each in tried))
     size = round(scale * sum(each.counted * each.bytes_each for each in tried))
@@ -148,22 +202,29 @@ def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
     note += " They are those before compression." * (config.compression == "gzip")
     note += " The run shows which lengths are fixed." * (not declared)
     scratch = size if config.shuffle == "records" else 0
-    plan.forecast = Forecast(records, size, scratch, rejects, Details(notes=[note]))
+    plan.forecast = Forecast(
+        records, size, scratch, rejects, Details(tables=tables, notes=[*details.notes, note])
+    )
 
 
 def review_records(plan: Plan[DatasetConfig], run: Run, books: Tally) -> None:
     """Narrows each feature's shape to what all records had."""
     if not books.records:
         raise RecordmillError("No input gave a record. Nothing was written.", sorted(books.rejects))
-    shapes: dict[str, Shape] = {}
-    for _, name, shape in (key for key in books.findings if key[0] == "shape"):
-        shapes[name] = merged_shape(shapes.get(name, shape), shape)
+    inputs = [each for each in plan.inputs if each.name in books.entries]
+    shapes, records = dict[str, Shape](), Counter[Any]()
+    for each in inputs:
+        records[each.split] += (entry := books.entries[each.name]).records
+        for name, sizes in entry.facts.items():
+            shape = None if sizes is None else tuple(sizes)
+            shapes[name] = merged_shape(shapes.get(name, shape), shape)
     plan.features = {
         name: feature.model_copy(update={"shape": shapes.get(name, feature.shape)})
         for name, feature in (plan.features or {}).items()
-    }
-    books.tables["features"] = _feature_rows(plan.features)
+    } | kept_features(plan.config)
+    details = split_details(plan, inputs, "inputs")
+    books.tables |= details.tables | {"features": _feature_rows(plan.features)}
     books.tables["splits"] = [
-        {"split": series.stem, "inputs": books.counts[series.stem], "records": books.counts[number]}
-        for number, series in enumerate(plan.destination.series)
+        row | {"records": records[row["split"]]} for row in details.tables["splits"]
     ]
+    books.notes += details.notes

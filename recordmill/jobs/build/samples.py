@@ -57,7 +57,9 @@ class _RemoteSample(Sample):
 
     def __init__(self, each: Input, folder: str) -> None:
         super().__init__(each.path, each.name, each.row)
-        self._waiting, self._folder = list(each.files), folder
+        own = storage.join(each.path, "")
+        self._waiting = [file for file in each.files if storage.join(file.path, "").startswith(own)]
+        self._folder = folder
 
     @property
     def path(self) -> str:
@@ -115,13 +117,13 @@ def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | 
     return root, found
 
 
-def find_samples(config: DatasetConfig, tally: Tally) -> list[Input]:
-    """Returns them in name order. The output's own files are never inputs."""
+def find_samples(config: DatasetConfig, tally: Tally) -> tuple[str, list[Input]]:
+    """Returns their folder, and them in name order. The output's own files are never inputs."""
     output = read_output(config.output_dir, config.job)
     roots, found = [], dict[str, FileInfo | None]()
     for pattern in config.inputs:
         root, matches = _matches(pattern, tally.notes)
-        for ours in (config.output_dir, *output.paths):
+        for ours in (config.output_dir, config.samples or "", *output.paths):
             matches.pop(ours, None)
         if matches:
             roots.append(root.rstrip("/").split("/"))
@@ -136,4 +138,4 @@ def find_samples(config: DatasetConfig, tally: Tally) -> list[Input]:
             tally.rejects.append(reject)
         else:
             inputs.append(Input(path.removeprefix(shared), tuple(files), len(inputs), place=path))
-    return inputs
+    return shared, inputs

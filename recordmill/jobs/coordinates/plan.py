@@ -56,8 +56,17 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     records = 12 * config.per_partition if isinstance(config.per_partition, int) else voxels
     slow_sink = 50 if config.shards == "auto" else 1
     workers = max(voxels // 10, records * slow_sink) // _VOXELS_PER_WORKER
-    inputs, count = [Input(source.name) for source in sources], len(config.partition_volumes)
+    inputs, count = (
+        [
+            Input(each.name, (*stat_volumes(each.info.volume), *each.info.linked))
+            for each in sources
+        ],
+        len(config.partition_volumes),
+    )
     plan = Plan(config, _destination(config), files, inputs, count, Tally(rejects=rejects))
+    plan.tally.rejected = sorted(
+        {each.name for each in config.partition_volumes} - {each.name for each in sources}
+    )
     plan.context, plan.workers, plan.shared_files = Volumes(sources), workers, files
     return plan
 
@@ -76,7 +85,10 @@ def _forecast(volumes: Volumes, blocks: Sequence[BlockCounts], records: int) -> 
 
 def arrange_selections(plan: Plan[CoordinatesConfig], counts: Findings) -> None:
     blocks, rejects = settle_census(counts, plan.context.sources)
+    usable = {plan.inputs[block.source].name for block in blocks}
     plan.tally.rejects += rejects
+    plan.tally.rejected += [each.name for each in plan.inputs if each.name not in usable]
+    plan.conditions = repr(sorted(usable))
     plan.check_rejects()
     records = (balance := Balance.of(blocks, plan.config)).records
     plan.tally.add(balance.tally(len(plan.inputs) - len(rejects)))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
+from recordmill.engine.entries import Entry
 from recordmill.engine.parts import Batch, stage_array
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
@@ -68,19 +69,21 @@ def _files(
 
 
 def convert_models(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
-    """A unit has the models' numbers, and the one map that each keeps, or None for all.
+    """A unit's part is the one map that each model keeps, or None for all.
 
     Numbers past the last model stand for the flipped ones.
     """
-    models, (numbers, kept_maps) = run.plan.context, unit.part
+    models, kept_maps = run.plan.context, unit.part
+    numbers, names = [each.number for each in unit.inputs], [each.name for each in unit.inputs]
     step = max(_BATCH_CELLS // models.side**2, 1)
     for some in (slice(start, start + step) for start in range(0, len(numbers), step)):
         files = _files(numbers[some], kept_maps and kept_maps[some], run.plan)
         for series, arrays in enumerate(files, unit.series):
-            yield Batch(series, 0, frame_arrays(arrays))
+            yield Batch(series, 0, frame_arrays(arrays), names[some])
     records_each = len(level_sides(models.side)) + 2 * (1 if kept_maps else models.maps_each)
+    for each in unit.inputs:
+        tally.enter(each, Entry(records_each))
     tally.inputs = sum(number < len(models) for number in numbers)
-    tally.records = len(numbers) * records_each
 
 
 def write_labels(plan: Plan[FaciesConfig], run: Run, books: Tally) -> None:

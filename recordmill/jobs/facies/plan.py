@@ -1,7 +1,7 @@
 """From models to a training set and a test set."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -81,13 +81,15 @@ def find_models(config: FaciesConfig) -> Plan[FaciesConfig]:
     return Plan(config, destination, files, workers=workers, shared_files=files)
 
 
-def _units(number: int, members: Numbers, maps: Numbers | None, models: Models) -> Iterator[Unit]:
+def _units(
+    number: int, members: Sequence[Input], maps: Numbers | None, models: Models
+) -> Iterator[Unit]:
     each = models.maps_each if maps is None else 1
     step = max(_COST_PER_UNIT // (each * models.side**2), 1)
     for some in (slice(start, start + step) for start in range(0, len(members), step)):
         kept_maps = None if maps is None else maps[some].tolist()
         first_series = number * (len(level_sides(models.side)) + 2)
-        yield Unit(series=first_series, part=(members[some].tolist(), kept_maps))
+        yield Unit(members[some], first_series, part=kept_maps)
 
 
 def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
@@ -96,6 +98,7 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
     models = plan.context = Models.open(config)
     mud, rejects = models.survey(config)
     plan.count, plan.tally.rejects = len(models), list(rejects.values())
+    plan.tally.rejected = [f"model {number}" for number in rejects]
     plan.check_rejects()
     usable = np.delete(np.arange(len(models)), list(rejects))
     usable = np.concatenate([usable, usable + len(models)]) if config.flip else usable
@@ -107,11 +110,14 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
     inputs, units, series, rows, plan.for_review = [], list[Unit](), [], list[Row](), {}
     for number, (members, maps) in enumerate(sets):
         name = SETS[number]
-        inputs += [
-            Input(f"model {each % len(models)}" + " flipped" * (each >= len(models)), split=name)
+        own = [
+            Input(
+                f"model {each % len(models)}" + " flipped" * (each >= len(models)), (), each, name
+            )
             for each in members.tolist()
         ]
-        units += _units(number, members, maps, models)
+        inputs += own
+        units += _units(number, own, maps, models)
         series += level_series(f"{name}/{name}-1", models.side)
         series += [Series(f"{name}/{name}", suffix) for suffix in (MAPS_SUFFIX, WELLS_SUFFIX)]
         plan.for_review[f"{name}/{name}-4rxx.labels"] = labels[members]

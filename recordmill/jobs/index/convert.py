@@ -6,6 +6,7 @@ from recordmill.engine.books import Tally
 from recordmill.engine.documents import encode_document, read_receipt
 from recordmill.engine.groups import Group, publish
 from recordmill.engine.layout import own_folder, receipt_path
+from recordmill.engine.plan import Plan
 from recordmill.engine.published import fingerprint
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
@@ -39,6 +40,7 @@ def publish_index(
         job="index",
         config={"format": kind},
         fingerprint=fingerprint([source]),
+        source=source.path,
         file=OutputFile(name=name, format="index", records=records, bytes=len(data), crc32=crc32),
         is_ours=is_ours,
     )
@@ -86,3 +88,9 @@ def index_files(unit: Unit, run: Run, tally: Tally) -> None:
         with tally.attempt(data) as own:
             own.receipts[data.path] = _index_file(data, run.plan.config)
         run.events.advance("Indexing", data.size)
+
+
+def prune_indexes(plan: Plan[IndexConfig], run: Run, books: Tally) -> None:
+    for path in plan.file_by_file.gone if plan.file_by_file and plan.config.prune else ():
+        storage.remove(path)
+        storage.remove(receipt_path(path))

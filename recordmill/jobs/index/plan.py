@@ -1,12 +1,14 @@
 """Which files need an index."""
 
 from collections import defaultdict
+from collections.abc import Collection
+from typing import get_args
 
 from recordmill.engine.books import Tally
 from recordmill.engine.documents import read_receipt
 from recordmill.engine.inputs import map_inputs, name_reject
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Destination
+from recordmill.engine.layout import RECEIPT_SUFFIX, Destination, own_folder
 from recordmill.engine.plan import FileByFile, Forecast, Plan
 from recordmill.engine.published import is_current
 from recordmill.engine.units import Input, series_units, spaced
@@ -19,7 +21,7 @@ from recordmill.jobs.index.convert import index_staging
 from recordmill.reading.paths import Found, find_records
 from recordmill.reading.promises import Promises
 from recordmill.schemas.manifest import Details, Receipt
-from recordmill.schemas.reading import IndexConfig
+from recordmill.schemas.reading import IndexConfig, IndexFormat
 
 _BYTES_PER_WORKER = 100 << 20
 _BYTES_PER_UNIT = 16 << 20
@@ -63,6 +65,30 @@ def _describe(indexes: list[str]) -> str:
     return shown + (f", and likewise in other folders ({len(others):,})" if others else "")
 
 
+def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
+    """Returns our indexes, beside these, whose data no longer exists."""
+    orphans = []
+    for folder in {storage.split(path)[0] for path in indexes}:
+        own = own_folder(storage.join(folder, "any"))
+        names = (storage.split(file.path)[1] for file in storage.list_files(own))
+        paths = {
+            storage.join(folder, name.removesuffix(RECEIPT_SUFFIX))
+            for name in names
+            if name.endswith(RECEIPT_SUFFIX)
+        }
+        data = storage.list_files(storage.split(own)[0]) if not config.output_dir else ()
+        taken = {index_path(file.path, kind) for file in data for kind in get_args(IndexFormat)}
+        for path in sorted(paths - taken - set(indexes)):
+            receipt = read_receipt(path)
+            if receipt and receipt.job == config.job and receipt.is_ours and storage.stat(path):
+                # In format version 1 a receipt does not name its data, which lay beside it.
+                is_gone = (
+                    not storage.stat(receipt.source) if receipt.source else not config.output_dir
+                )
+                orphans += [path] * is_gone
+    return orphans
+
+
 def find_files(config: IndexConfig) -> Plan[IndexConfig]:
     found = find_records(config.paths)
     rejects = {
@@ -95,7 +121,16 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
     destination = Destination(folder, config.job, (), (), _describe(list(indexes)))
     plan = Plan(config, destination, files, inputs, len(files) + len(rejects), tally)
     plan.workers = min(len(inputs), sum(map(_cost, inputs)) // _BYTES_PER_WORKER)
-    plan.file_by_file = FileByFile([each for each in folders if not storage.is_url(each)])
+    earlier = {
+        data.path: storage.split(path)[1]
+        for path, data in indexes.items()
+        if data.path in tally.receipts or stat(path)
+    }
+    if gone := _orphans(indexes, config):
+        fate = "Removed" if config.prune else "Pass --prune to remove these"
+        tally.notes.append(f"{fate}, since their data is gone: {some_of(gone, 10)}.")
+    staging = [each for each in folders if not storage.is_url(each)]
+    plan.file_by_file = FileByFile(staging, bool(gone) and config.prune, earlier, gone)
     return plan
 
 

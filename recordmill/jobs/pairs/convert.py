@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from recordmill.engine.books import Tally
+from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input
 from recordmill.errors import InputError
@@ -11,9 +11,10 @@ from recordmill.formats import storage
 from recordmill.formats.files import read_input
 from recordmill.formats.images import Picture, decode_pixels, open_picture
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
+from recordmill.schemas.features import decode_features
 from recordmill.schemas.pairs import Pair, PairsConfig
 
-_DIGEST_BYTES = 16
+_DIGEST_DIGITS = 24
 
 
 def _check_sizes(image: Picture, mask: Picture, config: PairsConfig) -> None:
@@ -34,7 +35,7 @@ def _check_sizes(image: Picture, mask: Picture, config: PairsConfig) -> None:
     raise InputError(image.path, reason, remedy)
 
 
-def read_pair(pair: Input, config: PairsConfig, tally: Tally) -> Pair:
+def read_pair(pair: Input, config: PairsConfig, entry: Entry) -> Pair:
     image, mask = (
         open_picture(file.path, read_input(file.path), config.max_pixels) for file in pair.files
     )
@@ -43,21 +44,23 @@ def read_pair(pair: Input, config: PairsConfig, tally: Tally) -> Pair:
     mask_name = mask.path.removeprefix(storage.join(config.mask_dir or config.image_dir, ""))
     for name, remarks in (pair.name, stored_image.remarks), (mask_name, stored_mask.remarks):
         for remark in remarks:
-            tally.remark(remark, name)
-    tally.counts["uniform masks"] += stored_mask.is_uniform
-    tally.counts["pairs", pair.split] += 1
-    tally.counts.update({(label, pair.split): count for label, count in stored_mask.pixels.items()})
-    tally.findings |= {("palette", entry): mask_name for entry in stored_mask.palette.items()}
-    digest = hashlib.sha256(image.data).digest()[:_DIGEST_BYTES]
-    tally.findings["digest", pair.name] = digest, pair.split
+            entry.remark(remark, name)
+    digest = hashlib.sha256(image.data).hexdigest()[:_DIGEST_DIGITS]
+    palette = [(*colours, mask_name) for colours in stored_mask.palette.items()]
+    entry.facts = digest, bool(stored_mask.is_uniform), list(stored_mask.pixels.items()), palette
     return Pair(stored_image.data, stored_mask.data, pair.name, mask_name)
 
 
-def convert_pair(pair: Input, plan: Plan[PairsConfig], tally: Tally) -> list[bytes]:
-    return [read_pair(pair, plan.config, tally).encode()]
+def convert_pair(pair: Input, plan: Plan[PairsConfig], entry: Entry) -> list[bytes]:
+    return [read_pair(pair, plan.config, entry).encode()]
 
 
 def decode_pair(payload: bytes) -> dict[str, Any]:
     pair = Pair.decode(payload)
     pixels = {"image": decode_pixels(pair.image), "mask": decode_pixels(pair.mask, as_labels=True)}
-    return pair._asdict() | pixels
+    columns = {
+        name: values[0].decode() if values.dtype == object else int(values[0])
+        for name, values in decode_features(payload).items()
+        if name not in Pair._fields
+    }
+    return pair._asdict() | pixels | columns

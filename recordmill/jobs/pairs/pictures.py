@@ -57,7 +57,8 @@ def _overlay(image: Image.Image, values: NDArray[Any], colours: dict[Value, str]
 def pair_sections(dataset: Dataset) -> Iterator[Section]:
     samples: dict[str, list[tuple[str, Image.Image, NDArray[Any]]]] = {}
     counts: dict[str, Counter[Value]] = {}
-    for split in SPLITS:
+    found_splits = {dataset.name(file).partition("-")[0] for file in dataset.files}
+    for split in [*sorted(found_splits.difference(SPLITS)), *SPLITS]:
         files = [file for file in dataset.files if dataset.name(file).startswith(f"{split}-")]
         for pair in map(Pair.decode, dataset.sample(_COUNTED, files) if files else ()):
             image = scaled_to(photo(decode_pixels(pair.image)), _SIDE)

@@ -6,15 +6,24 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from recordmill.engine.books import Tally
+from recordmill.engine.catalogue import History
 from recordmill.engine.checksums import TRUSTED
 from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Series
+from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.splits import input_cost, split_destination, split_inputs, split_units
+from recordmill.engine.samples import Samples, with_columns
+from recordmill.engine.splits import (
+    input_cost,
+    split_destination,
+    split_details,
+    split_inputs,
+    split_units,
+)
 from recordmill.engine.units import Input
-from recordmill.errors import InputError, RecordmillError, Reject, some_of
+from recordmill.errors import InputError, RecordmillError, Reject, UsageError, as_text, some_of
 from recordmill.formats import images, storage
+from recordmill.formats.files import stat_input
 from recordmill.formats.storage import FileInfo, Tree
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.pairs.hints import endings_found, explain_mismatch
@@ -135,17 +144,17 @@ def is_unaffected(plan: Plan[PairsConfig], _: Manifest) -> bool:
         return False
 
 
-def splits_in_records(plan: Plan[PairsConfig], manifest: Manifest) -> dict[str, list[str]]:
+def splits_in_records(destination: Destination, manifest: Manifest) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = defaultdict(list)
     for file in manifest.files:
-        with storage.open_file(path := plan.destination.path(file.name)) as opened:
+        with storage.open_file(path := destination.path(file.name)) as opened:
             for _, frames in Scanner(path, opened, TRUSTED):
                 names = (Pair.decode(payload).image_filename for payload in frames.payloads())
                 splits[file.name.partition("-")[0]] += names
     return splits
 
 
-def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
+def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tally]:
     mask_dir = config.mask_dir or config.image_dir
     tree = storage.walk(config.image_dir)
     image_files = tree.files
@@ -154,6 +163,7 @@ def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
     )
     pairing, rejects, notes = _pair_files(config, image_files, mask_files)
     count, tally = len(pairing.masks) + len(rejects), Tally(rejects=rejects, notes=notes)
+    tally.rejected = [as_text(name) for name in (*pairing.unmatched, *pairing.contested)]
     files = [image_files[image] for image in (*pairing.unmatched, *pairing.contested)]
     files += [mask_files[mask] for mask in pairing.orphans]
     pairs = []
@@ -161,27 +171,41 @@ def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
         files += (image := image_files[name]), (mask := mask_files[mask_name])
         room = MAX_RECORD_BYTES - image.size
         if reject := quick_reject(image, MAX_RECORD_BYTES) or quick_reject(mask, room):
-            tally.rejects.append(reject)
+            tally.reject(as_text(name), reject)
         else:
             pairs.append(Input(name, (image, mask)))
-    pairs = split_inputs(pairs, config, tally, "pairs")
     tally.notes += link_notes(tree)
     if len(pairing.orphans) > 3:
         tally.tables["orphans"] = [
             {"mask without an image": some_of([name])} for name in pairing.orphans[:_MOST_ORPHANS]
         ]
+    return pairs, files, count, tally
+
+
+def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
+    pairs, files, count, tally = _listed(config)
+    history = History(split_destination(config.output_dir, config, ()), splits_in_records)
+    classes = list[str]()
+    if taken := set(config.keep_columns).intersection(Pair._fields):
+        raise UsageError(
+            f"--keep_columns: the records have '{min(taken)}' already. Rename that column."
+        )
+    if config.samples and pairs:
+        files.append(stat_input(config.samples))
+        samples = Samples.matched([each.name for each in pairs], config.image_dir, config, tally)
+        pairs, classes = with_columns(pairs, samples, config, history.classes, tally)
+    pairs = split_inputs(pairs, config, history, tally, "pairs")
     splits = dict.fromkeys(each.split for each in pairs)
     series = [Series(split, shards=config.shards) for split in splits]
-    destination = split_destination(config.output_dir, config.job, series)
+    destination = split_destination(config.output_dir, config, series)
     workers = sum(map(input_cost, pairs)) // _BYTES_PER_WORKER
-    return Plan(config, destination, files, pairs, count, tally, workers=workers)
+    return Plan(config, destination, files, pairs, count, tally, workers=workers, classes=classes)
 
 
 def arrange_pairs(plan: Plan[PairsConfig], _: Findings) -> None:
     """The forecast takes each file at its present size. Files are decoded only by a run."""
     plan.units = split_units(plan)
     size = sum(each.size + 2 * len(each.name) + _RECORD_OVERHEAD for each in plan.inputs)
-    plan.tally.tables["splits"] = [
-        {"split": split, "pairs": len(names)} for split, names in plan.splits().items()
-    ]
-    plan.forecast = Forecast(len(plan.inputs), size)
+    size += sum(len(each.extra) for each in plan.inputs)
+    details = split_details(plan, plan.inputs, "pairs")
+    plan.forecast = Forecast(len(plan.inputs), size, details=details)

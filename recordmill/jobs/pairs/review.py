@@ -1,11 +1,14 @@
 """What only the whole dataset shows: leaks between splits, class shares, shifting palettes."""
 
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from recordmill.engine.books import Tally
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
+from recordmill.engine.splits import split_details
+from recordmill.engine.units import Input
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.pairs import PairsConfig
 
@@ -16,22 +19,22 @@ _ONE_CLASS = (
 )
 
 
-def _found(kind: str, books: Tally) -> Iterator[tuple[Any, Any]]:
-    return ((key[1], finding) for key, finding in books.findings.items() if key[0] == kind)
-
-
-def _leaks(books: Tally) -> Iterator[Row]:
+def _leaks(digests: Iterable[tuple[Input, str]]) -> Iterator[Row]:
     """Yields each image whose bytes are also in an earlier split."""
-    first_seen: dict[bytes, tuple[str, str]] = {}
-    for image, (digest, split) in _found("digest", books):
-        first_split, twin = first_seen.setdefault(digest, (split, image))
-        if first_split != split:
-            yield {"leaked image": image, "in": split, "same as": twin, "from": first_split}
+    first_seen: dict[str, Input] = {}
+    for each, digest in digests:
+        if (twin := first_seen.setdefault(digest, each)).split != each.split:
+            yield {
+                "leaked image": each.name,
+                "in": each.split,
+                "same as": twin.name,
+                "from": twin.split,
+            }
 
 
-def _palette_notes(books: Tally) -> Iterator[str]:
+def _palette_notes(colours: Iterable[tuple[int, int, str]]) -> Iterator[str]:
     first_seen: dict[int, tuple[int, str]] = {}
-    for (index, colour), mask in _found("palette", books):
+    for index, colour, mask in colours:
         other_colour, other_mask = first_seen.setdefault(index, (colour, mask))
         if other_colour != colour:
             yield (
@@ -43,17 +46,24 @@ def _palette_notes(books: Tally) -> Iterator[str]:
 
 
 def review_pairs(plan: Plan[PairsConfig], run: Run, books: Tally) -> None:
-    splits, counts = [series.stem for series in plan.destination.series], books.counts
-    books.notes += _palette_notes(books)
-    if counts["uniform masks"] == books.inputs:
+    pairs = [each for each in plan.inputs if each.name in books.entries]
+    facts = (books.entries[each.name].facts for each in pairs)
+    digests, are_uniform, pixels, palettes = zip(*facts, strict=True)
+    details = split_details(plan, pairs, "pairs")
+    books.tables |= details.tables
+    books.notes += [*details.notes, *_palette_notes(itertools.chain(*palettes))]
+    if all(are_uniform):
         books.notes.append(_ONE_CLASS)
-    books.tables["splits"] = [{"split": split, "pairs": counts["pairs", split]} for split in splits]
-    if labels := sorted({key[0] for key in counts if isinstance(key[0], int)}):
+    counts = Counter[tuple[int, str]]()
+    for each, found in zip(pairs, pixels, strict=True):
+        counts.update({(label, each.split): count for label, count in found})
+    if counts:
+        splits = [series.stem for series in plan.destination.series]
         books.tables["classes"] = [
             {"class": label} | {f"{split} pixels": counts[label, split] for split in splits}
-            for label in labels
+            for label in sorted({label for label, _ in counts})
         ]
-    if leaks := list(_leaks(books)):
+    if leaks := list(_leaks(zip(pairs, digests, strict=True))):
         books.tables["leaks"] = leaks[:_MOST_LEAKS]
         books.notes.append(
             f"LEAK: {len(leaks):,} of the val and test images are byte for byte the same as one in "

@@ -1,7 +1,6 @@
 """Making the partition volume's file: workers compress finished chunks, and one assembles them."""
 
 import tempfile
-from dataclasses import dataclass
 from typing import Any
 
 import h5py
@@ -10,9 +9,8 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
-from recordmill.engine.checksums import Checksum
 from recordmill.engine.converting import read_pieces
-from recordmill.engine.parts import read_checked, stage_file
+from recordmill.engine.parts import read_part, stage_file, write_scratch
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
@@ -31,15 +29,6 @@ _ZLIB_HEADER = b"\x78\x5e"
 _MAX_PLAIN_ATTRIBUTE_BYTES = 60_000
 
 
-@dataclass(frozen=True)
-class FinishedBlock:
-    """A block's chunks, compressed as HDF5 stores them, end to end in a scratch file."""
-
-    path: str
-    checksum: Checksum
-    chunk_sizes: list[int]
-
-
 def compute_block(task: Task, box: Box, kept_ids: bytearray) -> NDArray[np.uint8]:
     """Returns the partitions of `box`, which lies in the interior."""
     padded = box.grow(task.radius)
@@ -56,29 +45,22 @@ def compute_block(task: Task, box: Box, kept_ids: bytearray) -> NDArray[np.uint8
 
 
 def finish_block(unit: Unit, run: Run, tally: Tally) -> None:
-    """Computes and compresses one block, unless it lies within the ignored border."""
+    """Computes what a block has of the interior. Its part has the chunks as HDF5 stores them."""
     task = run.plan.context
     if not (box := task.block(unit.order).overlap(task.interior)).voxels:
         return
     partitions = compute_block(task, box, read_pieces(unit))
-    path, checksum, sizes = run.new_scratch_path(), Checksum(), []
-    counts = np.zeros(256, np.int64)
-    with storage.create(path) as file:
-        for piece in box.blocks(task.chunks):
-            chunk = np.full(task.chunks, IGNORE, np.uint8)
-            chunk[piece.slices(piece.grid_cell(task.chunks))] = values = partitions[
-                piece.slices(box)
-            ]
-            counts += count_values(values)
-            data = chunk.tobytes()
-            adler32 = isal_zlib.adler32(data).to_bytes(4, "big")
-            stored = _ZLIB_HEADER + deflate_block(data) + FINAL_BLOCK + adler32
-            file.write(stored)
-            checksum.update(stored)
-            sizes.append(len(stored))
+    chunks, counts = [], np.zeros(256, np.int64)
+    for piece in box.blocks(task.chunks):
+        chunk, values = np.full(task.chunks, IGNORE, np.uint8), partitions[piece.slices(box)]
+        chunk[piece.slices(piece.grid_cell(task.chunks))] = values
+        counts += count_values(values)
+        adler32 = isal_zlib.adler32(data := chunk.tobytes()).to_bytes(4, "big")
+        chunks.append(_ZLIB_HEADER + deflate_block(data) + FINAL_BLOCK + adler32)
     run.events.advance("Partitioning", box.voxels)
     tally.counts.update({value: count for value, count in enumerate(counts.tolist()) if count})
-    tally.findings[box] = FinishedBlock(path, checksum, sizes)
+    tally.parts.append(write_scratch(unit.order, chunks, run))
+    tally.findings[unit.order] = list(map(len, chunks))
 
 
 def _fill_dataset(file: Any, books: Tally, task: Task, run: Run) -> None:
@@ -96,10 +78,10 @@ def _fill_dataset(file: Any, books: Tally, task: Task, run: Run) -> None:
     )
     dataset.attrs["bounding_boxes"] = boxes.reshape(-1, 2, 3)
     dataset.attrs["partition_counts"] = np.array(sorted(books.counts.items()), np.int64).T
-    for box, block in books.findings.items():
-        with storage.open_file(block.path) as part:
-            stored, offset = b"".join(read_checked(part, block.checksum, block.path)), 0
-        for piece, size in zip(box.blocks(task.chunks), block.chunk_sizes, strict=True):
+    for part in books.parts:
+        box = task.block(part.order).overlap(task.interior)
+        stored, offset = b"".join(read_part(part)), 0
+        for piece, size in zip(box.blocks(task.chunks), books.findings[part.order], strict=True):
             corner = piece.grid_cell(task.chunks).start
             dataset.id.write_direct_chunk(corner, stored[offset : offset + size])
             offset += size

@@ -9,7 +9,7 @@ import numpy as np
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.units import Unit
+from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, UsageError
 from recordmill.formats import storage
 from recordmill.formats.boxes import Box, Zyx, zyx
@@ -162,8 +162,9 @@ def find_volume(config: PartitionsConfig) -> Plan[PartitionsConfig]:
     destination = Destination(folder, name, (Series(name),), (glob.escape(name),), pattern)
     workers = min(task.block_count, task.segmentation.box.voxels // _BLOCK_SIDE**3)
     files += [*task.segmentation.linked, *(task.mask.linked if task.mask else ())]
+    inputs = [Input(str(config.input_volume), tuple(files))]
     return Plan(
-        config, destination, files, count=1, context=task, workers=workers, shared_files=files
+        config, destination, files, inputs, 1, context=task, workers=workers, shared_files=files
     )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recordmill.engine.books import Tally
+from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input
 from recordmill.jobs.proteins.files import chain_ids, read_matrix, read_sequence
@@ -10,7 +10,7 @@ from recordmill.jobs.proteins.labels import compute_labels
 from recordmill.schemas.proteins import CHANNELS, Protein, ProteinsConfig
 
 
-def read_protein(protein: Input, config: ProteinsConfig, tally: Tally) -> Protein:
+def read_protein(protein: Input, config: ProteinsConfig, entry: Entry) -> Protein:
     fasta, ccmpred, ss3_path, pdb = (file.path for file in protein.files)
     length = len(sequence := read_sequence(fasta, config))
     ss3 = read_matrix(ss3_path, (length, 3), config)
@@ -19,9 +19,9 @@ def read_protein(protein: Input, config: ProteinsConfig, tally: Tally) -> Protei
     image[..., 0] = read_matrix(ccmpred, (length, length), config)
     image[..., 1:4], image[..., 4:] = ss3[:, None], ss3
     for remark in remarks:
-        tally.remark(remark, protein.name)
+        entry.remark(remark, protein.name)
     return Protein(protein.name, image, labels.boxes, labels.masks)
 
 
-def convert_protein(protein: Input, plan: Plan[ProteinsConfig], tally: Tally) -> list[bytes]:
-    return [read_protein(protein, plan.config, tally).encode()]
+def convert_protein(protein: Input, plan: Plan[ProteinsConfig], entry: Entry) -> list[bytes]:
+    return [read_protein(protein, plan.config, entry).encode()]

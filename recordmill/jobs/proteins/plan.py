@@ -5,6 +5,7 @@ import glob
 import numpy as np
 
 from recordmill.engine.books import Tally
+from recordmill.engine.entries import Entry
 from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
@@ -122,8 +123,8 @@ def _forecast(proteins: list[Input], lengths: Findings, config: ProteinsConfig) 
     short = [each for each in proteins if lengths[each.number] <= _FORECAST_RESIDUES]
     real, usual, sample = 1, 1, Tally()
     for each in short[:: -(-len(short) // _FORECAST_PROTEINS) or 1]:
-        with sample.attempt(each) as own:
-            payload = read_protein(each, config, own).encode()
+        with sample.attempt(each):
+            payload = read_protein(each, config, Entry()).encode()
             real += len(deflate_block(payload) if config.compression == "gzip" else payload)
             usual += _usual_bytes(lengths[each.number])
     rows: list[Row] = [

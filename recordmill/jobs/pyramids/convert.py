@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
+from recordmill.engine.entries import Entry
 from recordmill.engine.parts import Batch, stage_array
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
@@ -41,7 +42,7 @@ def channels_first(row: NDArray[Any]) -> NDArray[Any]:
     return row[None] if row.ndim == 2 else row if len(row) in (1, 3) else np.moveaxis(row, 2, 0)
 
 
-def _prepared(each: Input, row: Any, plan: Plan[PyramidsConfig], tally: Tally) -> NDArray[Any]:
+def _prepared(each: Input, row: Any, plan: Plan[PyramidsConfig], entry: Entry) -> NDArray[Any]:
     (shape, stack), config, remarks = plan.context, plan.config, list[str]()
     if stack:
         row = stack.rows([each.number])[0] if row is None else row
@@ -52,7 +53,7 @@ def _prepared(each: Input, row: Any, plan: Plan[PyramidsConfig], tally: Tally) -
         planes = picture_planes(picture, config, remarks)
     planes = conformed(planes, shape, config, remarks)
     for remark in remarks:
-        tally.remark(remark, each.name)
+        entry.remark(remark, each.name)
     return planes
 
 
@@ -71,30 +72,30 @@ def convert_images(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
         prepared = {}
         for each, row in zip(some, _stack_rows(stack, some), strict=True):
             with tally.attempt(each) as own:
-                prepared[each.number] = _prepared(each, row, run.plan, own)
-                own.findings[each.number] = None
-        numbers = [number for number in prepared if number in tally.findings]
-        for dtype, alike in itertools.groupby(map(prepared.pop, numbers), lambda each: each.dtype):
-            first, *others = alike
+                entry = Entry(records=len(level_sides(shape.width)))
+                prepared[each.name] = _prepared(each, row, run.plan, entry)
+                own.enter(each, entry)
+        passed = [(name, planes) for name, planes in prepared.items() if name in tally.entries]
+        for dtype, alike in itertools.groupby(passed, lambda each: each[1].dtype):
+            names, (first, *others) = zip(*alike, strict=True)
             images = (
                 np.array([first, *others], order="C")
                 if others
                 else np.ascontiguousarray(first)[None]
             )
             for lod, level in enumerate(mean_levels(images)):
-                yield Batch(lod, 0, frame_arrays(level))
+                yield Batch(lod, 0, frame_arrays(level), names)
                 if level.shape[-1] == min(_JUDGED_SIDE, shape.width):
                     most = _DARK if dtype == np.uint8 else _DARK_IF_SCALED
-                    tally.counts["dark"] += int((level.max(axis=(1, 2, 3)) <= most).sum())
-    tally.inputs = len(tally.findings)
-    tally.records = tally.inputs * len(level_sides(shape.width))
+                    for name, is_dark in zip(names, level.max(axis=(1, 2, 3)) <= most, strict=True):
+                        tally.entries[name].facts = bool(is_dark)
 
 
 def review_images(plan: Plan[PyramidsConfig], run: Run, books: Tally) -> None:
-    """The findings' keys are the numbers of the images that were written, in their order."""
+    written = [each.number for each in plan.inputs if each.name in books.entries]
     for name, labels in (plan.for_review or {}).items():
-        books.files.append(stage_array(name, labels[list(books.findings)].astype("<f4"), run))
-    if 2 * (dark := books.counts["dark"]) > books.inputs:
+        books.files.append(stage_array(name, labels[written].astype("<f4"), run))
+    if 2 * (dark := sum(entry.facts for entry in books.entries.values())) > books.inputs:
         books.notes.append(
             f"{dark:,} of {books.inputs:,} images are nearly black. If their values do not fill "
             "their type, give the true range, such as --value_range 0,4095 for a camera of 12 bits."

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.errors import InputError
+from recordmill.engine.name_column import rows_by_input
+from recordmill.engine.samples import numbered_classes
+from recordmill.errors import InputError, UsageError
 from recordmill.formats import images
-from recordmill.formats.stacks import Stack
-from recordmill.formats.tables import Line, Table
-from recordmill.jobs.pyramids.class_names import (
+from recordmill.formats.class_names import (
     are_counted,
     class_name,
     class_order,
     lookalike_notes,
     marks_of_no_value,
 )
-from recordmill.jobs.pyramids.name_column import rows_by_input
+from recordmill.formats.stacks import Stack
+from recordmill.formats.tables import Line, Table
 from recordmill.schemas.pyramids import PyramidsConfig
 
 _LEAST_ROUNDED_WHOLE_NUMBER = 2**24
@@ -47,35 +48,52 @@ def _zeros(count: int, width: float, source: str, config: PyramidsConfig) -> NDA
 
 
 def _one_hot(
-    classes: dict[int, Any], count: int, source: str, config: PyramidsConfig, order: Any = None
+    classes: dict[int, Any],
+    count: int,
+    source: str,
+    config: PyramidsConfig,
+    earlier: Sequence[str],
+    order: Any = None,
 ) -> Labels:
-    """Whole numbers from 0 are their own columns. Any other classes are sorted."""
+    """Whole numbers from 0 are their own columns. Any other classes keep theirs, or are sorted."""
     found = sorted(set(classes.values()), key=order)
     is_numbered = bool(found) and all(
         isinstance(each, float) and each >= 0 and each % 1 == 0 for each in found
     )
-    values = _zeros(count, found[-1] + 1 if is_numbered else len(found), source, config)
-    columns = {
-        each: column for column, each in enumerate(range(values.shape[1]) if is_numbered else found)
-    }
-    values[list(classes), [columns[each] for each in classes.values()]] = 1
-    return Labels(values, list(map(str, columns)))
-
-
-def _are_classes(numbers: Sequence[float], is_alone: bool, config: PyramidsConfig) -> bool:
-    if config.label_type != "auto":
-        return config.label_type == "classes"
-    return is_alone and all(number >= 0 and number % 1 == 0 for number in numbers)
-
-
-def from_folders(names: Sequence[str], config: PyramidsConfig) -> Labels:
-    classes = {number: name.partition("/")[0] for number, name in enumerate(names) if "/" in name}
-    labels = _one_hot(classes, len(names), str(config.image_dir), config)
-    labels.missing = dict.fromkeys(set(range(len(names))) - classes.keys(), "it is in no subfolder")
+    if is_numbered and not config.classes:
+        values = _zeros(count, found[-1] + 1, source, config)
+        values[list(classes), list(map(int, classes.values()))] = 1
+        return Labels(values, list(map(str, range(values.shape[1]))))
+    spelt = {each: str(int(each) if is_numbered else each) for each in found}
+    names = numbered_classes(list(spelt.values()), earlier, config.classes)
+    columns = {name: column for column, name in enumerate(names)}
+    labels = Labels(_zeros(count, len(names), source, config), names)
+    for number, each in classes.items():
+        if spelt[each] in columns:
+            labels.values[number, columns[spelt[each]]] = 1
+        else:
+            labels.missing[number] = f"its class '{spelt[each]}' is not among --classes"
     return labels
 
 
-def from_array(path: str, names: Sequence[str], config: PyramidsConfig) -> Labels:
+def _are_classes(numbers: Sequence[float], is_alone: bool, config: PyramidsConfig) -> bool:
+    if config.label_type != "auto" or config.classes:
+        return config.label_type == "classes" or bool(config.classes)
+    return is_alone and all(number >= 0 and number % 1 == 0 for number in numbers)
+
+
+def from_folders(names: Sequence[str], config: PyramidsConfig, earlier: Sequence[str]) -> Labels:
+    classes = {number: name.partition("/")[0] for number, name in enumerate(names) if "/" in name}
+    labels = _one_hot(classes, len(names), str(config.image_dir), config, earlier)
+    labels.missing |= dict.fromkeys(
+        set(range(len(names))) - classes.keys(), "it is in no subfolder"
+    )
+    return labels
+
+
+def from_array(
+    path: str, names: Sequence[str], config: PyramidsConfig, earlier: Sequence[str]
+) -> Labels:
     stack = Stack.open(path, config.max_label_mb)
     pictures = [
         number for number, name in enumerate(names) if name.lower().endswith(images.SUFFIXES)
@@ -91,8 +109,8 @@ def from_array(path: str, names: Sequence[str], config: PyramidsConfig) -> Label
     labels = Labels(values, [f"column {column}" for column in range(values.shape[1])])
     if len(stack.shape) == 1 and _are_classes(numbers := values[usable, 0].tolist(), True, config):
         classes = dict(zip(np.flatnonzero(usable).tolist(), numbers, strict=True))
-        labels = _one_hot(classes, len(names), path, config)
-    labels.missing = dict.fromkeys(
+        labels = _one_hot(classes, len(names), path, config, earlier)
+    labels.missing |= dict.fromkeys(
         np.flatnonzero(~usable).tolist(), f"{path} has NaN or no row for it"
     )
     return labels
@@ -142,12 +160,15 @@ def _column_labels(
     count: int,
     is_alone: bool,
     config: PyramidsConfig,
+    earlier: Sequence[str],
 ) -> Labels:
     """The meanings are those of the classes, or one empty one for a column of values."""
     cells = {number: class_name(line.cell(column), table.path) for number, line in rows.items()}
     spellings = set(cells.values())
     starts_as_a_number = sum(cell.lstrip("+-(.$€£")[:1].isdigit() for cell in cells.values())
     classes: dict[int, Any] = cells
+    if config.classes:
+        return _one_hot(classes, count, table.path, config, earlier)
     if config.label_type == "classes":
         if all(table.as_number(cell) is not None for cell in spellings):
             numbers = {cell: table.as_number(cell) for cell in spellings}
@@ -168,16 +189,22 @@ def _column_labels(
             labels.values[list(values), 0] = list(values.values())
             return labels
         classes = values if are_counted(spellings, table) else cells
-    return _one_hot(classes, count, table.path, config, class_order)
+    return _one_hot(classes, count, table.path, config, earlier, class_order)
 
 
-def from_table(path: str, names: Sequence[str], config: PyramidsConfig) -> Labels:
+def from_table(
+    path: str, names: Sequence[str], config: PyramidsConfig, earlier: Sequence[str]
+) -> Labels:
     table, key, rows = rows_by_input(path, config.max_text_mb, names, config.image_dir or "")
     columns = _columns(table, key, list(rows.values()), config)
+    if config.classes and len(columns) > 1:
+        raise UsageError(f"--classes is for one column of {path}. Name it with --label_columns.")
     missing = dict.fromkeys(set(range(len(names))) - rows.keys(), f"{path} has no row for it")
     for column, heading in reversed(columns.items()):
         cells = {line.cell(column) for line in rows.values()}
-        marks = marks_of_no_value(cells, table, are_classes=config.label_type == "classes")
+        marks = marks_of_no_value(
+            cells, table, are_classes=config.label_type == "classes" or bool(config.classes)
+        )
         doubtful = marks - marks_of_no_value(cells, table, are_classes=True)
         for number, line in rows.items():
             if (cell := line.cell(column)) in marks:
@@ -186,19 +213,28 @@ def from_table(path: str, names: Sequence[str], config: PyramidsConfig) -> Label
     rows = {number: line for number, line in rows.items() if number not in missing}
     blocks, meanings, notes = [], [], list[str]()
     for column, heading in columns.items():
-        block = _column_labels(table, column, rows, len(names), len(columns) == 1, config)
+        known = [
+            each[len(heading) + 2 :]
+            for each in earlier
+            if each.casefold().startswith(f"{heading}: ".casefold())
+        ]
+        block = _column_labels(table, column, rows, len(names), len(columns) == 1, config, known)
+        missing |= block.missing
         blocks.append(block.values)
         meanings += [f"{heading}: {each}" if each else heading for each in block.meanings]
         notes += lookalike_notes(heading, block.meanings, table) if all(block.meanings) else ()
     return Labels(np.hstack(blocks), meanings, missing, notes)
 
 
-def read_labels(names: Sequence[str], config: PyramidsConfig) -> Labels | None:
+def read_labels(
+    names: Sequence[str], config: PyramidsConfig, earlier: Sequence[str]
+) -> Labels | None:
+    """`earlier` are the meanings of the last dataset's columns."""
     if not config.label_file:
-        return from_folders(names, config) if config.folder_labels else None
+        return from_folders(names, config, earlier) if config.folder_labels else None
     is_array = config.label_file.lower().endswith((".npy", ".labels"))
     with np.errstate(over="ignore"):
-        labels = (from_array if is_array else from_table)(config.label_file, names, config)
+        labels = (from_array if is_array else from_table)(config.label_file, names, config, earlier)
     sizes = np.abs(np.delete(labels.values, list(labels.missing), 0)).max(axis=0, initial=0)
     for column in np.flatnonzero(sizes >= _LEAST_ROUNDED_WHOLE_NUMBER):
         if np.isinf(sizes[column]):

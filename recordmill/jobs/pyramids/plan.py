@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from recordmill.engine.catalogue import History
 from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination
@@ -145,7 +146,11 @@ def arrange_images(plan: Plan[PyramidsConfig], shapes: Findings) -> None:
         images = [Input(str(at), (), at, place=f"{stack}[{at}]") for at in range(len(stack))]
         shapes = dict.fromkeys(range(len(stack)), _stack_shape(stack, config))
     target = _target(list(shapes.values()), config)
-    labels = read_labels([each.name for each in images], config)
+    last = (history := History(plan.destination)).manifest
+    is_alike = last and last.config.get("folder_labels") == config.folder_labels
+    labels = read_labels(
+        [each.name for each in images], config, history.classes if is_alike else ()
+    )
     inputs, cost = [], 0
     for number, shape in shapes.items():
         try:
@@ -155,7 +160,7 @@ def arrange_images(plan: Plan[PyramidsConfig], shapes: Findings) -> None:
                     path, f"it has no label: {some_of([why])}.", "Give it one, or move it away."
                 )
         except InputError as error:
-            plan.tally.rejects.append(error.reject)
+            plan.tally.reject(images[number].name, error.reject)
         else:
             inputs.append(images[number])
             cost += max(math.prod(shape), math.prod(target)) + _COST_PER_IMAGE
@@ -166,7 +171,7 @@ def arrange_images(plan: Plan[PyramidsConfig], shapes: Findings) -> None:
     plan.inputs, plan.units = inputs, series_units(0, inputs, 1, lambda _: 1, step)
     series = tuple(level_series(f"{_prefix(config)}-", target.width))
     plan.destination = replace(plan.destination, series=series)
-    plan.context = Pyramid(target, stack)
+    plan.context, plan.conditions = Pyramid(target, stack), str(tuple(target))
     if labels:
         _enter_labels(labels, plan)
     plan.forecast = _forecast(plan, target)

@@ -104,7 +104,7 @@ def _leftover_notes(
         yield (
             f"The slides of {some_of(kept, 10)} are not among the inputs, but their "
             "tiles stay in the "
-            "dataset. If they were withdrawn, delete those files and run again."
+            "dataset. If they were withdrawn, pass --prune."
         )
     if gone := sorted(receipts.keys() - present):
         yield f"Gone from the dataset: {some_of(gone, 10)}."
@@ -157,7 +157,13 @@ def find_uncut(config: TilesConfig) -> Plan[TilesConfig]:
     is_listed = others.keys() <= present.keys() and slideflow_totals(
         destination, receipts
     ) == read_slideflow_manifest(destination.folder, is_ours=bool(receipts))
-    tally.notes += _leftover_notes(others, present.keys(), settings)
+    gone = [destination.path(name) for name in sorted(others) if name in present]
+    # A path without any slide may be a disk that is not mounted.
+    prunes = config.prune and gone and count == len(slides)
+    if prunes:
+        tally.notes.append(f"Removed, since their slides are gone: {some_of(sorted(others), 10)}.")
+    else:
+        tally.notes += _leftover_notes(others, present.keys(), settings)
     replaced = {
         slide.path: name
         for slide, name in zip(slides, names, strict=True)
@@ -165,7 +171,8 @@ def find_uncut(config: TilesConfig) -> Plan[TilesConfig]:
     }
     plan = Plan(config, destination, slides, inputs, count, tally)
     plan.workers = sum(slide.size for slide in inputs) // _BYTES_PER_SHARE
-    plan.file_by_file = FileByFile((), not is_listed, replaced)
+    plan.file_by_file = FileByFile((), not is_listed or bool(prunes), replaced, gone)
+    plan.for_review = gone if prunes else ()
     return plan
 
 

@@ -75,6 +75,7 @@ def _publish(slide: Input, staged: StagedFile, run: Run) -> Receipt:
         revision=run.plan.job.revision,
         config=tile_settings(config),
         fingerprint=fingerprint(slide.files),
+        source=slide.path,
         file=staged.file,
         is_ours=True,
     )
@@ -121,7 +122,7 @@ def slideflow_totals(destination: Destination, receipts: dict[str, Receipt]) -> 
 
 
 def review_slides(plan: Plan[TilesConfig], run: Run, books: Tally) -> None:
-    """Writes Slideflow's manifest, and forgets the files that users have deleted."""
+    """Prunes, writes Slideflow's manifest, and forgets the files that have been deleted."""
     for slide in plan.inputs:
         # On a network disk, two workers may each have missed the other's last share.
         if ("remark", slide.number) not in books.findings:
@@ -131,6 +132,11 @@ def review_slides(plan: Plan[TilesConfig], run: Run, books: Tally) -> None:
             books.remark(remark, storage.split(slide.path)[1])
     # On a cluster, two may each have finished the same slide.
     books.rejects = list(set(books.rejects))
+    for path in plan.for_review:
+        for index in existing_indexes(path):
+            storage.remove(receipt_path(index))
+            storage.remove(index)
+        storage.remove(path)
     receipts = tile_receipts(destination := plan.destination)
     totals, path = slideflow_totals(destination, receipts), destination.path(SLIDEFLOW_MANIFEST)
     gone = [name for name in receipts.keys() - totals if not storage.stat(destination.path(name))]

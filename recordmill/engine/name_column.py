@@ -3,25 +3,27 @@
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from recordmill.errors import InputError
 from recordmill.formats import images
 from recordmill.formats.tables import Line, Table
 
 _SAMPLE_LINES = 2000
+_MOST_TITLES = 50
 
 
 def _parts(path: str) -> list[str]:
     return unicodedata.normalize("NFC", path).replace("\\", "/").casefold().split("/")
 
 
-class _Finder:
+class NameFinder:
     """Finds an input by its file name or by a path that ends in its own. Suffixes are optional."""
 
     def __init__(self, names: Sequence[str], folder: str) -> None:
         self._exact = {name: number for number, name in enumerate(names)}
         self._folder = _parts(folder)
+        self.suffixes = tuple({posixpath.splitext(name)[1].lower() for name in names} - {""})
         self._by_path: dict[str, set[int]] = defaultdict(set)
         self._by_name: dict[str, set[int]] = defaultdict(set)
         for number, parts in enumerate(map(_parts, names)):
@@ -45,7 +47,7 @@ class _Finder:
         return set(), 0
 
 
-def _key_column(table: Table, finder: _Finder, example: str) -> int:
+def _key_column(table: Table, finder: NameFinder, example: str) -> int:
     """Row numbers or classes can pass for stems, so whole file names count for more."""
     fitting: dict[int, dict[int, Line]] = defaultdict(dict)
     for line in table.lines[:: -(-len(table.lines) // _SAMPLE_LINES)]:
@@ -54,36 +56,58 @@ def _key_column(table: Table, finder: _Finder, example: str) -> int:
 
     def score(column: int) -> tuple[bool, int]:
         cells = (line.cell(column).lower() for line in fitting[column].values())
-        return any(cell.endswith(images.SUFFIXES) for cell in cells), len(fitting[column])
+        return any(cell.endswith(finder.suffixes + images.SUFFIXES) for cell in cells), len(
+            fitting[column]
+        )
 
     key, *others = sorted(fitting, key=score, reverse=True)
     if not fitting[key]:
         reason = f"no column holds the inputs' names, such as {example}."
-        raise InputError(table.path, reason, "Add one, or give the labels as .npy.")
+        raise InputError(table.path, reason, "Add one.")
     if others and score(others[0]) == score(key) and fitting[others[0]] != fitting[key]:
         reason = f"columns {key + 1} and {others[0] + 1} could both be the inputs' names."
         raise InputError(table.path, reason, "Give whole file names, or remove one of the two.")
     return key
 
 
+def headings_of(table: Table, wanted: Collection[str]) -> Line:
+    """Returns the first line that has the wanted headings, and is too full to be a title."""
+    start, folded = table.lines[:_MOST_TITLES], {name.casefold() for name in wanted}
+    widest = max(sum(map(bool, line.cells)) for line in start)
+
+    def fit(line: Line) -> tuple[int, bool]:
+        is_full = sum(map(bool, line.cells)) >= max(widest - 1, min(widest, 2))
+        return len(folded.intersection(map(str.casefold, line.cells))), is_full
+
+    found = max(start, key=fit)
+    below = [line.cells for line in start if line.number > found.number]
+    # R leaves out the heading of the first column.
+    lacks_one = below and all(len(cells) == len(found.cells) + 1 and cells[-1] for cells in below)
+    return found._replace(cells=["", *found.cells]) if lacks_one else found
+
+
 def rows_by_input(
-    path: str, max_text_mb: int, names: Sequence[str], folder: str
+    path: str, max_text_mb: int, names: Sequence[str], folder: str, column: str | None = None
 ) -> tuple[Table, int, dict[int, Line]]:
     """Returns the table, its column of the names, and each input's line, in the table's order."""
-    finder = _Finder(names, folder)
+    finder = NameFinder(names, folder)
     table = Table.read(
         path,
         max_text_mb,
         lambda start: sum(any(finder.find(cell)[0] for cell in line.cells) for line in start.lines),
     )
-    key = _key_column(table, finder, names[0])
+    key = (
+        table.column(headings_of(table, [column]), column)
+        if column
+        else _key_column(table, finder, names[0])
+    )
     rows: dict[int, tuple[int, Line]] = {}
     for line in table.lines:
         found, closeness = finder.find(line.cell(key))
         first, *others = sorted(found) or [-1]
         if others:
             reason = f"line {line.number:,} fits both {names[first]} and {names[others[0]]}."
-            raise InputError(table.path, reason, "Give each file's whole path under --image_dir.")
+            raise InputError(table.path, reason, "Give each file's whole path.")
         best, earlier = rows.get(first, (-1, line))
         if found and closeness > best:
             rows[first] = closeness, line

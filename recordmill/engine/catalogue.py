@@ -1,0 +1,123 @@
+"""The catalogue: a row for each input, with its split, its status and where its records lie.
+
+It is gzipped JSON lines, so that a million rows are compared without being held.
+"""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+from isal import igzip, isal_zlib
+
+from recordmill.engine.checksums import mismatch
+from recordmill.engine.layout import Destination
+from recordmill.engine.outputs import Output, read_output
+from recordmill.engine.published import Place
+from recordmill.engine.units import runs_of
+from recordmill.errors import InputError
+from recordmill.formats import storage
+from recordmill.schemas.manifest import FORMAT_VERSION, CatalogueHeader, Manifest
+
+CONVERTED, REJECTED, GONE = "converted", "rejected", "gone"
+_DAMAGE: Any = OSError, EOFError, ValueError, isal_zlib.error
+_READ_BYTES = 1 << 20
+
+SplitsInRecords = Callable[[Destination, Manifest], dict[str, list[str]]]
+
+
+class CatalogueRow(NamedTuple):
+    name: str
+    split: str = ""
+    group: str = ""
+    status: str = CONVERTED
+    fingerprint: str = ""
+    records: int | None = None
+    """None if they are not one input's own."""
+    spans: Sequence[Sequence[int]] = ()
+    remarks: Sequence[Sequence[str]] = ()
+    facts: Any = None
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    path: str
+    header: CatalogueHeader
+
+    @classmethod
+    def read(cls, path: str) -> "Catalogue":
+        """Checks the whole file first. Raises InputError if it is missing or damaged."""
+        try:
+            with storage.open_file(path) as file, igzip.open(file) as lines:
+                header = CatalogueHeader.model_validate_json(lines.readline())
+                while lines.read(_READ_BYTES):
+                    pass
+        except _DAMAGE as error:
+            raise InputError(path, "it is missing or damaged.", "Restore it.") from error
+        if header.format_version > FORMAT_VERSION:
+            raise InputError(path, "it was written by a newer recordmill.", "Upgrade to use it.")
+        return cls(path, header)
+
+    def rows(self) -> Iterator[CatalogueRow]:
+        with storage.open_file(self.path) as file, igzip.open(file) as lines:
+            for line in itertools.islice(lines, 1, None):
+                yield CatalogueRow(*json.loads(line))
+
+
+def write_catalogue(header: CatalogueHeader, rows: Iterable[CatalogueRow], file: IO[bytes]) -> None:
+    encode = json.JSONEncoder(separators=(",", ":")).encode
+    with igzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
+        packed.write(header.model_dump_json().encode() + b"\n")
+        for lines in runs_of(map(encode, rows), len, _READ_BYTES):
+            packed.write("\n".join([*lines, ""]).encode())
+
+
+def vouched_catalogue(output: Output) -> Catalogue | None:
+    """Returns None if the output never had one. Raises InputError unless it is the manifest's."""
+    path = output.destination.catalogue_path
+    # While a run publishes, or once the manifest is lost, it has only its own checksum.
+    if output.fault or not isinstance(output.document, Manifest):
+        return Catalogue.read(path) if storage.stat(path) else None
+    for promised in output.document.own_files:
+        if promised.name == storage.split(path)[1]:
+            if reason := mismatch(path, (file := storage.stat(path)) and file.size, promised):
+                raise InputError(path, reason, "Restore it.")
+            return Catalogue.read(path)
+    return None
+
+
+class History:
+    """What the last run on an output left."""
+
+    def __init__(self, destination: Destination, in_records: SplitsInRecords | None = None) -> None:
+        self.destination, self._in_records = destination, in_records
+        self.output = read_output(destination.folder, destination.name)
+        self.manifest = last if isinstance(last := self.output.document, Manifest) else None
+        self.catalogue, self.fault = None, ""
+        try:
+            self.catalogue = vouched_catalogue(self.output)
+        except InputError as error:
+            self.fault = f"{error.reject.path}: {error.reject.reason}"
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.manifest or self.catalogue or self.fault)
+
+    @property
+    def classes(self) -> list[str]:
+        if not self.manifest or self.manifest.classes:
+            return self.manifest.classes if self.manifest else []
+        # Format version 1 has them only here, and in lower case.
+        return [str(row["meaning"]) for row in self.manifest.details.tables.get("labels", ())]
+
+    def rows(self) -> Iterable[CatalogueRow] | None:
+        """Returns None if there was a dataset, but nothing tells what its inputs were."""
+        if self.catalogue or not self.exists:
+            return self.catalogue.rows() if self.catalogue else ()
+        with contextlib.suppress(InputError, FileNotFoundError):
+            if self.manifest and self._in_records and Place.of(self.destination).has_its_files():
+                splits = self._in_records(self.destination, self.manifest)
+                return (CatalogueRow(name, split) for split in splits for name in splits[split])
+        return None

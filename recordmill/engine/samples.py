@@ -1,0 +1,221 @@
+"""The samples table: each input's row, and what its columns say."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from recordmill.engine.books import Tally
+from recordmill.engine.inputs import map_inputs
+from recordmill.engine.name_column import NameFinder, headings_of, rows_by_input
+from recordmill.engine.units import Input
+from recordmill.errors import InputError, Reject, some_of
+from recordmill.formats import storage
+from recordmill.formats.class_names import class_name, class_order, lookalike_notes
+from recordmill.formats.files import stat_input
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tables import Line, Table
+from recordmill.schemas.description import Feature, Features
+from recordmill.schemas.example import encode_example
+from recordmill.schemas.splits import SplitConfig
+
+CLASS_ID_SUFFIX = "/id"
+_PROBED_ROWS = 20
+
+
+def _heading_names(table: Table, headings: Line) -> list[str]:
+    names = [cell or f"column {at + 1}" for at, cell in enumerate(headings.cells)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(table.path, f"two columns are headed '{twice[0]}'.", "Rename one.")
+    return names
+
+
+def _data_lines(table: Table, headings: Line) -> list[Line]:
+    lines = [
+        each
+        for each in table.lines
+        if each.number > headings.number and each.cells != headings.cells
+    ]
+    for line in lines:
+        if any(line.cells[len(headings.cells) :]):
+            reason = (
+                f"line {line.number:,} has more cells than line {headings.number:,} has headings."
+            )
+            raise InputError(
+                table.path, reason, "Put quotes around a cell that holds the separator."
+            )
+    return lines
+
+
+@dataclass
+class Samples:
+    table: Table
+    headings: Line
+    lines: dict[str, Line]
+    """By input."""
+
+    @classmethod
+    def matched(cls, names: Sequence[str], folder: str, config: SplitConfig, tally: Tally) -> Self:
+        path = str(config.samples)
+        table, key, rows = rows_by_input(
+            path, config.max_text_mb, names, folder, config.name_column
+        )
+        headings, finder = (
+            headings_of(table, config.columns),
+            NameFinder([*names, *tally.rejected], folder),
+        )
+        if any(line.number <= headings.number for line in rows.values()):
+            raise InputError(path, "it has no line of headings above its rows.", "Add one.")
+        spare = [
+            f"'{line.cell(key)}' on line {line.number:,}"
+            for line in _data_lines(table, headings)
+            if not finder.find(line.cell(key))[0]
+        ]
+        if spare:
+            tally.notes.append(f"Rows of {path} without a file: {some_of(spare, 10)}.")
+        return cls(table, headings, {names[number]: line for number, line in rows.items()})
+
+    @classmethod
+    def alone(cls, config: SplitConfig, tally: Tally) -> tuple[Self, list[Input]]:
+        """Each row is an input. It has the files that its cells name, from the table's folder."""
+
+        def fit(start: Table) -> int:
+            cells = headings_of(start, config.columns).cells if start.lines else []
+            return len(set(map(str.casefold, cells)) & set(map(str.casefold, config.columns)))
+
+        table = Table.read(stat_input(str(config.samples)).path, config.max_text_mb, fit)
+        headings, folder = headings_of(table, config.columns), storage.split(table.path)[0]
+        lines = _data_lines(table, headings)
+
+        def files_at(cell: str) -> tuple[str, list[FileInfo]]:
+            path = cell if storage.is_url(cell) else storage.join(folder, cell.replace("\\", "/"))
+            with contextlib.suppress(OSError, ValueError):
+                if cell.strip("./\\"):
+                    file = storage.stat(path)
+                    return path, [file] if file else sorted(
+                        storage.list_files(path, recursive=True)
+                    )
+            return path, []
+
+        # A class may be the name of a folder, but not a different one in every row.
+        probed = [
+            list(dict.fromkeys(line.cell(at) for line in lines[:_PROBED_ROWS]))
+            for at in range(len(headings.cells))
+        ]
+        file_columns = [
+            at
+            for at, cells in enumerate(probed)
+            if any(
+                found and (found[0].path == path or len(cells) == len(lines[:_PROBED_ROWS]))
+                for path, found in map(files_at, cells)
+            )
+        ]
+        key = next(iter(file_columns), next(at for at, cell in enumerate(headings.cells) if cell))
+        key = table.column(headings, config.name_column) if config.name_column else key
+        samples, inputs = cls(table, headings, {}), list[Input]()
+        found = map_inputs(
+            lambda line: [files_at(line.cell(at)) for at in file_columns if line.cell(at)],
+            lines,
+            is_remote=storage.is_url(folder),
+        )
+        for line, paths in zip(lines, found, strict=True):
+            name, place = line.cell(key), f"{table.path}, line {line.number:,}"
+            if not name or (first := samples.lines.setdefault(name, line)) is not line:
+                reason = f"'{name}' is on line {first.number:,} too." if name else "it has no name."
+                tally.rejects.append(
+                    Reject(place, reason, "Give each row its own, or choose another --name_column.")
+                )
+            elif missing := [path for path, files in paths if not files]:
+                tally.reject(
+                    name, Reject(place, f"there is no file {missing[0]}.", "Check the path.")
+                )
+            else:
+                files = tuple(file for _, some in paths for file in some)
+                own = files_at(name)[0] if key in file_columns else paths[0][0] if paths else place
+                inputs.append(Input(name, files, len(inputs), place=own))
+        return samples, inputs
+
+    def cells(self, column: str) -> dict[str, str]:
+        """Returns them by input, as text."""
+        at = self.table.column(self.headings, column)
+        return {
+            name: class_name(line.cell(at), self.table.path) for name, line in self.lines.items()
+        }
+
+    def rows(self) -> dict[str, dict[str, str]]:
+        names = _heading_names(self.table, self.headings)
+        return {
+            name: {heading: line.cell(at) for at, heading in enumerate(names)}
+            for name, line in self.lines.items()
+        }
+
+
+def numbered_classes(
+    names: Sequence[str], earlier: Sequence[str], fixed: Sequence[str]
+) -> list[str]:
+    """A class keeps its number even when it has no input left, so that no other takes it."""
+    if fixed or not {name.casefold() for name in earlier}.intersection(map(str.casefold, names)):
+        return list(fixed or names)
+    # Format version 1 kept them in lower case.
+    spelt = {name.casefold(): name for name in reversed(names) if name not in earlier}
+    present = set(names)
+    known = [name if name in present else spelt.get(name, name) for name in earlier]
+    return list(dict.fromkeys([*known, *names]))
+
+
+def kept_features(config: SplitConfig) -> Features:
+    """Returns what `--keep_columns` adds to each record."""
+    features = {column: Feature.of("text", ()) for column in config.keep_columns}
+    for column in config.keep_columns:
+        if column.casefold() == (config.stratify_column or "").casefold():
+            features[column + CLASS_ID_SUFFIX] = Feature.of("int64", ())
+    return features
+
+
+def with_columns(
+    inputs: Iterable[Input],
+    samples: Samples,
+    config: SplitConfig,
+    earlier: Sequence[str],
+    tally: Tally,
+) -> tuple[list[Input], list[str]]:
+    """Returns the inputs with what their rows say, and the classes in the order of their ids."""
+    table, usable, features = samples.table, [], kept_features(config)
+    cells = {column: samples.cells(column) for column in config.columns}
+    needed = [*config.group_column, *filter(None, [config.stratify_column])]
+    for column in needed:
+        tally.notes += lookalike_notes(column, set(cells[column].values()) - {""}, table)
+    labels = cells.get(config.stratify_column or "", {})
+    classes = numbered_classes(
+        sorted(set(labels.values()) - {""}, key=class_order), earlier, config.classes
+    )
+    numbers = {name: number for number, name in enumerate(classes)}
+    for each in inputs:
+        if not (line := samples.lines.get(name := each.name)):
+            reason, remedy = f"{table.path} has no row for it.", "Add one, or move the file away."
+        elif empty := [column for column in needed if not cells[column][name]]:
+            reason, remedy = (
+                f"line {line.number:,} of {table.path} has no {empty[0]}.",
+                "Fill it in.",
+            )
+        elif labels and labels[name] not in numbers:
+            reason, remedy = f"its class '{labels[name]}' is not among --classes.", "Add it there."
+        else:
+            kept = {
+                key: cells[key][name].encode()
+                if key in config.keep_columns
+                else [numbers[labels[name]]]
+                for key in features
+            }
+            usable.append(
+                each._replace(
+                    group="\0".join(cells[column][name] for column in config.group_column),
+                    label=labels.get(name, ""),
+                    split=cells[config.split_column][name] if config.split_column else "",
+                    extra=encode_example(kept) if kept else b"",
+                )
+            )
+            continue
+        tally.reject(name, Reject(each.path, reason, remedy))
+    return usable, classes

@@ -1,0 +1,131 @@
+"""Which input gave which records, from the catalogue or the receipts."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from recordmill.engine.catalogue import CONVERTED, REJECTED, Catalogue, vouched_catalogue
+from recordmill.engine.documents import read_rejects
+from recordmill.engine.mixing import shard_owners
+from recordmill.engine.outputs import Output, outputs_in, owners_of
+from recordmill.errors import InputError, RecordmillError, UsageError
+from recordmill.formats import storage
+from recordmill.schemas.manifest import OWN_FOLDER, Receipt
+from recordmill.schemas.reading import InputsConfig
+
+
+class Origin(NamedTuple):
+    """An input's records in one file. An input with none has one row without a file."""
+
+    name: str
+    group: str = ""
+    split: str = ""
+    status: str = CONVERTED
+    file: str = ""
+    first_record: int | None = None
+    last_record: int | None = None
+
+
+def _catalogue(output: Output) -> Catalogue:
+    if output.fault:
+        raise RecordmillError(str(output.fault), code="damaged_output")
+    if not (catalogue := vouched_catalogue(output)):
+        reason = "it was written without a catalogue."
+        raise InputError(
+            output.destination.path(output.destination.name),
+            reason,
+            "Run its job again with --force.",
+        )
+    return catalogue
+
+
+def _origins(output: Output, root: str) -> Iterator[Origin]:
+    def shown(name: str) -> str:
+        return output.destination.path(name).removeprefix(storage.join(root, ""))
+
+    if isinstance(receipt := output.document, Receipt) and not output.fault:
+        name, last = receipt.source or receipt.file.name, receipt.file.records - 1
+        yield Origin(
+            name, "", "", CONVERTED, shown(receipt.file.name), *((0, last) if last >= 0 else ())
+        )
+        return
+    catalogue = _catalogue(output)
+    files = [shown(file.name) for file in catalogue.header.files]
+    for row in catalogue.rows():
+        start = row.name, row.group.replace("\0", ", "), row.split, row.status
+        spans = [(files[at], first, first + records - 1) for at, first, records, *_ in row.spans]
+        yield from [Origin(*start, *span) for span in spans] or [Origin(*start)]
+
+
+def _mixed_origin(output: Output, name: str, record: int) -> Origin | None:
+    """Draws the keys again by which the records were shuffled."""
+    config = output.document.config if output.document else {}
+    found = re.match(r"(.*)-(\d+)-of-(\d+)", name)
+    if not found or config.get("shuffle") != "records" or config.get("shards") == "auto":
+        return None
+    rows = [row._replace(facts=None) for row in _catalogue(output).rows() if row.split == found[1]]
+    counts = ((row.name, row.records or 0) for row in rows)
+    row = rows[shard_owners(counts, config["seed"], int(found[2]), int(found[3]))[1][record]]
+    return Origin(
+        row.name, row.group.replace("\0", ", "), row.split, CONVERTED, name, record, record
+    )
+
+
+def _of_one_file(path: str, record: int | None) -> Iterator[Origin]:
+    if not (output := owners_of([path]).get(path)):
+        raise InputError(path, "no manifest lists it.", "Give a file that recordmill wrote.")
+    name = path.removeprefix(output.destination.path(""))
+    rows = (each for each in _origins(output, output.destination.folder) if each.file == name)
+    if record is None:
+        yield from rows
+        return
+    if path in output.files and not 0 <= record < output.files[path].records:
+        raise UsageError(
+            f"--record {record}: it has {output.files[path].records:,} records, from 0."
+        )
+    covering = (
+        each for each in rows if (each.first_record or 0) <= record <= (each.last_record or 0)
+    )
+    if not (origin := next(covering, None) or _mixed_origin(output, name, record)):
+        reason = "its records are mixed across the inputs, and the catalogue does not place them."
+        raise InputError(
+            path, reason, "Look for the input's name in the record, with 'recordmill inspect'."
+        )
+    yield origin
+
+
+def origins(config: InputsConfig) -> Iterator[Origin]:
+    if storage.stat(config.path):
+        yield from _of_one_file(config.path, config.record)
+        return
+    if config.record is not None:
+        raise UsageError("--record needs one of the dataset's files, not its folder.")
+    paths = (file.path for file in storage.walk(config.path, also=OWN_FOLDER).files.values())
+    folders = {
+        storage.split(own)[0]
+        for path in paths
+        if storage.split(own := storage.split(path)[0])[1] == OWN_FOLDER
+    }
+    outputs = [
+        each
+        for folder in sorted(folders)
+        for each in outputs_in(folder, lambda _: True)
+        if each.paths or each.fault
+    ]
+    # An index is an output too, but its input is the dataset that is asked about.
+    datasets = [
+        each
+        for each in outputs
+        if any(file.format != "index" for file in each.files.values()) or each.fault
+    ]
+    if not outputs:
+        raise InputError(config.path, "no dataset of recordmill's is there.", "Check the path.")
+    for output in datasets or outputs:
+        yield from _origins(output, config.path)
+    alone = {
+        each.destination.rejects_path: each.destination
+        for each in datasets or outputs
+        if isinstance(each.document, Receipt)
+    }
+    for destination in alone.values():
+        yield from (Origin(each.path, status=REJECTED) for each in read_rejects(destination))
