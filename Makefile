@@ -43,6 +43,7 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.proteins
 	$(BIN)/python -m benchmarks.pyramids
 	$(BIN)/python -m benchmarks.slides
+	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.scale
 
 # TensorFlow's wheels ask for another h5py from Python 3.14 on, and uv reads only one of them.

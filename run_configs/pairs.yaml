@@ -7,4 +7,5 @@ train_size: 0.8
 validation_size: 0.1
 group_by: patient[0-9]+
 split_mode: stable # new files never move old ones
+max_shrink: 5%
 class_ids: {0: 0, 120-135: 1, 250-255: 2} # put colours in quotes: "#3c1098": 0

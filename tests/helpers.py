@@ -186,3 +186,7 @@ def snapshot(folder):
 
 def data_files(folder):
     return sorted(path for path in Path(folder).iterdir() if path.is_file())
+
+
+def published(folder):
+    return {name: data for name, data in snapshot(folder).items() if ".staging" not in name}

@@ -15,6 +15,7 @@ from tests.helpers import (
     changed,
     coordinates_command,
     data_files,
+    published,
     read_payloads,
     save_volume,
     snapshot,
@@ -158,7 +159,7 @@ def test_a_part_that_rots_stops_the_run(earlier_dataset, cli, tmp_path, monkeypa
 
     monkeypatch.setattr(write, "write_parts", write_and_flip)
     assert "changed after it was written" in cli(*coordinates_command(tmp_path), expect=1).err
-    assert snapshot(tmp_path / "out") == earlier_dataset
+    assert published(tmp_path / "out") == earlier_dataset
 
 
 @pytest.mark.parametrize("moves", range(6))
@@ -174,7 +175,7 @@ def test_a_publishing_cut_short_is_mended(moves, earlier_dataset, cli, tmp_path,
         patch.setattr(storage, "move", move_until_stopped)
         cli(*coordinates_command(tmp_path, "--shards", 2), expect=1)
     journal = tmp_path / "out/.recordmill/coords.gz.publishing.json"
-    assert journal.exists() or snapshot(tmp_path / "out") == earlier_dataset
+    assert journal.exists() or published(tmp_path / "out") == earlier_dataset
 
     cli(*coordinates_command(tmp_path, "--shards", 3))
     mended = snapshot(tmp_path / "out")

@@ -10,7 +10,7 @@ import pytest
 import recordmill
 from recordmill.formats import storage
 from tests.cases import CASES, SPOILERS, comparable, make_inputs
-from tests.helpers import CLUSTER, flip, snapshot
+from tests.helpers import CLUSTER, flip, published, snapshot
 
 pytestmark = pytest.mark.parametrize("case", CASES)
 MOST_KILLS = 4
@@ -39,10 +39,6 @@ class Scene:
 
     def verifies(self):
         return self.cli("verify", self.out, expect=None).status == 0
-
-
-def published(folder):
-    return {name: data for name, data in snapshot(folder).items() if ".staging" not in name}
 
 
 @pytest.fixture(scope="module")

@@ -110,7 +110,8 @@ def test_a_rerun_names_changed_class_numbers(cli, tmp_path):
     write_table(tmp_path, ["cat", "dog"])
     cli(*PYRAMIDS)
     write_table(tmp_path, ["cat", "dog", "ant"])
-    assert "kind: cat was 0 and is 1" in cli(*PYRAMIDS).out
+    assert "Class numbers changed" not in cli(*PYRAMIDS).out
+    assert "kind: cat was 0 and is 1" in cli(*PYRAMIDS, "--classes=ant,cat,dog").out
 
 
 def test_comments_are_not_grid_values(cli, tmp_path):

@@ -13,6 +13,7 @@ from recordmill.engine.runners import cluster
 from recordmill.formats import storage
 from recordmill.transforms import regroup, steps, write
 from recordmill.transforms.stock_sink import sink_files
+from tests.cases import PER_RUN
 from tests.helpers import (
     CLUSTER,
     coordinates_command,
@@ -31,7 +32,7 @@ def hold_commit(entries, run):
 
 
 def dataset(folder):
-    return {name: data for name, data in snapshot(folder).items() if "manifest" not in name}
+    return {name: data for name, data in snapshot(folder).items() if not name.endswith(PER_RUN)}
 
 
 def at_once(function):

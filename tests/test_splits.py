@@ -278,9 +278,7 @@ def test_folds(cohort):
     cohort.add(*(names := patients(range(20))))
     write_table(names, Patient=str, Grade=lambda at: at % 2)
     flags = "--samples=t.csv", "--group_column=Patient", "--stratify_column=Grade"
-    tables = cohort.run(*flags, "--folds=4", "--train_size=0.8", "--validation_size=0")["details"][
-        "tables"
-    ]
+    tables = cohort.run(*flags, "--folds=4", "--train_size=0.8")["details"]["tables"]
     assert [list(row.values())[2:] for row in tables["classes per split"]] == [[4] * 5] * 2
     assert sorted(cohort.splits()) == sorted(names)
     assert len(recordmill.RecordReader("out", folds=[0, 2, 3])) == 24

@@ -93,6 +93,8 @@ def _inspections(stage: str, measure: str, _: Iterable[Tally], run: Run) -> Iter
 
 def _inspect(unit: Unit, run: Run, tally: Tally) -> None:
     found = run.get("found.brief", keep=True)
+    if len(unit.inputs) == 1:
+        run.events.working_on(unit.inputs[0].path)
     found.job.inspect(unit, found, tally)
 
 

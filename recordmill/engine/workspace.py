@@ -17,7 +17,7 @@ from recordmill.engine.notes import holds_finished_work
 from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
-from recordmill.errors import RecordmillError
+from recordmill.errors import RecordmillError, explain
 from recordmill.formats import storage
 from recordmill.schemas.manifest import OWN_FOLDER
 
@@ -119,6 +119,11 @@ def new_run(found: Plan[Any], temp_folder: str, is_local: bool) -> Iterator[Run]
         storage.write_bytes(run.marker, b"")
         run.put_plan("found", found)
         yield run
+    except Exception as error:
+        # Work that did not add up would fail every later run too.
+        if explain(error).code == "internal":
+            clear(destination, run)
+        raise
     finally:
         # If the store is out of reach, that must not hide the run's own error.
         with contextlib.suppress(RecordmillError):

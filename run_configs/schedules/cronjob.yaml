@@ -10,6 +10,7 @@ data:
       - validation1:${WORK_DIR}/af.h5:af
     coordinate_output: ${WORK_DIR}/coords@8.gz
     margin: [24, 24, 24]
+    max_shrink: 0.05
 ---
 apiVersion: batch/v1
 kind: CronJob

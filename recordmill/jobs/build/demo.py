@@ -17,14 +17,18 @@ def convert(sample):
 
 
 def write_spectra(folder: str | os.PathLike[str], count: int) -> None:
-    """Writes spectra/*.npy and mine.py."""
+    """Writes spectra/*.npy, their table stars.csv, and mine.py."""
     Path(folder, "spectra").mkdir(parents=True, exist_ok=True)
+    rows = ["file,star,type,magnitude"]
     for number in range(count):
         rng, channels = np.random.default_rng(number), np.arange(512)[:, None]
         centres, widths, heights = rng.uniform([0, 2, 0.2], [512, 9, 1], (5, 3)).T
         lines = (heights / (1 + ((channels - centres) / widths) ** 2)).sum(axis=1)
         spectrum = (lines + rng.normal(0, 0.01, len(lines))).astype(np.float32)
-        np.save(Path(folder, "spectra", f"star{number // 2:02}_{number % 2}.npy"), spectrum)
+        star, kind = f"star{number // 2:02}", ("dwarf", "giant")[number // 2 % 2]
+        np.save(Path(folder, "spectra", name := f"{star}_{number % 2}.npy"), spectrum)
+        rows.append(f"{name},{star},{kind},{4 + number // 2 / 10}")
+    Path(folder, "stars.csv").write_text("\n".join([*rows, ""]))
     Path(folder, "mine.py").write_text(_CONVERTER)
 
 

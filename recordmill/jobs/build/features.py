@@ -125,7 +125,7 @@ def _inferred(inputs: list[list[Seen]]) -> Feature:
         dtype = next(wider, dtype)
     ranks = [{len(each.shape or ()) for each in seen} for seen in inputs]
     (rank, count), *_ = Counter(min(each) for each in ranks).most_common()
-    is_fixed = 2 * count > len(ranks) and max(map(len, ranks)) == 1
+    is_fixed = count >= max(len(ranks) - 1, len(ranks) // 2 + 1) and max(map(len, ranks)) == 1
     is_sequence = _commonest([each.is_sequence for each in seen] for seen in inputs)
     # A sample cannot show that a length is fixed. The manifest gets what all records had.
     return Feature.of(dtype, (None,) * rank if is_fixed else None, is_sequence)

@@ -193,7 +193,7 @@ def _column_labels(
 
 
 def from_table(
-    path: str, names: Sequence[str], config: PyramidsConfig, earlier: Sequence[str]
+    path: str, names: Sequence[str], config: PyramidsConfig, earlier: Sequence[str] = ()
 ) -> Labels:
     table, key, rows = rows_by_input(path, config.max_text_mb, names, config.image_dir or "")
     columns = _columns(table, key, list(rows.values()), config)
