@@ -1,6 +1,7 @@
 """What is in an output's place already: our last run's files, or someone else's."""
 
 import hashlib
+import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +20,7 @@ from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile, Receip
 
 def fingerprint(files: Iterable[FileInfo]) -> str:
     digest = hashlib.sha256()
-    for file in sorted(set(files)):
+    for file, _ in itertools.groupby(sorted(files)):
         digest.update(os.fsencode(f"{file.path}\0{file.size}\0{file.modified_ns}\n"))
     return digest.hexdigest()
 

@@ -15,12 +15,14 @@ from typing import IO
 from recordmill.formats.storage.base import FileInfo, ReadAt, Tree, is_hidden
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    """One at a time, since each holds 700 bytes once its size has been asked for."""
     try:
-        with os.scandir(folder) as scan:
-            return list(scan)
+        scan = os.scandir(folder)
     except (FileNotFoundError, NotADirectoryError):
-        return []
+        return
+    with scan:
+        yield from scan
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

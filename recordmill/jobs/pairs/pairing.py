@@ -91,9 +91,16 @@ def pair_names(
     image_names: Collection[str], mask_names: Collection[str], naming: Naming
 ) -> Pairing:
     images = sorted(filter(naming.is_image, image_names))
-    pool = set(mask_names).difference(map(naming.as_mask_name, images))
-    sought = dict(zip(images, map(naming.mask_of, images), strict=True))
-    spare = pool.difference(sought.values())
+    # To the listing's own strings, so that a million pairs need no second copy of each.
+    pool = {name: name for name in mask_names}
+    for image in images:
+        pool.pop(naming.as_mask_name(image) or "", None)
+    sought = [pool.get(wanted := naming.mask_of(image), wanted) for image in images]
+    are_there = [wanted in pool for wanted in sought]
+    for wanted in sought:
+        pool.pop(wanted, None)
+    spare = set(pool)
+    del pool
     spellings: dict[str, list[str]] = {}
     for name in spare:
         spellings.setdefault(_folded(name), []).append(name)
@@ -103,8 +110,8 @@ def pair_names(
         return name if name in found else found[0] if len(found) == 1 else None
 
     pairing = Pairing()
-    for image, wanted in sought.items():
-        mask = wanted if wanted in pool else respelt(wanted)
+    for image, wanted, is_there in zip(images, sought, are_there, strict=True):
+        mask = wanted if is_there else respelt(wanted)
         if mask is None and not naming.has_pattern:
             mask = respelt(posixpath.join(*naming.folder_and_stem(image)) + ".jpg")
             pairing.fallbacks += mask is not None

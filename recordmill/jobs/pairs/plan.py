@@ -92,13 +92,17 @@ def _pair_files(
 
 def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Naming) -> list[str]:
     """Returns the image files that would be inputs but for their ending."""
-    used = {*pairing.masks, *pairing.unmatched, *pairing.contested}
     masks = {*pairing.masks.values(), *pairing.contested.values(), *pairing.orphans}
+    rejected = {*pairing.unmatched, *pairing.contested}
     others = [
         name
-        for name in names.keys() - used
-        if name.lower().endswith(images.SUFFIXES) and naming.as_mask_name(name) not in masks
+        for name in names
+        if name not in pairing.masks
+        and name not in rejected
+        and name.lower().endswith(images.SUFFIXES)
+        and naming.as_mask_name(name) not in masks
     ]
+    used = [*pairing.masks, *rejected] if others else []
     endings, orphans = {posixpath.splitext(name)[1] for name in used}, set(pairing.orphans)
 
     def is_near(name: str) -> bool:
@@ -108,19 +112,20 @@ def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Namin
         is_respelt = any(stem + end not in names and naming.is_image(stem + end) for end in endings)
         return is_respelt and posixpath.dirname(name) in folders
 
-    folders = set(map(posixpath.dirname, used)) if others else set()
+    folders = set(map(posixpath.dirname, used))
     return sorted(filter(is_near, others))
 
 
 def _with_links(tree: Tree, folder: str) -> dict[str, FileInfo]:
     """Several folders of images may share one of masks."""
-    return tree.files | {
+    linked = {
         (name := link + own[len(target) :]): file._replace(path=storage.join(folder, name))
         for link, target in tree.folder_links.items()
         if not link.startswith(target)
         for own, file in tree.files.items()
         if own.startswith(target)
     }
+    return tree.files | linked if linked else tree.files
 
 
 def is_unaffected(plan: Plan[PairsConfig], _: Manifest) -> bool:
@@ -167,14 +172,17 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tall
     files = [image_files[image] for image in (*pairing.unmatched, *pairing.contested)]
     files += [mask_files[mask] for mask in pairing.orphans]
     pairs = []
-    for name, mask_name in pairing.masks.items():
-        files += (image := image_files[name]), (mask := mask_files[mask_name])
+    tally.notes += link_notes(tree)
+    # Taking them out frees their names as the inputs are made. No two images share a mask here.
+    while pairing.masks:
+        name, mask_name = pairing.masks.popitem()
+        files += (image := image_files[name]), (mask := mask_files.pop(mask_name))
         room = MAX_RECORD_BYTES - image.size
         if reject := quick_reject(image, MAX_RECORD_BYTES) or quick_reject(mask, room):
             tally.reject(as_text(name), reject)
         else:
             pairs.append(Input(name, (image, mask)))
-    tally.notes += link_notes(tree)
+    pairs.reverse()
     if len(pairing.orphans) > 3:
         tally.tables["orphans"] = [
             {"mask without an image": some_of([name])} for name in pairing.orphans[:_MOST_ORPHANS]
