@@ -21,7 +21,7 @@ from recordmill.jobs.pairs.demo import write_pairs
 from recordmill.jobs.partitions import plan as partitions_plan
 from recordmill.jobs.proteins.demo import write_protein
 from recordmill.jobs.tiles.demo import write_slide
-from tests.cases import CASES, WINDOWS, build, comparable, make_inputs, pairs
+from tests.cases import CASES, WINDOWS, build, comparable, make_inputs, pairs, proteins
 from tests.helpers import data_files, flip, save_image, snapshot
 
 CLOCK = itertools.count(10**9)
@@ -56,6 +56,7 @@ def write_records(folder, name, rng):
 
 
 COMMANDS = CASES | {
+    "proteins-plain": lambda inputs, out: proteins(inputs, out, "--shards=2"),
     "build-ordered": lambda inputs, out: build(inputs, out, "--shards=2", "--compression=gzip"),
     "build-gzip-auto": lambda inputs, out: build(
         inputs, out, "--shards=auto", "--compression=gzip"

@@ -11,7 +11,7 @@ import apache_beam as beam
 from recordmill.engine import mixing
 from recordmill.engine.audit import audit_file
 from recordmill.engine.books import Tally
-from recordmill.engine.converting import copy_or_convert
+from recordmill.engine.converting import copy_or_convert, part_in_place
 from recordmill.engine.entries import Part
 from recordmill.engine.parts import Batch, MakeBatches, join_parts, write_parts
 from recordmill.engine.resume import resumable
@@ -51,7 +51,8 @@ class _ConvertToParts(_Convert):
 
     def process(self, unit: Unit) -> Iterator[Any]:
         with self.tallying(unit) as tally:
-            resumable(self._write)(unit, self.run, tally)
+            if not part_in_place(unit, self.run, tally):
+                resumable(self._write)(unit, self.run, tally)
         if tally.is_resumed:
             self.run.events.advance("Writing", sum(part.records for part in tally.parts))
         yield from (((part.series, part.shard), part) for part in tally.parts)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from recordmill.engine.books import Tally
-from recordmill.engine.entries import Entry
+from recordmill.engine.checksums import Checksum
+from recordmill.engine.entries import Entry, Part
 from recordmill.engine.parts import Batch, MakeBatches
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
@@ -108,3 +109,37 @@ def read_pieces(unit: Unit) -> bytearray:
     for _, _, data in unit.part:
         joined += data if isinstance(data, bytes) else storage.read_bytes(*data)
     return joined
+
+
+def part_in_place(unit: Unit, run: Run, tally: Tally) -> bool:
+    """If a unit's records lie in a row in a plain file, takes that stretch for its part.
+
+    They are then checked, but copied only once, by the join. Returns whether that was so.
+    """
+    entries = [unit.earlier.get(each.name) for each in unit.inputs]
+    spans = [entry.spans[0] for entry in entries if entry and len(entry.spans) == 1]
+    is_plain = (
+        spans and not spans[0].file.is_gzip and not run.plan.destination.series[unit.series].gzip
+    )
+    if not is_plain or len(spans) < len(entries) or not run.is_local:
+        return False
+    first, stored, records = spans[0], Checksum(), 0
+    if any((a.file, a.offset + a.size) != (b.file, b.offset) for a, b in itertools.pairwise(spans)):
+        return False
+    try:
+        for _ in itertools.chain.from_iterable(map(read_span, spans)):
+            pass
+    except UNREADABLE:
+        return False
+    path = run.new_scratch_path()
+    for each, span in zip(unit.inputs, spans, strict=True):
+        own = span._replace(file=path, first=records, offset=stored.size)
+        tally.enter(each, replace(unit.earlier[each.name], spans=[own]))
+        stored.extend(Checksum(span.size, span.crc32))
+        records += span.records
+    place = first.file.path, first.file.start + first.offset
+    tally.parts.append(
+        Part(unit.order, path, stored, records, unit.series, unit.shard, joined=place)
+    )
+    tally.is_resumed = True
+    return True

@@ -66,7 +66,7 @@ class Part:
     blocks: tuple[tuple[int, ...], ...] = ()
     """For gzip, each block's stored size, inflated size and number of records."""
     joined: tuple[str, int] | None = None
-    """Where it lies now, if a run joined it to others and was then stopped."""
+    """Where it lies if not at `path`: within a file that an earlier run joined."""
 
     @property
     def source(self) -> Source:

@@ -106,13 +106,16 @@ def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | 
     found: dict[str, FileInfo | None] = {}
     # With **, an ending such as /* would match every folder.
     takes_folders = "**" not in wanted or not wanted[-1].endswith("*")
-    for name, file in tree.files.items():
+    # Taken out one by one, here and below, so that a million are not held twice.
+    while tree.files:
+        name, file = tree.files.popitem()
         parts = name.split("/")
         for depth in range(1, len(parts) + 1):
             is_file = depth == len(parts)
             is_whole = is_file or takes_folders or parts[depth - 1].lower().endswith(_FOLDER_STORES)
             if is_whole and matches_glob(parts[:depth], wanted):
-                found[storage.join(root, *parts[:depth])] = file if is_file else None
+                path = file.path if is_file else storage.join(root, *parts[:depth])
+                found[path] = file if is_file else None
                 break
     return root, found
 
@@ -128,11 +131,13 @@ def find_samples(config: DatasetConfig, tally: Tally) -> tuple[str, list[Input]]
         if matches:
             roots.append(root.rstrip("/").split("/"))
             found |= matches
+            matches.clear()
         else:
             tally.rejects.append(Reject(pattern, "no file is there.", "Check --inputs."))
     levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))
     shared, inputs = "".join(f"{names[0]}/" for names in levels), list[Input]()
-    for path, file in sorted(found.items()):
+    for path in sorted(found):
+        file = found.pop(path)
         files = [file] if file else sorted(storage.list_files(path, recursive=True))
         if reject := next(filter(None, map(name_reject, files)), None):
             tally.rejects.append(reject)
