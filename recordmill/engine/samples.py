@@ -144,9 +144,9 @@ class Samples:
         }
 
     def rows(self) -> dict[str, dict[str, str]]:
-        names = _heading_names(self.table, self.headings)
+        names, path = _heading_names(self.table, self.headings), self.table.path
         return {
-            name: {heading: line.cell(at) for at, heading in enumerate(names)}
+            name: {heading: class_name(line.cell(at), path) for at, heading in enumerate(names)}
             for name, line in self.lines.items()
         }
 
@@ -185,7 +185,8 @@ def with_columns(
     cells = {column: samples.cells(column) for column in config.columns}
     needed = [*config.group_column, *filter(None, [config.stratify_column])]
     for column in needed:
-        tally.notes += lookalike_notes(column, set(cells[column].values()) - {""}, table)
+        noun = "class" if column == config.stratify_column else "group"
+        tally.notes += lookalike_notes(column, set(cells[column].values()) - {""}, table, noun)
     labels = cells.get(config.stratify_column or "", {})
     classes = numbered_classes(
         sorted(set(labels.values()) - {""}, key=class_order), earlier, config.classes

@@ -14,7 +14,7 @@ _WHOLE_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+([.,]0*)?|\d\.\d+e[-+]\d+)")
 
 def class_name(cell: str, path: str) -> str:
     if "\N{REPLACEMENT CHARACTER}" in cell:
-        raise InputError(path, f"the class '{cell}' is not UTF-8.", "Save the table as UTF-8.")
+        raise InputError(path, f"the cell '{cell}' is not UTF-8.", "Save the table as UTF-8.")
     return unicodedata.normalize("NFC", cell)
 
 
@@ -39,7 +39,9 @@ def are_counted(cells: Collection[str], table: Table) -> bool:
     return None not in numbers and len(numbers) == len(set(cells))
 
 
-def lookalike_notes(heading: str, names: Collection[str], table: Table) -> Iterator[str]:
+def lookalike_notes(
+    heading: str, names: Collection[str], table: Table, noun: str = "class"
+) -> Iterator[str]:
     alike = defaultdict(list)
     for name in sorted(set(names)):
         number = table.as_number(name)
@@ -47,12 +49,12 @@ def lookalike_notes(heading: str, names: Collection[str], table: Table) -> Itera
         alike[folded if number is None else number].append(f"'{name}'")
     if groups := [" and ".join(group) for group in alike.values() if len(group) > 1]:
         yield (
-            f"In {heading}, each of these spellings is a class of its own: "
+            f"In {heading}, each of these spellings is a {noun} of its own: "
             f"{some_of(groups, 10)}. If "
-            f"they are one class, spell them alike in {table.path}."
+            f"they are one {noun}, spell them alike in {table.path}."
         )
     if marks := sorted({f"'{name}'" for name in names if is_missing(name) and name.strip("-")}):
         yield (
-            f"In {heading}, {some_of(marks)} counts as a class. If it means no value, empty those "
+            f"In {heading}, {some_of(marks)} counts as a {noun}. If it means no value, empty those "
             "cells."
         )
