@@ -12,6 +12,7 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.options.value_provider import RuntimeValueProvider, StaticValueProvider
 from apache_beam.pvalue import PCollection
+from apache_beam.transforms.window import TimestampedValue
 
 from recordmill.engine.books import Tally
 from recordmill.engine.run import Run
@@ -69,8 +70,10 @@ def _folder(run: Run, series: int) -> str:
     return storage.join(run.staging, f"{run.id}-series{series}")
 
 
-def _signal(_: str) -> Tally:
-    return Tally()
+def _signal(_: str) -> TimestampedValue[Tally]:
+    # The sink's own time lies past the end of the global window, where a runner may take an
+    # element for late. Prism then drops the window's state, and crashes.
+    return TimestampedValue(Tally(), 0)
 
 
 def _sync_all(folder: str) -> None:
