@@ -21,7 +21,7 @@ demo: $(VENV)/.base  ## Run every job on small made-up inputs.
 test: $(VENV)/.dev  ## Run the tests.
 	$(BIN)/pytest -n auto
 
-test-runners: $(RUNNERS_VENV)/.ready $(TOOLS)/prism $(TOOLS)/fake-gcs-server flink  ## Needs Go, Java and Maven.
+test-runners: $(RUNNERS_VENV)/.ready $(TOOLS)/prism $(TOOLS)/fake-gcs-server flink  ## Needs root, SLURM, Go, Java and Maven.
 	RECORDMILL_TOOLS=$(abspath $(TOOLS)) $(RUNNERS_VENV)/bin/pytest -n 2 --dist loadgroup tests/runners
 
 lint: $(VENV)/.dev  ## Check style, types and the direction of imports.
@@ -45,6 +45,7 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.slides
 	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.cluster
 
 # TensorFlow's wheels ask for another h5py from Python 3.14 on, and uv reads only one of them.
 H5PY_PINS := "h5py==3.14.0 ; python_version < '3.14'" "h5py==3.15.1 ; python_version >= '3.14'"

@@ -8,7 +8,7 @@ from typing import Any
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.jobs.build.convert import convert_samples
+from recordmill.jobs.build.convert import convert_samples, load_converter
 from recordmill.jobs.build.demo import build_commands
 from recordmill.jobs.build.pictures import sections_with
 from recordmill.jobs.build.plan import (
@@ -34,6 +34,7 @@ def steps(pipeline: Any, run: Run) -> None:
 JOB = Job(
     config=BuildConfig,
     find=find_with_code,
+    load_on_worker=load_converter,
     inspections=trials,
     inspect=try_converter,
     arrange=arrange_inputs,

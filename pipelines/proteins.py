@@ -7,6 +7,7 @@ from recordmill.engine.converting import one_by_one
 from recordmill.engine.job import Job, each_input
 from recordmill.engine.run import Run
 from recordmill.jobs.proteins import convert, demo, pictures, plan
+from recordmill.jobs.proteins.structure import import_gemmi
 from recordmill.schemas.proteins import ProteinsConfig, decode_protein
 
 
@@ -23,6 +24,7 @@ JOB = Job(
     config=ProteinsConfig,
     revision=2,
     find=plan.find_proteins,
+    load_on_worker=lambda _: import_gemmi(),
     inspect=each_input(plan.sequence_length),
     arrange=plan.arrange_proteins,
     steps=steps,

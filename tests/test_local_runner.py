@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 
 import psutil
 import pytest
@@ -52,14 +53,19 @@ def test_no_download_no_tensorflow_and_no_proxy(runner, tmp_path):
     assert set(log.read_text().splitlines()) == {"started"}
 
 
-def test_every_socket_is_on_loopback(tmp_path):
-    with running_job(coordinates_command(tmp_path, "--per_partition=5e7")) as (driver, workers):
-        sockets = [
-            each for p in [psutil.Process(driver.pid), *workers] for each in p.net_connections()
-        ]
-    assert sum(each.status == "LISTEN" for each in sockets) == 4
-    addresses = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
-    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+@pytest.mark.parametrize("temp", ["a b%20", "long" * 30])
+def test_no_port_is_open_and_the_sockets_are_private(temp, tmp_path):
+    with tempfile.TemporaryDirectory(temp) as folder:
+        command = coordinates_command(tmp_path, "--per_partition=5e7")
+        with running_job(command, env=os.environ | {"TMPDIR": folder}) as (driver, workers):
+            processes = [psutil.Process(driver.pid), *workers]
+            assert not [each for p in processes for each in p.net_connections("inet")]
+            paths = {each.laddr for each in processes[0].net_connections("unix") if each.laddr}
+            assert len(paths) == 4
+            assert {os.stat(os.path.dirname(path)).st_mode & 0o777 for path in paths} == {0o700}
+            driver.terminate()
+            assert driver.wait() == 130
+        assert not any(map(os.path.exists, paths))
 
 
 def test_a_workers_error_arrives_as_it_was_raised(tmp_path):

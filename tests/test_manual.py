@@ -10,7 +10,7 @@ import yaml
 from tests.helpers import JOBS, ROOT
 
 # Their examples need a cluster or a bucket. tests/runners covers the same flags.
-REMOTE = {"flink.md", "dataflow.md", "object-stores.md"}
+REMOTE = {"flink.md", "dataflow.md", "object-stores.md", "dask.md", "slurm.md"}
 # Its package must be installed first, which test_new_job.py does.
 ELSEWHERE = REMOTE | {"new-job.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

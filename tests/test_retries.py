@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from recordmill import RecordmillError
-from recordmill.engine import commit, parts
+from recordmill.engine import commit, joining, parts
 from recordmill.engine.runners import cluster
 from recordmill.formats import storage
 from recordmill.transforms import regroup, steps, write
@@ -78,7 +78,7 @@ def test_concurrent_attempts_at_writing_joining_and_committing(
     cli(*coordinates_command(tmp_path, "--shards=30", output="out/c.gz"))
     runner()
     monkeypatch.setattr(write, "write_parts", at_once(parts.write_parts))
-    monkeypatch.setattr(write, "join_parts", at_once(parts.join_parts))
+    monkeypatch.setattr(write, "join_parts", at_once(joining.join_parts))
     monkeypatch.setattr(steps, "commit", at_once(commit.commit))
     cli(*coordinates_command(tmp_path, "--shards=20", *CLUSTER, output="out/c.gz"))
     assert dataset(tmp_path / "out") == dataset(tmp_path / "local")

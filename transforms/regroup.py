@@ -3,22 +3,22 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import apache_beam as beam
 
 from recordmill.engine.books import Tally
-from recordmill.engine.parts import write_scratch
+from recordmill.engine.pieces import Stretch, make_tables, spill_pieces
 from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.transforms.base import RunFn, Transform, Units
+from recordmill.transforms.steps import spread
 
 # Flink sorts whole elements in a fixed buffer, which elements of 10 MB have overflowed.
 MAX_ELEMENT_BYTES = 1 << 20
 
-# The source's order, the piece's number there, and the data or its file, offset and size.
-_Piece = tuple[int, int, Any]
+# The source's order, the piece's number there, and the data.
+_Piece = tuple[int, int, bytes]
 
 
 class _SendData(RunFn):
@@ -30,34 +30,36 @@ class _SendData(RunFn):
                     yield key, (unit.order, next(numbers), data[start : start + MAX_ELEMENT_BYTES])
 
 
-class _SendReferences(RunFn):
+def _as_unit(group: tuple[int, Iterable[_Piece]]) -> Unit:
+    return Unit(part=[data for _, _, data in sorted(group[1])], order=group[0])
+
+
+class _SendLists(RunFn):
     def _spill(self, unit: Unit, run: Run, tally: Tally) -> None:
-        def pieces() -> Iterator[bytes]:
-            for number, (key, data) in enumerate(self.work(unit, run)):
-                tally.findings[number] = key, len(data)
-                yield data
+        spill_pieces(unit.order, self.work(unit, run), run, tally)
 
-        tally.parts.append(write_scratch(unit.order, pieces(), run))
-
-    def process(self, unit: Unit) -> Iterator[tuple[int, _Piece]]:
+    def process(self, unit: Unit) -> Iterator[tuple[int, tuple[int, Stretch]]]:
         with self.tallying(unit) as tally:
             resumable(self._spill, self.work.__name__)(unit, self.run, tally)
-        offset = 0
-        for number, (key, size) in tally.findings.items():
-            yield key, (unit.order, number, (tally.parts[0].path, offset, size))
-            offset += size
+        for share, (offset, size) in tally.findings.items():
+            yield share, (unit.order, (tally.parts[0].path, offset, size))
 
 
-def _as_unit(group: tuple[int, Iterable[_Piece]]) -> Unit:
-    return Unit(part=sorted(group[1], key=lambda piece: piece[:2]), order=group[0])
+class _MakeTables(RunFn):
+    def process(
+        self, group: tuple[int, Iterable[tuple[int, Stretch]]]
+    ) -> Iterator[tuple[int, Unit]]:
+        with self.working():
+            units = list(self.work([stretch for _, stretch in sorted(group[1])], self.run))
+        yield from ((unit.order, unit) for unit in units)
 
 
 @dataclass
 class Regroup(Transform):
     """Units in. Out, a unit for each key that `scatter` yields data for; see `read_pieces`.
 
-    On a cluster the data crosses the runner's own GroupByKey. The local runner would hold it all in
-    memory, several times over, so there it waits in scratch files and only references are grouped.
+    On Flink and Dataflow the data crosses the runner's own GroupByKey. Elsewhere the driver would
+    hold it all in memory, so it waits in scratch files and only references are grouped.
     """
 
     run: Run
@@ -65,11 +67,12 @@ class Regroup(Transform):
     stage: str = ""
 
     def expand(self, units: Units) -> Units:
-        send = _SendReferences if self.run.is_local else _SendData
+        send = _SendLists if self.run.shuffles_in_memory else _SendData
+        sent = units | "Scatter" >> beam.ParDo(send(self.run, self.scatter, self.stage))
+        groups = sent | beam.GroupByKey()
         regrouped: Units = (
-            units
-            | "Scatter" >> beam.ParDo(send(self.run, self.scatter, self.stage))
-            | beam.GroupByKey()
-            | "Units" >> beam.Map(_as_unit)
+            spread(groups | "Tables" >> beam.ParDo(_MakeTables(self.run, make_tables)))
+            if self.run.shuffles_in_memory
+            else groups | "Units" >> beam.Map(_as_unit)
         )
         return regrouped

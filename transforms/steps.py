@@ -40,6 +40,12 @@ def _units(group: tuple[int, Iterable[Unit]]) -> Iterable[Unit]:
     return group[1]
 
 
+def spread(units: PCollection[tuple[int, Unit]]) -> Units:
+    """Gives all workers some of the units that one has made, each under a key of its own."""
+    dealt: Units = units | "Spread" >> beam.GroupByKey() | "Units" >> beam.FlatMap(_units)
+    return dealt
+
+
 @dataclass
 class Deal(Transform):
     """Tallies in, or nothing at a pipeline's start. One worker makes units, and all get some."""
@@ -52,13 +58,7 @@ class Deal(Transform):
             group = _gathered(tallies)
         else:
             group = tallies | beam.Impulse() | "Start" >> beam.Map(lambda _: (0, []))
-        units: Units = (
-            group
-            | "Make units" >> beam.ParDo(_MakeUnits(self.run, self.make_units))
-            | "Spread" >> beam.GroupByKey()
-            | "Units" >> beam.FlatMap(_units)
-        )
-        return units
+        return spread(group | "Make units" >> beam.ParDo(_MakeUnits(self.run, self.make_units)))
 
 
 class _Work(RunFn):
@@ -112,9 +112,10 @@ def _arrange(
     units, kept_bytes = take_up(plan, history, run)
     if config.check_disk:
         kept_bytes += sum(staged.file.bytes for _, staged in plan.kept_files)
-        require_space(
-            [(run.scratch, forecast.scratch_bytes - kept_bytes), (run.staging, forecast.bytes)]
-        )
+        # Where a join may be repeated, its parts stay to the end.
+        parts = 0 if run.is_local or run.uses_the_sink or plan.file_by_file else forecast.bytes
+        scratch = forecast.scratch_bytes + parts - kept_bytes
+        require_space([(run.scratch, scratch), (run.staging, forecast.bytes)])
     if prepare:
         prepare(plan, run)
     run.put_plan("plan", plan)

@@ -42,6 +42,7 @@ class _SinkPrefix(StaticValueProvider):
     def get(self) -> Any:
         if FileSystems._pipeline_options is None and not RuntimeValueProvider.runtime_options:
             FileSystems.set_options(PipelineOptions([]))
+        storage.connect(self.value)
         return self.value
 
 

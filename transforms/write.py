@@ -8,22 +8,24 @@ from typing import Any
 
 import apache_beam as beam
 
-from recordmill.engine import mixing
+from recordmill.engine import joining, mixing
 from recordmill.engine.audit import audit_file
 from recordmill.engine.books import Tally
 from recordmill.engine.converting import copy_or_convert, part_in_place
 from recordmill.engine.entries import Part
-from recordmill.engine.parts import Batch, MakeBatches, join_parts, write_parts
+from recordmill.engine.joining import begin_join, fill_stretch, join_parts
+from recordmill.engine.parts import Batch, MakeBatches, write_parts
 from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
 from recordmill.engine.spans import Spans
 from recordmill.engine.units import Unit
 from recordmill.formats.tfrecord.framing import Frames
+from recordmill.schemas.config import MAX_SHARDS
 from recordmill.transforms.base import RunFn, Tallies, Transform, Units, count
-from recordmill.transforms.steps import Deal, ForEachUnit
+from recordmill.transforms.steps import Deal, ForEachUnit, spread
 from recordmill.transforms.stock_sink import WriteSeries, files_to_audit
 
-_TALLIES = "tallies"
+_TALLIES, _STRETCHES = "tallies", "stretches"
 _SECONDS_BETWEEN_EVENTS = 0.2
 
 
@@ -69,12 +71,20 @@ class _ConvertToFrames(_Convert):
 
 
 class _Join(RunFn):
-    def process(self, group: tuple[tuple[int, int], Iterable[Part]]) -> Iterator[Tally]:
-        (number, shard), parts = group
+    def process(self, group: tuple[tuple[int, int], Iterable[Part]]) -> Iterator[Any]:
+        (number, shard), parts, stretches = group[0], list(group[1]), list[Unit]()
+        is_large = sum(part.stored.size for part in parts) > 2 * joining.STRETCH_BYTES
         with self.working():
             series = self.run.plan.destination.series[number]
-            name = series.file_name(shard, series.file_count or 1)
-            yield self.work(name, series.gzip, parts, self.run)
+            file = series.file_name(shard, series.file_count or 1), series.gzip, parts, self.run
+            if is_large and self.run.joins_in_parallel:
+                tally, stretches = begin_join(*file)
+            else:
+                tally = self.work(*file)
+        yield tally
+        for at, unit in enumerate(stretches):
+            key = (number * (MAX_SHARDS + 1) + shard) << 32 | at
+            yield beam.pvalue.TaggedOutput(_STRETCHES, (key, unit))
 
 
 @dataclass
@@ -99,7 +109,12 @@ class WriteRecords(Transform):
         convert = beam.ParDo(_ConvertToParts(self.run, self.batches, self.stage))
         convert.with_output_types(tuple[tuple[int, int], Part], **{_TALLIES: Tally})
         parts, tallies = units | "Convert" >> convert.with_outputs(_TALLIES, main="parts")
-        return tallies, parts | beam.GroupByKey() | beam.ParDo(_Join(self.run, join_parts))
+        join = beam.ParDo(_Join(self.run, join_parts))
+        join.with_output_types(Tally, **{_STRETCHES: tuple[int, Unit]})
+        files, stretches = parts | beam.GroupByKey() | join.with_outputs(_STRETCHES, main=_TALLIES)
+        if not self.run.joins_in_parallel:
+            return tallies, files
+        return tallies, files, spread(stretches) | "Fill" >> ForEachUnit(self.run, fill_stretch)
 
     def _by_the_sink(self, units: Units) -> Any:
         tags = list(map(str, range(len(self.run.destination.series))))

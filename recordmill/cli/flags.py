@@ -24,7 +24,7 @@ from recordmill.schemas.config import (
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 _BEAM_HELP = (
-    "Beam's flags pass through, such as --runner FlinkRunner. By default the job runs on this "
+    "Beam's flags pass through, such as --runner DaskRunner. By default the job runs on this "
     "machine, on all cores; --direct_num_workers N sets their number. Flags may be written with "
     "hyphens in place of underscores."
 )

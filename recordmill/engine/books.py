@@ -54,6 +54,8 @@ class Tally:
     """Where spans ended up, by their `file`: a file's name, a record number and an offset."""
     is_resumed: bool = False
     files: list[StagedFile] = field(default_factory=list)
+    unjoined_bytes: int = 0
+    """Of those files. Other tallies subtract what they have filled in."""
     receipts: dict[str, Receipt] = field(default_factory=dict)
     """By input, in a job that publishes file by file."""
     tables: dict[str, list[Row]] = field(default_factory=dict)
@@ -80,6 +82,7 @@ class Tally:
         self.entries |= other.entries
         self.parts += other.parts
         self.files += other.files
+        self.unjoined_bytes += other.unjoined_bytes
         self.receipts |= other.receipts
         self.tables |= other.tables
         self.notes += other.notes
@@ -130,7 +133,7 @@ class Tally:
     def check(self, inputs: int) -> None:
         """Fails unless each input was converted or rejected, and the records due were written."""
         converted = self.inputs + len(self.receipts)
-        written = sum(staged.file.records for staged in self.files)
+        written = sum(staged.file.records for staged in self.files if not self.unjoined_bytes)
         if converted + len(self.rejects) != inputs or written != self.records:
             raise RecordmillError(
                 f"The books do not balance: of {inputs:,} inputs, {converted:,} were converted and "

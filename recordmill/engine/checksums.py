@@ -14,7 +14,7 @@ from recordmill.schemas.manifest import OutputFile
 from recordmill.schemas.reading import ReadLimits
 
 _READ_BYTES = 1 << 20
-_END_BYTES = 4096
+END_BYTES = 4096
 # For files that we wrote, which may be very regular. Deflate cannot pass 1,032.
 TRUSTED = ReadLimits(max_expansion=2000)
 
@@ -45,7 +45,7 @@ def checksum_file(path: str) -> Checksum:
 
 def ends_crc32(path: str, size: int) -> int:
     read_at = storage.open_at_random(path)
-    return isal_zlib.crc32(read_at(_END_BYTES, 0) + read_at(_END_BYTES, max(size - _END_BYTES, 0)))
+    return isal_zlib.crc32(read_at(END_BYTES, 0) + read_at(END_BYTES, max(size - END_BYTES, 0)))
 
 
 def mismatch(path: str, size: int | None, promised: OutputFile) -> str | None:

@@ -18,9 +18,10 @@ from recordmill.engine.changes import compare, stale_index_notes
 from recordmill.engine.documents import encode_document, encode_rejects, read_manifest
 from recordmill.engine.entries import Span
 from recordmill.engine.groups import Group, publish
+from recordmill.engine.joining import empty_shards
 from recordmill.engine.layout import block_table_path
 from recordmill.engine.notes import UNPUBLISHED
-from recordmill.engine.parts import empty_shards, stage_file
+from recordmill.engine.parts import stage_file
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place, fingerprint
 from recordmill.engine.resume import reused_count

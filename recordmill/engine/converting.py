@@ -103,14 +103,6 @@ def copy_or_convert(convert: MakeBatches, unit: Unit, run: Run, tally: Tally) ->
                     yield from held
 
 
-def read_pieces(unit: Unit) -> bytearray:
-    """Returns the data that `Regroup` sent to a unit, in the order of its sources."""
-    joined = bytearray()
-    for _, _, data in unit.part:
-        joined += data if isinstance(data, bytes) else storage.read_bytes(*data)
-    return joined
-
-
 def part_in_place(unit: Unit, run: Run, tally: Tally) -> bool:
     """If a unit's records lie in a row in a plain file, takes that stretch for its part.
 

@@ -1,7 +1,8 @@
-"""A side channel from the workers of a local run to its driver.
+"""A side channel from the workers to the driver.
 
 Beam reports metrics only when a run has succeeded, and one worker's error only when the others
-have finished. So workers append JSON lines to a file, which the driver follows.
+have finished. So local workers append JSON lines to a file, which the driver follows, and on Dask
+each task listens to its own.
 """
 
 import contextlib
@@ -10,20 +11,44 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from recordmill.errors import RecordmillError, Reject
+from recordmill.errors import RecordmillError, Reject, UsageError
 
 ProgressCallback = Callable[[str, int, int, str], None]
 """Called with a stage's name, the amount done, the total, and the unit of both."""
 
+Event = dict[str, Any]
+
 _POLL_SECONDS = 0.1
+_listener = ContextVar[Callable[[Event], None] | None]("listener", default=None)
+
+
+@contextlib.contextmanager
+def sent_to(listener: Callable[[Event], None]) -> Iterator[None]:
+    """Passes on this thread's events."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def of_failure(error: RecordmillError) -> Event:
+    rejects = [dataclasses.astuple(reject) for reject in error.rejects]
+    return {"error": str(error), "rejects": rejects, "code": error.code}
+
+
+def failure_of(event: Event) -> RecordmillError:
+    kind = UsageError if event["code"] == UsageError.code else RecordmillError
+    return kind(event["error"], [Reject(*row) for row in event["rejects"]], event["code"])
 
 
 @dataclass(frozen=True)
 class Events:
-    """The workers' end. Without a path, as on a cluster, events are dropped."""
+    """The workers' end. Without a path or a listener, as on Flink, events are dropped."""
 
     path: str | None = None
 
@@ -37,17 +62,18 @@ class Events:
         self._send({"worker": os.getpid(), "input": path})
 
     def fail(self, error: RecordmillError) -> None:
-        rejects = [dataclasses.astuple(reject) for reject in error.rejects]
-        self._send({"error": str(error), "rejects": rejects, "code": error.code})
+        self._send(of_failure(error))
 
-    def _send(self, event: dict[str, Any]) -> None:
-        if self.path:
+    def _send(self, event: Event) -> None:
+        if listener := _listener.get():
+            listener(event)
+        elif self.path:
             # One unbuffered append, so that lines of different workers do not mix.
             with contextlib.suppress(OSError), open(self.path, "ab", buffering=0) as file:
                 file.write(json.dumps(event).encode() + b"\n")
 
 
-def _read_from(path: str, offset: int) -> tuple[list[dict[str, Any]], int]:
+def _read_from(path: str, offset: int) -> tuple[list[Event], int]:
     try:
         with open(path, "rb") as file:
             file.seek(offset)
@@ -70,9 +96,25 @@ def last_inputs(events: Events) -> list[str]:
 def first_failure(events: Events) -> RecordmillError | None:
     for event in _read_from(events.path, 0)[0] if events.path else ():
         if "error" in event:
-            rejects = [Reject(*row) for row in event["rejects"]]
-            return RecordmillError(event["error"], rejects, event["code"])
+            return failure_of(event)
     return None
+
+
+class Meter:
+    """Adds up each stage's progress."""
+
+    def __init__(self, callback: ProgressCallback) -> None:
+        self._callback = callback
+        self._expected: dict[str, tuple[int, str]] = {}
+        self._done: dict[str, int] = {}
+
+    def take(self, event: Event) -> None:
+        stage = event.get("stage", "")
+        if "total" in event:
+            self._expected[stage] = event["total"], event["unit"]
+        elif stage in self._expected:
+            self._done[stage] = self._done.get(stage, 0) + event["amount"]
+            self._callback(stage, self._done[stage], *self._expected[stage])
 
 
 @contextlib.contextmanager
@@ -84,19 +126,12 @@ def following(events: Events, callback: ProgressCallback | None) -> Iterator[Non
     finished = threading.Event()
 
     def follow() -> None:
-        expected: dict[str, tuple[int, str]] = {}
-        done: dict[str, int] = {}
-        offset, last_round = 0, False
+        meter, offset, last_round = Meter(callback), 0, False
         while not last_round:
             last_round = finished.wait(_POLL_SECONDS)
             news, offset = _read_from(path, offset)
             for event in news:
-                stage = event.get("stage", "")
-                if "total" in event:
-                    expected[stage] = event["total"], event["unit"]
-                elif stage in expected:
-                    done[stage] = done.get(stage, 0) + event["amount"]
-                    callback(stage, done[stage], *expected[stage])
+                meter.take(event)
 
     thread = threading.Thread(target=follow, name="recordmill-progress", daemon=True)
     thread.start()

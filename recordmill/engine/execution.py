@@ -81,18 +81,22 @@ def _timed(summary: Summary, started: float) -> Summary:
 
 
 def run(
-    config: JobConfig, beam_args: Sequence[str] = (), *, progress: ProgressCallback | None = None
+    config: JobConfig,
+    beam_args: Sequence[str] = (),
+    *,
+    progress: ProgressCallback | None = None,
+    client: Any = None,
 ) -> Summary:
     """Runs a job to its end, unless its output is up to date.
 
-    `beam_args` are Beam's flags, such as `["--runner=FlinkRunner"]`. In a local run,
-    `progress(stage, done, total, unit)` is called from another thread. Raises `RecordmillError`,
-    and then the previous dataset is as it was. A job that publishes file by file keeps its good
-    files even so.
+    `beam_args` are Beam's flags, such as `["--runner=FlinkRunner"]`. With a Dask `client`, the job
+    runs on its cluster. Locally and on Dask, `progress(stage, done, total, unit)` is called, maybe
+    from another thread. Raises `RecordmillError`, and then the previous dataset is as it was. A job
+    that publishes file by file keeps its good files even so.
     """
     started = time.time()
     with _explained():
-        beam_args, is_local = runners.checked(beam_args)
+        choice = runners.choose(beam_args, client)
         found = find(config)
         with workspace.claimed(found.destination) as temp_folder:
             changes = compare_files(found) if found.file_by_file else None
@@ -100,7 +104,7 @@ def run(
                 workspace.clear(found.destination)
             else:
                 _check_place(found)
-                summary = runners.execute(found, beam_args, is_local, temp_folder, progress)
+                summary = runners.execute(found, choice, temp_folder, progress)
             if changes and summary.status != "dry run":
                 summary = summary.model_copy(update={"changes": changes})
                 _settle_rejects(summary, found)

@@ -38,6 +38,8 @@ class Job:
     """Raised when the same inputs would give other records."""
     find: Callable[[Any], Plan[Any]]
     """Lists the inputs. It runs before Beam is imported, and must be cheap."""
+    load_on_worker: Callable[[Plan[Any]], object] | None = None
+    """Imports what the work needs, so that a worker that lacks it is found out at the start."""
     inspections: Callable[[Plan[Any]], Iterable[Unit]] = _in_batches
     inspect: Inspect | None = None
     """Runs on workers, and finds what `arrange` must know of the inputs."""

@@ -93,15 +93,22 @@ def outputs_in(folder: str, is_wanted: Callable[[str], bool]) -> list[Output]:
     )
 
 
-def with_parents(folders: Iterable[str]) -> list[str]:
+def outputs_around(folders: Iterable[str], is_wanted: Callable[[str], bool]) -> list[Output]:
     """A manifest lies in its files' folder, or one above."""
-    return sorted({each for folder in set(folders) for each in (folder, storage.split(folder)[0])})
+    own, outputs = set(folders), []
+    for folder in sorted(own | {storage.split(folder)[0] for folder in own}):
+        try:
+            outputs += outputs_in(folder, is_wanted)
+        except (storage.AccessDenied, PermissionError):
+            # A user may be allowed into their own folder alone.
+            if folder in own:
+                raise
+    return outputs
 
 
 def outputs_near(paths: Iterable[str]) -> list[Output]:
     wanted = set(paths)
-    folders = with_parents(storage.split(path)[0] for path in wanted)
-    return [output for folder in folders for output in outputs_in(folder, wanted.__contains__)]
+    return outputs_around((storage.split(path)[0] for path in wanted), wanted.__contains__)
 
 
 def owners_of(paths: Iterable[str]) -> dict[str, Output]:

@@ -32,6 +32,7 @@ def _read(path: str, key: bytes) -> Any:
 
 
 _read_once = functools.lru_cache(maxsize=4)(_read)
+forget_handoffs = _read_once.cache_clear
 
 
 def changed_file(path: str) -> RecordmillError:
@@ -59,7 +60,9 @@ class Run:
     scratch: str
     """Holds intermediate files. Every worker can reach it."""
     is_local: bool
-    """The local runner cannot spill a shuffle to disk, and never repeats a step."""
+    """The local runner never repeats a step."""
+    shuffles_in_memory: bool
+    """Whether the driver holds what is grouped, so that bulk data must go through files."""
     events: Events
     inspects: bool
 
@@ -98,6 +101,11 @@ class Run:
         is_automatic = any(series.shards == "auto" for series in self.destination.series)
         # Beam's sink finds its own files by a glob, and does not escape the folder's name.
         return is_automatic and not glob.has_magic(self.staging)
+
+    @property
+    def joins_in_parallel(self) -> bool:
+        """A local run would lose the space that it frees by joining file after file."""
+        return not self.is_local and not storage.is_url(self.staging)
 
     @property
     def marker(self) -> str:

@@ -9,39 +9,15 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-import filelock
-
 from recordmill.engine.events import Events
 from recordmill.engine.layout import Destination
+from recordmill.engine.locking import locked
 from recordmill.engine.notes import holds_finished_work
 from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.errors import RecordmillError, explain
 from recordmill.formats import storage
-from recordmill.schemas.manifest import OWN_FOLDER
-
-
-@contextlib.contextmanager
-def _locked(destination: Destination) -> Iterator[None]:
-    """Keeps other runs off a local output. The system frees the lock when its process dies."""
-    if storage.is_url(destination.folder):
-        yield
-        return
-    os.makedirs(destination.path(OWN_FOLDER), exist_ok=True)
-    lock = filelock.FileLock(destination.own_path(".lock"))
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise RecordmillError(
-            f"Another run is writing {destination.path(destination.name)}. Wait for it to end, "
-            "or choose another output.",
-            code="locked",
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _temp_path(destination: Destination, name: str) -> str:
@@ -70,7 +46,7 @@ def claimed(destination: Destination) -> Iterator[str]:
     Yields a folder on this machine.
     """
     prefix, root = _temp_path(destination, "recordmill-{}-"), destination.staging_root
-    with _locked(destination):
+    with locked(destination):
         paths = (file.path[len(root) + 1 :] for file in storage.list_files(root, recursive=True))
         for name in {path.partition("/")[0] for path in paths} - {"work"}:
             storage.remove_tree(storage.join(root, name))
@@ -95,7 +71,9 @@ def _is_private(folder: str) -> bool:
 
 
 @contextlib.contextmanager
-def new_run(found: Plan[Any], temp_folder: str, is_local: bool) -> Iterator[Run]:
+def new_run(
+    found: Plan[Any], temp_folder: str, *, is_local: bool, shuffles_in_memory: bool
+) -> Iterator[Run]:
     """Makes a run's folders. If it fails, only its finished work stays."""
     run_id, destination = uuid.uuid4().hex, found.destination
     own, scratch = storage.join(destination.staging_root, run_id), destination.work_folder
@@ -109,6 +87,7 @@ def new_run(found: Plan[Any], temp_folder: str, is_local: bool) -> Iterator[Run]
         staging=destination.work_folder,
         scratch=scratch,
         is_local=is_local,
+        shuffles_in_memory=shuffles_in_memory,
         # Not beside the output: a worker must be able to report that its disk is full.
         events=Events(os.path.join(temp_folder, "events") if is_local else None),
         inspects=bool(found.job.inspect),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from recordmill.engine.checksums import mismatch
 from recordmill.engine.inputs import map_inputs
-from recordmill.engine.outputs import Output, outputs_in, with_parents
+from recordmill.engine.outputs import Output, outputs_around
 from recordmill.errors import RecordmillError, Reject
 from recordmill.formats import storage
 from recordmill.reading.paths import Found, find_records
@@ -36,11 +36,7 @@ class Promises:
     def about(cls, found: Found, more_folders: Iterable[str] = ()) -> "Promises":
         present = {file.path for file in found.files}
         folders = {storage.split(path)[0] for path in present | found.named}
-        near = [
-            output
-            for folder in with_parents([*folders, *found.folders, *more_folders])
-            for output in outputs_in(folder, found.covers)
-        ]
+        near = outputs_around([*folders, *found.folders, *more_folders], found.covers)
         promises = cls(owners={path: output for output in near for path in output.paths})
         strays = sorted(present - promises.owners.keys())
         # A list of shards has most likely come from a glob, which hides a missing one.

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.cases import CASES, comparable, make_inputs
+from tests.helpers import snapshot
+from tests.runners.hosts import own_network
 from tests.runners.servers import LOOPBACK, flink_cluster, free_port, get, server, tool, wait_until
 
 GUARD = Path(__file__).parent / "guard"
@@ -121,3 +124,16 @@ def flink(embedded_flink, tmp_path_factory):
     with flink_cluster(tmp_path_factory.mktemp("flink")) as address:
         cluster = [f"--flink_master={address}", "--parallelism=2", "--sdk_worker_parallelism=2"]
         yield [*embedded_flink, *cluster, "--environment_type=LOOPBACK"]
+
+
+@pytest.fixture
+def expected(case, cli, tmp_path):
+    make_inputs(tmp_path / "in")
+    cli(*CASES[case](tmp_path / "in", tmp_path / "local"), "--direct_num_workers=1")
+    return comparable(case, snapshot(tmp_path / "local"))
+
+
+@pytest.fixture
+def network(tmp_path_factory):
+    with own_network(tmp_path_factory.mktemp("network")) as hosts:
+        yield hosts

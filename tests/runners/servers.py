@@ -48,14 +48,17 @@ def wait_until(condition, seconds=90):
 
 
 @contextlib.contextmanager
-def server(command, log):
+def server(command, log, **options):
     with open(log, "w") as output:
         words = [str(word) for word in command]
-        process = subprocess.Popen(words, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            words, stdout=output, stderr=output, start_new_session=True, **options
+        )
     try:
         yield process
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 

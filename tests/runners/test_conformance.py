@@ -11,13 +11,6 @@ from tests.helpers import JOBS, changed, run_process, snapshot
 ON_FLINK = pytest.mark.xdist_group("flink")
 
 
-@pytest.fixture
-def expected(case, cli, tmp_path):
-    make_inputs(tmp_path / "in")
-    cli(*CASES[case](tmp_path / "in", tmp_path / "local"), "--direct_num_workers=1")
-    return comparable(case, snapshot(tmp_path / "local"))
-
-
 def label_batched_requests(monkeypatch):
     """Beam's sink renames in batches, and the emulator drops the parts that have no Content-ID."""
     from google.cloud.storage.batch import MIMEApplicationHTTP

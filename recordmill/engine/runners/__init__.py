@@ -5,14 +5,16 @@ import gc
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from recordmill.cores import usable_cores
 from recordmill.engine import summaries, workspace
 from recordmill.engine.events import ProgressCallback, following
 from recordmill.engine.plan import Plan
-from recordmill.engine.runners.launcher import lasting_imports, take_launcher
-from recordmill.errors import RecordmillError
+from recordmill.engine.run import Run
+from recordmill.engine.runners.dask.settings import DaskSettings
+from recordmill.engine.runners.launcher import drop_launcher, lasting_imports, take_launcher
+from recordmill.errors import RecordmillError, import_extra
 from recordmill.schemas.summary import Summary
 
 PLAIN_FLAGS = ("runner", "direct_num_workers")
@@ -27,15 +29,28 @@ def are_plain(words: Sequence[str]) -> bool:
     return bool(is_local) and len(set(re.findall(_WORKERS, text))) < 2
 
 
-def checked(beam_args: Sequence[str]) -> tuple[list[str], bool]:
-    """Returns the flags as Beam spells them, and whether they ask for a local run."""
+class Choice(NamedTuple):
+    """Where a job is to run."""
+
+    beam_args: list[str]
+    """As Beam spells them."""
+    is_local: bool
+    dask: DaskSettings | None = None
+    client: Any = None
+
+
+def choose(beam_args: Sequence[str], client: Any = None) -> Choice:
+    if client is not None:
+        beam_args = ["--runner=DaskRunner", *beam_args]
     if are_plain(beam_args):
-        return [word.replace("-num-", "_num_") for word in beam_args], True
+        return Choice([word.replace("-num-", "_num_") for word in beam_args], True)
     from recordmill.engine.runners import options
 
     words = options.check_beam_args(beam_args, ())
     options.runner(parsed := options.pipeline_options(words))
-    return words, options.is_local(parsed)
+    if dask := options.dask_settings(words, has_client=client is not None):
+        import_extra("distributed", "dask", "DaskRunner")
+    return Choice(words, options.is_local(parsed), dask, client)
 
 
 def local_workers(beam_args: Sequence[str], useful: int, wanted: int | None = None) -> int:
@@ -46,32 +61,51 @@ def local_workers(beam_args: Sequence[str], useful: int, wanted: int | None = No
     return asked or wanted or max(1, min(usable_cores(), useful))
 
 
-def execute(
+def _run_on_dask(
+    pipeline: Any,
     found: Plan[Any],
-    beam_args: Sequence[str],
-    is_local: bool,
-    temp_folder: str,
+    run: Run,
+    settings: DaskSettings,
+    client: Any,
     progress: ProgressCallback | None,
+) -> None:
+    from recordmill.engine.runners.dask import checks, clients, driver
+
+    with clients.connected(settings, client, run) as cluster:
+        driver.run_on_dask(pipeline, cluster, checks.Terms.of(found, run), progress)
+
+
+def execute(
+    found: Plan[Any], choice: Choice, temp_folder: str, progress: ProgressCallback | None
 ) -> Summary:
+    beam_args, is_local, dask, client = choice
     workers = local_workers(beam_args, found.workers, getattr(found.config, "threads", None))
     with contextlib.ExitStack() as stack:
         # First, so that it imports Beam while this process does.
         if launcher := take_launcher(found.config.job) if is_local and workers > 1 else None:
             stack.callback(launcher.stop)
+        elif not is_local:
+            drop_launcher(found.config.job)
         with lasting_imports():
             import apache_beam as beam
 
             from recordmill.engine.runners import cluster, local, options
         stack.callback(gc.unfreeze)
-        parsed = options.pipeline_options(beam_args)
-        if not is_local:
+        parsed, is_ours = options.pipeline_options(beam_args), is_local or bool(dask)
+        if not is_ours:
             paths = [found.destination.folder, *(file.path for file in found.files)]
             cluster.prepare(parsed, paths, temp_folder)
-        run = stack.enter_context(workspace.new_run(found, temp_folder, is_local))
+        # Submitting a pipeline resets its runner.
+        is_dry_run = cluster.is_dry_run(parsed)
+        run = stack.enter_context(
+            workspace.new_run(found, temp_folder, is_local=is_local, shuffles_in_memory=is_ours)
+        )
         found.job.steps(pipeline := beam.Pipeline(options.runner(parsed), parsed), run)
         if is_local:
             with following(run.events, progress):
-                local.run_locally(pipeline, launcher, workers, run.events, beam_args)
+                local.run_locally(pipeline, launcher, workers, run.events, beam_args, temp_folder)
+        elif dask:
+            _run_on_dask(pipeline, found, run, dask, client, progress)
         else:
             try:
                 cluster.run_on_cluster(pipeline)
@@ -79,7 +113,7 @@ def execute(
                 if run.has("failure"):
                     raise RecordmillError(*run.get("failure")) from error
                 raise
-            if cluster.is_dry_run(parsed):
+            if is_dry_run:
                 return summaries.of_forecast(found, "dry run")
         if not run.has("summary"):
             raise RecordmillError(

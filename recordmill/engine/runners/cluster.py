@@ -4,13 +4,12 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     DebugOptions,
-    FlinkRunnerOptions,
-    JobServerOptions,
     PipelineOptions,
     PortableOptions,
     SetupOptions,
@@ -18,16 +17,12 @@ from apache_beam.options.pipeline_options import (
     WorkerOptions,
 )
 
-from recordmill.cores import usable_cores
+from recordmill.engine.runners import flink
 from recordmill.engine.runners.options import runner_name
 from recordmill.engine.runners.package import build_wheel
 from recordmill.formats import storage
 
 _LOG = logging.getLogger(__name__)
-_EMBEDDED_FLINK = ("[local]", "[auto]")
-# From Java 17 on, Flink's serialisers may not reflect on these unless they are opened.
-_JAVA_PACKAGES = ("java.lang", "java.nio", "java.util")
-_KEEP_WORKERS_MS = 60_000
 
 
 def is_dry_run(options: PipelineOptions) -> bool:
@@ -37,13 +32,12 @@ def is_dry_run(options: PipelineOptions) -> bool:
 def _environment(options: PipelineOptions) -> str:
     """Returns where the Python workers run: LOOPBACK means on this machine."""
     runner = runner_name(options)
-    master = options.view_as(FlinkRunnerOptions).flink_master
-    is_embedded = runner == "prism" or (runner == "flink" and master in _EMBEDDED_FLINK)
+    is_embedded = runner == "prism" or (runner == "flink" and flink.is_embedded(options))
     chosen = options.view_as(PortableOptions).environment_type
     return str(chosen or ("LOOPBACK" if is_embedded else "DOCKER")).upper()
 
 
-def prepare(options: PipelineOptions, paths: Iterable[str], temp_folder: str) -> None:
+def prepare(options: PipelineOptions, paths: Sequence[str], temp_folder: str) -> None:
     """Fills in what the workers need and the user has not set. `paths` are the job's."""
     portable, setup = options.view_as(PortableOptions), options.view_as(SetupOptions)
     environment = _environment(options)
@@ -59,46 +53,52 @@ def prepare(options: PipelineOptions, paths: Iterable[str], temp_folder: str) ->
     image = options.view_as(WorkerOptions).sdk_container_image or portable.environment_config
     packages = setup.extra_packages or []
     has_code = image or setup.setup_file or any("recordmill" in each for each in packages)
-    if environment == "DOCKER" and not has_code and not portable.environment_options:
+    needs_a_wheel = environment == "DOCKER" and not has_code and not portable.environment_options
+    if needs_a_wheel:
         setup.extra_packages = [*packages, build_wheel(temp_folder)]
     if runner_name(options) == "flink":
-        _prepare_flink(options)
-
-
-def _prepare_flink(options: PipelineOptions) -> None:
-    portable, flink = options.view_as(PortableOptions), options.view_as(FlinkRunnerOptions)
-    server = options.view_as(JobServerOptions)
-    opens = [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _JAVA_PACKAGES]
-    server.job_server_jvm_properties = [*(server.job_server_jvm_properties or ()), *opens]
-    # Else every step starts its Python workers anew.
-    portable.environment_cache_millis = int(portable.environment_cache_millis) or _KEEP_WORKERS_MS
-    if flink.flink_master in _EMBEDDED_FLINK and flink.parallelism < 0:
-        flink.parallelism = portable.sdk_worker_parallelism = usable_cores()
+        flink.prepare(options, stages_a_wheel=needs_a_wheel)
+    on_s3 = next((path for path in paths if path.startswith("s3://")), None)
+    if on_s3 and runner_name(options) == "dataflow" and not image:
+        _LOG.warning(
+            "Warning: %s is on S3, but Dataflow's workers get no AWS credentials from this "
+            "machine. Use gs://, or an image that provides them, with --sdk_container_image.",
+            on_s3,
+        )
 
 
 @contextlib.contextmanager
-def _our_python_first() -> Iterator[None]:
-    """Beam starts workers on this machine as plain `python`, which may be another one."""
-    path = os.environ.get("PATH", os.defpath)
-    os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + path
+def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        os.environ["PATH"] = path
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def run_on_cluster(pipeline: beam.Pipeline) -> None:
     """Submits `pipeline` and waits for it. An interrupt cancels the job, if Beam can."""
-    with _our_python_first():
-        result = pipeline.run()
-        try:
-            result.wait_until_finish()
-        except KeyboardInterrupt:
-            with contextlib.suppress(Exception):
-                result.cancel()
-            if runner_name(pipeline.options) == "flink":
-                _LOG.warning(
-                    "Beam cannot cancel a job on a Flink cluster. Cancel it in Flink's web "
-                    "interface, or with 'flink cancel'."
-                )
-            raise
+    # Now, because submitting a pipeline resets its runner.
+    is_flink = runner_name(pipeline.options) == "flink"
+    is_remote = not flink.is_embedded(pipeline.options)
+    # Beam starts workers on this machine as plain `python`, which may be another one.
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ.get("PATH", os.defpath)
+    with tempfile.TemporaryDirectory() as folder:
+        own = flink.job_server_variables(pipeline, folder) if is_flink else {}
+        with _with_variables(own | {"PATH": path}):
+            result = None
+            try:
+                (result := pipeline.run()).wait_until_finish()
+            except KeyboardInterrupt:
+                if result:
+                    with contextlib.suppress(Exception):
+                        result.cancel()
+                if is_flink and is_remote:
+                    _LOG.warning(
+                        "Beam cannot cancel a job on a Flink cluster. Cancel it in Flink's web "
+                        "interface, or with 'flink cancel'."
+                    )
+                raise

@@ -19,7 +19,14 @@ from typing import NamedTuple
 
 from recordmill.cores import usable_cores
 
-LOOPBACK = "127.0.0.1"
+WORKER_VARIABLES = {
+    # There is a worker for each core already.
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    # Else glibc returns NumPy's temporaries to the system and faults them in again.
+    "MALLOC_TOP_PAD_": str(32 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+}
 _GRACE_SECONDS = 2
 
 
@@ -36,16 +43,10 @@ class Launcher:
     def __init__(self, job: str) -> None:
         verbose = logging.getLogger().isEnabledFor(logging.INFO)
         variables = {
-            # There is a worker for each core already.
-            "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": "1",
-            # Else glibc returns NumPy's temporaries to the system and faults them in again.
-            "MALLOC_TOP_PAD_": str(32 << 20),
-            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+            **WORKER_VARIABLES,
             **os.environ,
             # With -P, workers import from the driver's path, not from the current folder.
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-            "no_grpc_proxy": LOOPBACK,
         }
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.worker", job, "verbose" * verbose],
@@ -103,6 +104,11 @@ def start_launcher_early(job: str) -> None:
     if job not in _waiting and hasattr(os, "fork") and usable_cores() > 1:
         _waiting[job] = Launcher(job)
         atexit.register(_waiting[job].stop)
+
+
+def drop_launcher(job: str) -> None:
+    if launcher := _waiting.pop(job, None):
+        launcher.stop()
 
 
 def take_launcher(job: str) -> Launcher:

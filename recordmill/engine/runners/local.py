@@ -10,7 +10,10 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 import threading
+import urllib.parse
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,11 +25,13 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 from apache_beam.transforms import environments
 
 from recordmill.engine.events import Events, first_failure, last_inputs
-from recordmill.engine.runners.launcher import LOOPBACK, Launcher, WorkerRequest
+from recordmill.engine.runners.launcher import Launcher, WorkerRequest
 from recordmill.errors import RecordmillError, some_of
 
 _URN = "recordmill:env:process:v1"
 _WATCH_SECONDS = 0.05
+# A socket's whole path must fit in about a hundred bytes.
+_LONGEST_SOCKET_FOLDER = 70
 _POOLS: dict[bytes, "_WorkerPool"] = {}
 
 
@@ -97,8 +102,8 @@ class _Handler(worker_handlers.GrpcWorkerHandler):
         super().__init__(state, provision_info, server)
         self._pool = _POOLS[pool_key]
 
-    def host_from_worker(self) -> str:
-        return LOOPBACK
+    def port_from_worker(self, port: Any) -> str:
+        return str(port)
 
     def start_worker(self) -> None:
         self._pool.start(self)
@@ -113,16 +118,23 @@ class _Handler(worker_handlers.GrpcWorkerHandler):
         """The pool does it."""
 
 
-class _LoopbackGrpc:
-    """Stands in for the grpc module where Beam makes its servers, which take any caller."""
+class _PrivateGrpc:
+    """Stands in for the grpc module where Beam makes its servers, which take any caller.
+
+    They get Unix sockets in a folder that only this user may enter, and an address for a port.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
 
     def __getattr__(self, name: str) -> Any:
         return getattr(grpc, name)
 
     def server(self, *arguments: Any, **options: Any) -> Any:
         server = grpc.server(*arguments, **options)
-        listen = server.add_insecure_port
-        server.add_insecure_port = lambda _: listen(f"{LOOPBACK}:0")
+        path = os.path.join(self._folder, uuid.uuid4().hex[:8])
+        server.add_insecure_port(address := f"unix:{urllib.parse.quote(os.fsencode(path))}")
+        server.add_insecure_port = lambda _: address
         return server
 
 
@@ -131,7 +143,7 @@ worker_handlers.WorkerHandler.register_environment(_URN, bytes)(_Handler)
 
 
 @contextlib.contextmanager
-def _patched_for_our_workers() -> Iterator[None]:
+def _patched_for_our_workers(temp_folder: str) -> Iterator[None]:
     report = threading.excepthook
 
     def ignore_lost_connection(thread: threading.ExceptHookArgs) -> None:
@@ -139,9 +151,11 @@ def _patched_for_our_workers() -> Iterator[None]:
             report(thread)
 
     threading.excepthook = ignore_lost_connection
-    vars(worker_handlers)["grpc"] = _LoopbackGrpc()
+    is_short = len(os.fsencode(temp_folder)) <= _LONGEST_SOCKET_FOLDER
     try:
-        yield
+        with tempfile.TemporaryDirectory(dir=temp_folder if is_short else "/tmp") as folder:
+            vars(worker_handlers)["grpc"] = _PrivateGrpc(folder)
+            yield
     finally:
         threading.excepthook = report
         vars(worker_handlers)["grpc"] = grpc
@@ -153,6 +167,7 @@ def run_locally(
     workers: int,
     events: Events,
     beam_args: Sequence[str],
+    temp_folder: str,
 ) -> None:
     """Runs `pipeline` to its end: in the launcher's workers, or without one in this process."""
     direct = pipeline.options.view_as(DirectOptions)
@@ -164,7 +179,7 @@ def run_locally(
         return
     key = os.urandom(8)
     pool = _POOLS[key] = _WorkerPool(launcher, events, beam_args)
-    with _patched_for_our_workers():
+    with _patched_for_our_workers(temp_folder):
         try:
             FnApiRunner(_Environment(key)).run_pipeline(pipeline, pipeline.options)
         except Exception as error:

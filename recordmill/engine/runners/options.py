@@ -18,6 +18,7 @@ from apache_beam.options.pipeline_options import (
 from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineRunner, create_runner
 
+from recordmill.engine.runners.dask import settings as dask_flags
 from recordmill.errors import UsageError, did_you_mean, import_extra
 
 _LOCAL_RUNNERS = ("direct", "fnapi")
@@ -52,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         group._add_argparse_args(parser)
     for name in _FLINK_SERVER_FLAGS:
         parser.add_argument(f"--{name}")
+    dask_flags.add_flags(parser)
     return parser
 
 
@@ -143,8 +145,23 @@ def is_local(options: PipelineOptions) -> bool:
     return runner_name(options) in _LOCAL_RUNNERS
 
 
+def dask_settings(
+    beam_args: Sequence[str], *, has_client: bool = False
+) -> dask_flags.DaskSettings | None:
+    """Returns None for any other runner."""
+    parsed = _parser().parse_known_args(beam_args)[0]
+    if runner_name(PipelineOptions([], runner=parsed.runner)) == "dask":
+        return dask_flags.settings_of(parsed, has_client=has_client)
+    if given := dask_flags.given_in(parsed):
+        raise UsageError(f"--dask_{min(given)} needs --runner DaskRunner.")
+    if has_client:
+        raise UsageError(f"A Dask client cannot run a job for {parsed.runner}. Give only one.")
+    return None
+
+
 def runner(options: PipelineOptions) -> PipelineRunner:
-    if is_local(options):
+    """For Dask, it only builds the graph."""
+    if is_local(options) or runner_name(options) == "dask":
         return FnApiRunner()
     if runner_name(options) == "dataflow":
         import_extra("google.cloud.storage", "gcp", "Dataflow")
@@ -152,6 +169,16 @@ def runner(options: PipelineOptions) -> PipelineRunner:
     try:
         found: PipelineRunner = create_runner(name)
     except ValueError:
-        known = ["DirectRunner", "FlinkRunner", "DataflowRunner", "PrismRunner", "PortableRunner"]
-        raise UsageError(f"Unknown runner '{name}'." + did_you_mean(name, known)) from None
+        known = [
+            "DirectRunner",
+            "DaskRunner",
+            "FlinkRunner",
+            "DataflowRunner",
+            "PrismRunner",
+            "PortableRunner",
+        ]
+        hint = did_you_mean(name, known)
+        if "slurm" in name.lower():
+            hint = " For SLURM, give --runner DaskRunner --dask_cluster slurm."
+        raise UsageError(f"Unknown runner '{name}'.{hint}") from None
     return found

@@ -1,4 +1,4 @@
-"""A wheel of the recordmill that is running, for workers that start from Beam's stock image.
+"""The recordmill that is running: a digest of it, and a wheel for Beam's stock image.
 
 An installed package has no source tree for Beam's --setup_file to build, so the wheel is made from
 the modules themselves. Its requirements are pinned to this machine's versions, so that the workers
@@ -7,10 +7,12 @@ write the same bytes as a local run.
 
 import base64
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import importlib.resources
 import os
+import sys
 import zipfile
 from pathlib import Path
 
@@ -40,13 +42,28 @@ def _record_line(name: str, data: bytes) -> str:
     return f"{name},sha256={digest},{len(data)}\n"
 
 
-def build_wheel(folder: str) -> str:
+def _modules() -> dict[str, bytes]:
     contents = {}
     for package in _PACKAGES:
         root = Path(str(importlib.resources.files(package)))
         for module in sorted(root.rglob("*.py")):
             name = "/".join([*package.split("."), *module.relative_to(root).parts])
             contents[name] = module.read_bytes()
+    return contents
+
+
+@functools.cache
+def installed() -> dict[str, str]:
+    """Returns what every worker must have in common with the driver, to write the same bytes."""
+    digest = hashlib.sha256(repr(sorted(_modules().items())).encode()).hexdigest()
+    return {
+        "Python": "{}.{}".format(*sys.version_info),
+        "recordmill": f"{VERSION} (code {digest[:8]})",
+    } | {name: importlib.metadata.version(name) for name in ("apache-beam", "numpy", "isal")}
+
+
+def build_wheel(folder: str) -> str:
+    contents = _modules()
     info = f"recordmill-{VERSION}.dist-info"
     metadata = ["Metadata-Version: 2.1", "Name: recordmill", f"Version: {VERSION}"]
     metadata += [f"Requires-Dist: {pin}" for pin in _pinned_requirements()]

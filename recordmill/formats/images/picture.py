@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import errno
+import threading
 from collections.abc import Callable, Iterator
 from typing import IO, Any, ClassVar, Literal
 
@@ -29,15 +30,28 @@ def decoding(path: str) -> Iterator[None]:
         raise InputError(path, f"it is cut off or damaged ({error}).", COPY_AGAIN) from error
 
 
-@contextlib.contextmanager
-def unlimited() -> Iterator[None]:
-    """Lets our own limit on pixels take the place of Pillow's."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        yield
-    finally:
-        # Another thread may have lifted the limit before we looked.
-        Image.MAX_IMAGE_PIXELS = limit or Image.MAX_IMAGE_PIXELS
+class _Unlimited:
+    """Lets our own limit on pixels take the place of Pillow's, until the last thread is done."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    Image.MAX_IMAGE_PIXELS = self._limit
+
+
+unlimited = _Unlimited()
 
 
 def several_images(path: str, count: int, what: str) -> InputError:

@@ -9,9 +9,10 @@ from typing import IO, cast
 from recordmill.errors import UsageError, import_extra
 from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Store, Tree
 from recordmill.formats.storage.local import LocalStore
+from recordmill.formats.storage.objects import AccessDenied
 from recordmill.schemas.config import is_url
 
-__all__ = ["PARALLEL_REQUESTS", "FileInfo", "ReadAt", "Tree", "is_url"]
+__all__ = ["PARALLEL_REQUESTS", "AccessDenied", "FileInfo", "ReadAt", "Tree", "is_url"]
 
 _LOCAL = LocalStore()
 _EXTRAS = {"s3": "aws", "gs": "gcp"}
@@ -25,6 +26,11 @@ def _store(path: str) -> Store:
         raise UsageError(f"{path}: a path must be local, or start with s3:// or gs://.")
     module = import_extra(f"{__name__}.{scheme}", _EXTRAS[scheme], f"A path on {scheme}://")
     return cast(Store, module.Store.for_process(os.getpid()))
+
+
+def connect(path: str) -> None:
+    """Sets up this process for the path's store, as the first use of it would."""
+    _store(path)
 
 
 def join(folder: str, *names: str) -> str:

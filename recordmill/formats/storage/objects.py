@@ -25,6 +25,10 @@ def folder_prefix(folder: str) -> tuple[str, str]:
     return bucket_and_key(folder.rstrip("/") + "/")
 
 
+class AccessDenied(RecordmillError):
+    code = "storage"
+
+
 def failure(path: str, status: int | None, cause: object) -> Exception:
     """Returns the error for a request that failed for good, with this HTTP status if any.
 
@@ -35,7 +39,7 @@ def failure(path: str, status: int | None, cause: object) -> Exception:
         return FileNotFoundError(errno.ENOENT, "No such object or bucket", path)
     if status == 412:
         return RecordmillError(f"{path} changed while it was being read. Run again.")
-    return RecordmillError(
+    return (AccessDenied if status == 403 else RecordmillError)(
         f"{path}: {str(cause).rstrip('.')}. Check the credentials, permissions and network.",
         code="storage",
     )
@@ -69,9 +73,16 @@ class ObjectStore(abc.ABC):
     def list(self, folder: str, *, recursive: bool) -> Iterator[FileInfo]: ...
 
     def stat(self, path: str) -> FileInfo | None:
-        with contextlib.suppress(FileNotFoundError), self.errors(path):
-            return self.head(path)[0] if bucket_and_key(path)[1] else None
-        return None
+        try:
+            with self.errors(path):
+                return self.head(path)[0] if bucket_and_key(path)[1] else None
+        except FileNotFoundError:
+            return None
+        except AccessDenied:
+            # A key that may read only below a folder may not ask about the folder's own name.
+            if any(self.list(path, recursive=True)):
+                return None
+            raise
 
     def walk(self, folder: str, also: str) -> Tree:
         start = len(folder.rstrip("/")) + 1

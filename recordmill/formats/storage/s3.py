@@ -1,7 +1,11 @@
 """s3:// paths. Credentials, region and endpoint come from the usual AWS variables and files."""
 
+import base64
 import contextlib
+import hashlib
 import io
+import os
+import urllib.parse
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
@@ -29,6 +33,25 @@ def _info(path: str, size: int, entry: Any) -> FileInfo:
     return FileInfo(path, size, int(entry["LastModified"].timestamp()) * 10**9)
 
 
+def _body(data: bytes | bytearray) -> dict[str, Any]:
+    """With the one checksum that every store knows."""
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
+
+
+def _suit_other_providers(client: Any) -> bool:
+    """Turns off the newer checksums, which several refuse. Returns whether it did.
+
+    It sets the standard variables, since Beam's sink makes a client of its own.
+    """
+    host = urllib.parse.urlsplit(client.meta.endpoint_url).hostname or ""
+    names = "AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"
+    if host.endswith((".amazonaws.com", ".amazonaws.com.cn")):
+        return False
+    os.environ.update({name: os.environ.get(name, "when_required") for name in names})
+    return True
+
+
 class _Upload(io.RawIOBase):
     """Sends a large object in parts as it is written. Nothing is visible before `finish`."""
 
@@ -49,13 +72,13 @@ class _Upload(io.RawIOBase):
             started = self._client.create_multipart_upload(**self._address)
             self._address["UploadId"] = started["UploadId"]
         number = len(self._parts) + 1
-        sent = self._client.upload_part(**self._address, PartNumber=number, Body=self._pending)
+        sent = self._client.upload_part(**self._address, PartNumber=number, **_body(self._pending))
         self._parts.append({"PartNumber": number, "ETag": sent["ETag"]})
         self._pending = bytearray()
 
     def finish(self) -> None:
         if not self._parts:
-            self._client.put_object(**self._address, Body=bytes(self._pending))
+            self._client.put_object(**self._address, **_body(bytes(self._pending)))
             return
         if self._pending:
             self._send_part()
@@ -73,6 +96,8 @@ class Store(ObjectStore):
             retries={"mode": "standard"}, max_pool_connections=2 * PARALLEL_REQUESTS
         )
         self._client = boto3.Session().client("s3", config=config)
+        if _suit_other_providers(self._client):
+            self._client = boto3.Session().client("s3", config=config)
 
     @contextlib.contextmanager
     def errors(self, path: str) -> Iterator[None]:

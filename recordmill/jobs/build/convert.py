@@ -59,18 +59,26 @@ class UserCode:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._code,)
 
-    def __call__(self, sample: Sample, config: BuildConfig) -> Any:
+    def loaded(self, config: BuildConfig) -> Callable[..., Any]:
         with _LOADING:
             try:
                 if self._function is None:
-                    inspect.signature(function := self._code.load()).bind(sample)
+                    inspect.signature(function := self._code.load()).bind(None)
                     self._function = function
             except (Exception, SystemExit) as error:
                 raise RecordmillError(
                     f"The converter {config.convert} cannot be used: {told(error)}. It must take "
                     "one argument, the sample, and every worker needs what it imports."
                 ) from error
-        return self._function(sample)
+        return self._function
+
+    def __call__(self, sample: Sample, config: BuildConfig) -> Any:
+        return self.loaded(config)(sample)
+
+
+def load_converter(plan: Plan[Any]) -> None:
+    if isinstance(plan.context, UserCode):
+        plan.context.loaded(plan.config)
 
 
 def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> Iterator[Any]:

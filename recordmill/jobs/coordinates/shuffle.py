@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
-from recordmill.engine.converting import read_pieces
 from recordmill.engine.parts import Batch
+from recordmill.engine.pieces import read_pieces
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.errors import InputError, RecordmillError

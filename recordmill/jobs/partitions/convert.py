@@ -9,8 +9,8 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
-from recordmill.engine.converting import read_pieces
 from recordmill.engine.parts import read_part, stage_file, write_scratch
+from recordmill.engine.pieces import read_pieces
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit

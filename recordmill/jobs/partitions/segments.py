@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.converting import read_pieces
+from recordmill.engine.pieces import read_pieces
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.formats.boxes import Box, zyx

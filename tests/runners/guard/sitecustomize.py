@@ -4,6 +4,8 @@ import os
 import sys
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1", None)
+# Set only inside the tests' own network namespaces, from which no route leads out.
+_OWN_HOSTS = os.environ.get("OWN_HOSTS", "").split()
 
 
 def _refuse_other_hosts(event, arguments):
@@ -13,7 +15,7 @@ def _refuse_other_hosts(event, arguments):
         host = arguments[0]
     else:
         return
-    if host not in _LOOPBACK:
+    if host not in _LOOPBACK and host not in _OWN_HOSTS:
         with open(os.environ["BLOCKED_HOSTS_LOG"], "a") as log:
             print(host, file=log)
         raise PermissionError(f"the tests allow no connection to {host}")

@@ -1,0 +1,90 @@
+"""Bulk data that is regrouped by key through scratch files.
+
+Each source may have a piece for each key, so even a list of the pieces grows with the square of
+the units. It is kept in the files too: a source ends in a list for each of a few shares of the
+keys, and a worker turns one share's lists into a table for each key.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from recordmill.engine.books import Tally
+from recordmill.engine.inputs import map_inputs
+from recordmill.engine.parts import write_scratch
+from recordmill.engine.run import Run
+from recordmill.engine.units import Unit
+from recordmill.formats import storage
+
+_SHARES = 16
+_PIECE = np.dtype([("key", "<i8"), ("source", "<i4"), ("size", "<u4"), ("offset", "<i8")])
+
+Stretch = tuple[str, int, int]
+"""A path, an offset and a size."""
+
+
+class Table(NamedTuple):
+    """Where one key's pieces are listed."""
+
+    sources: Stretch
+    rows: Stretch
+
+
+def spill_pieces(order: int, pieces: Iterable[tuple[int, bytes]], run: Run, tally: Tally) -> None:
+    """Writes one source's file. Its findings are, by share, the offset and size of a list."""
+
+    def contents() -> Iterator[bytes]:
+        rows, offset = [], 0
+        for key, data in pieces:
+            rows.append((key, 0, len(data), offset))
+            offset += len(data)
+            yield data
+        listed = np.array(rows, _PIECE)
+        shares = (listed["key"] ^ listed["key"] >> 32) % _SHARES
+        for share in np.unique(shares).tolist():
+            yield (own := listed[shares == share].tobytes())
+            tally.findings[share] = offset, len(own)
+            offset += len(own)
+
+    tally.parts.append(write_scratch(order, contents(), run))
+
+
+def _read_all(stretches: Sequence[Stretch]) -> list[bytes]:
+    is_remote = bool(stretches) and storage.is_url(stretches[0][0])
+    return map_inputs(lambda each: storage.read_bytes(*each), stretches, is_remote=is_remote)
+
+
+def make_tables(lists: Sequence[Stretch], run: Run) -> Iterator[Unit]:
+    """From one share's lists, in the order of their sources, yields a unit for each key."""
+    rows = np.frombuffer(bytearray().join(_read_all(lists)), _PIECE)
+    rows["source"] = np.repeat(
+        np.arange(len(lists)), [each[2] // _PIECE.itemsize for each in lists]
+    )
+    rows = rows[rows["key"].argsort(kind="stable")]
+    names = json.dumps([storage.split(each[0])[1] for each in lists]).encode()
+    path = write_scratch(0, [names, rows.tobytes()], run).path
+    keys, counts = np.unique(rows["key"], return_counts=True)
+    offset = len(names)
+    for key, size in zip(keys.tolist(), (counts * _PIECE.itemsize).tolist(), strict=True):
+        yield Unit(part=Table((path, 0, len(names)), (path, offset, size)), order=key)
+        offset += size
+
+
+def read_pieces(unit: Unit) -> bytearray:
+    """Returns the data that `Regroup` sent to a unit, in the order of its sources."""
+    if not isinstance(table := unit.part, Table):
+        return bytearray().join(unit.part)
+    folder = storage.split(table.rows[0])[0]
+    names = json.loads(storage.read_bytes(*table.sources))
+    stretches = [
+        (storage.join(folder, names[source]), offset, size)
+        for _, source, size, offset in np.frombuffer(
+            storage.read_bytes(*table.rows), _PIECE
+        ).tolist()
+    ]
+    joined, step = bytearray(), 4 * storage.PARALLEL_REQUESTS if storage.is_url(folder) else 1
+    for start in range(0, len(stretches), step):
+        joined += b"".join(_read_all(stretches[start : start + step]))
+    return joined

@@ -1,0 +1,1 @@
+"""Running on Dask. This module and `settings` import neither Dask nor Beam."""

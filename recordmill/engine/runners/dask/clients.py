@@ -1,0 +1,179 @@
+"""The driver's connection to a cluster: the user's own, or one that is started for the run."""
+
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import distributed
+
+from recordmill.engine.run import Run
+from recordmill.engine.runners.dask.settings import DaskSettings
+from recordmill.errors import RecordmillError, import_extra
+from recordmill.formats import storage
+
+CERTIFICATE, KEY = "certificate.pem", "key.pem"
+_LOG = logging.getLogger(__name__)
+_SECONDS_BETWEEN_COUNTS = 1
+_SECONDS_BETWEEN_NOTES = 60
+_CLOSING_SECONDS = 60
+
+
+def _failure(message: str) -> RecordmillError:
+    return RecordmillError(message, code="cluster")
+
+
+class _Host:
+    """The process that holds our own cluster. It ends the cluster when its input closes."""
+
+    def __init__(self, settings: DaskSettings, folder: str) -> None:
+        verbose = logging.getLogger().isEnabledFor(logging.INFO)
+        request = json.dumps([settings, folder, verbose])
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.host", request],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if verbose else subprocess.DEVNULL,
+            # It must outlive whatever kills the driver's group, to cancel the batch jobs.
+            start_new_session=True,
+        )
+        self.told: dict[str, str] = {}
+        self._has_answered = threading.Event()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        for kind, text in map(json.loads, self._process.stdout or ()):
+            if kind == "note":
+                _LOG.warning("%s", text)
+            else:
+                self.told.setdefault(kind, text)
+                self._has_answered.set()
+        self.told.setdefault("error", "The Dask cluster ended. Run with --verbose to see why.")
+        self._has_answered.set()
+
+    def check(self) -> None:
+        if "error" in self.told:
+            raise _failure(self.told["error"])
+
+    def address(self) -> str:
+        self._has_answered.wait()
+        self.check()
+        return self.told["address"]
+
+    def close(self) -> None:
+        if self._process.stdin:
+            self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_CLOSING_SECONDS)
+        self._listener.join(1)
+
+
+class Cluster:
+    def __init__(self, client: Any, host: _Host | None = None) -> None:
+        self.client, self._host = client, host
+        self._address = client.scheduler.address
+        self._threads, self._next_count = 0, 0.0
+        self._next_note = time.monotonic() + _SECONDS_BETWEEN_COUNTS
+
+    def is_connected(self) -> bool:
+        return bool(self.client.status == "running") and not self._host_error()
+
+    def _host_error(self) -> str | None:
+        return self._host.told.get("error") if self._host else None
+
+    def lost(self) -> RecordmillError:
+        return _failure(
+            self._host_error()
+            or f"The Dask scheduler at {self._address} was lost, or it cancelled the run. "
+            "The same command goes on from the finished work."
+        )
+
+    def threads(self) -> int:
+        """Returns how many tasks the workers can run at once. Fails if the cluster is gone."""
+        if self._host_error() or self.client.status == "closed":
+            raise self.lost()
+        if (now := time.monotonic()) > self._next_count or not self._threads:
+            self._threads = sum(self.client.nthreads().values())
+            self._next_count = now + _SECONDS_BETWEEN_COUNTS
+        # Our own host says what it is waiting for.
+        if not self._threads and not self._host and now > self._next_note:
+            _LOG.warning("Waiting for a worker to join the scheduler at %s.", self._address)
+            self._next_note = now + _SECONDS_BETWEEN_NOTES
+        return self._threads
+
+
+def _client(settings: DaskSettings, security: Any = None) -> Any:
+    path, seconds = settings.scheduler_file, settings.connection_timeout
+    deadline = time.monotonic() + seconds
+    # A scheduler that is just starting has not written it yet, but Dask would wait for ever.
+    while path and not os.path.isfile(path):
+        if time.monotonic() > deadline:
+            raise _failure(f"There is no {path}. Start 'dask scheduler' with --scheduler-file.")
+        time.sleep(0.1)
+    try:
+        return distributed.Client(
+            settings.client_address,
+            scheduler_file=path,
+            timeout=seconds,
+            name=settings.client_name,
+            security=security,
+            set_as_default=False,
+        )
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise _failure(
+            f"Cannot connect to the Dask scheduler of {settings.client_address or path}: "
+            f"{str(error).rstrip('.')}. Check that it runs, its address, and for tls:// the "
+            "credentials in Dask's own configuration."
+        ) from error
+
+
+def _private_folder(settings: DaskSettings, run: Run) -> str:
+    """Makes one for the credentials and the logs, which batch jobs must see too."""
+    parent = settings.shared_dir
+    if settings.cluster and not parent:
+        parent = os.getcwd() if storage.is_url(run.handoffs) else run.handoffs
+    folder = tempfile.mkdtemp(prefix=".recordmill-", dir=parent)
+    if os.stat(folder).st_mode & 0o77:
+        os.rmdir(folder)
+        raise _failure(
+            f"{parent} cannot keep the cluster's key from other users. Give --dask_shared_dir a "
+            "folder that can, and that the workers see, such as your home."
+        )
+    return folder
+
+
+@contextlib.contextmanager
+def connected(settings: DaskSettings, client: Any, run: Run) -> Iterator[Cluster]:
+    """A client that is given stays open."""
+    with contextlib.ExitStack() as stack:
+        host = None
+        if client is None and settings.is_running:
+            stack.callback((client := _client(settings)).close, timeout=_SECONDS_BETWEEN_COUNTS * 5)
+        elif client is None:
+            for module in ("cryptography", "dask_jobqueue"):
+                import_extra(module, "dask", "Starting a Dask cluster")
+            host = _Host(settings, folder := _private_folder(settings, run))
+            stack.callback(host.close)
+            own = settings._replace(client_address=host.address())
+            certificate, key = (os.path.join(folder, name) for name in (CERTIFICATE, KEY))
+            try:
+                security = distributed.Security(
+                    require_encryption=True,
+                    tls_ca_file=certificate,
+                    tls_client_cert=certificate,
+                    tls_client_key=key,
+                )
+                stack.callback((client := _client(own, security)).close)
+            finally:
+                host.check()
+        elif client.status != "running" or client.asynchronous:
+            raise _failure("The Dask client must be open, and not asynchronous.")
+        yield Cluster(client, host)

@@ -1,0 +1,183 @@
+"""Running a pipeline's stages on a Dask client, one after the other.
+
+Dask places the tasks, and repeats those of a worker that is lost.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import pickle
+import queue
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import apache_beam as beam
+import cloudpickle
+import distributed
+
+from recordmill.engine import events
+from recordmill.engine.events import Event, Meter, ProgressCallback
+from recordmill.engine.runners.dask import tasks
+from recordmill.engine.runners.dask.checks import Terms, gates, installation_problem, unfit
+from recordmill.engine.runners.dask.clients import Cluster
+from recordmill.engine.runners.dask.elements import Packet, unpack
+from recordmill.engine.runners.dask.stages import Stage, Store, stages_of
+from recordmill.engine.runners.dask.tasks import Outcome, Task
+from recordmill.engine.runners.package import installed
+from recordmill.engine.units import Unit
+from recordmill.errors import RecordmillError, some_of
+
+_LOG = logging.getLogger(__name__)
+_POLL_SECONDS = 0.2
+_WIND_DOWN_SECONDS = 5
+_FIRST_GROUPS_PER_TASK = 2
+# A task is long enough that the driver and the scheduler see at most this many in a second.
+_TASKS_PER_SECOND = 50
+_LEAST_TASK_SECONDS = 4
+
+
+class _Progress:
+    """Tasks report their amounts so far, so one that is repeated does not count twice."""
+
+    def __init__(self, callback: ProgressCallback | None) -> None:
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._meter = Meter(callback or (lambda *_: None))
+        self.running: dict[int, Counter[str]] = {}
+
+    def take(self, task: int, news: list[Event]) -> None:
+        for event in news if task in self.running else ():
+            if "total" in event:
+                self._meter.take(event)
+            elif (more := event["amount"] - self.running[task][event["stage"]]) > 0:
+                self.running[task][event["stage"]] += more
+                self._meter.take(event | {"amount": more})
+
+    def take_inbox(self) -> None:
+        while not self.inbox.empty():
+            _, message = self.inbox.get()
+            self.take(*message)
+
+
+class _Driver:
+    def __init__(self, cluster: Cluster, terms: Terms, progress: _Progress) -> None:
+        self._cluster, self._terms, self._progress = cluster, terms, progress
+        self._executor = cluster.client.get_executor(pure=False)
+        self._numbers = itertools.count()
+        self._stores: dict[Store, dict[Any, list[Packet]]] = defaultdict(lambda: defaultdict(list))
+
+    def _on_all_workers(self, call: Callable[[], Any], **options: Any) -> list[Any]:
+        """One that does not answer has left, or will be checked by its first task."""
+        arguments = gates()[1], installed(), cloudpickle.dumps(call)
+        answers = self._cluster.client.run(*arguments, on_error="ignore", **options)
+        return [answer for _, answer in sorted(answers.items())]
+
+    def check_workers(self) -> None:
+        answers = self._on_all_workers(functools.partial(tasks.check, self._terms))
+        problems = {
+            name: pickle.loads(result) if result else installation_problem(found, installed())
+            for name, found, result in answers
+        }
+        if names := [name for name, problem in problems.items() if problem]:
+            others = f" Also unfit: {some_of(names[1:])}." if names[1:] else ""
+            raise unfit(names[0], problems[names[0]] + others)
+
+    def wind_down(self) -> None:
+        self._executor.shutdown(wait=False)
+        call = functools.partial(tasks.wind_down, self._terms.run.id, _WIND_DOWN_SECONDS)
+        self._on_all_workers(call, callback_timeout=_WIND_DOWN_SECONDS + 2)
+
+    def run_stage(self, stage: Stage) -> None:
+        stored = self._stores.pop(stage.source, {})
+        waiting = deque([(None, [])] if stage.is_impulse else stored.items())
+        sides = {store: self._stores[store][None] for store in stage.side_stores}
+        code, running = cloudpickle.dumps(stage), dict[Any, Task]()
+        started, groups, done, worked = time.monotonic(), len(waiting), 0, 0.0
+        groups_per_second = 0.0
+        while waiting or running:
+            threads = max(self._cluster.threads(), 1)
+            seconds = max(_LEAST_TASK_SECONDS, threads / _TASKS_PER_SECOND)
+            # While much is left, a queue hides the round trips and lets an adaptive cluster grow.
+            while waiting and len(running) < threads * (2 if len(waiting) > 4 * threads else 1):
+                most = math.ceil(groups_per_second * seconds) or _FIRST_GROUPS_PER_TASK
+                # Ever smaller towards the end, so that the workers finish together.
+                count = min(most, math.ceil(len(waiting) / (2 * threads)))
+                own = [waiting.popleft() for _ in range(count)]
+                task = Task(next(self._numbers), self._terms, code, own, sides, seconds)
+                running[self._submit(task)] = task
+            for future in concurrent.futures.wait(running, _POLL_SECONDS, "FIRST_COMPLETED").done:
+                outcome = self._settle(future, task := running.pop(future))
+                waiting.extendleft(reversed(task.groups[outcome.groups :]))
+                groups_per_second = outcome.groups / (outcome.seconds or 1)
+                done, worked = done + 1, worked + outcome.seconds
+            self._progress.take_inbox()
+        figures = stage.source.name, groups, done, worked, time.monotonic() - started
+        _LOG.info("Stage %s: %d groups in %d tasks, %.3f s of work in %.3f s", *figures)
+
+    def _submit(self, task: Task) -> Any:
+        self._progress.running[task.number] = Counter()
+        call = cloudpickle.dumps(functools.partial(tasks.run_task, task))
+        return self._executor.submit(gates()[0], installed(), call)
+
+    def _settle(self, future: Any, task: Task) -> Outcome:
+        try:
+            worker, found, result = future.result()
+        except distributed.KilledWorker as error:
+            raise _deaths(task, error) from error
+        except concurrent.futures.CancelledError as error:
+            raise self._cluster.lost() from error
+        if not result:
+            raise unfit(worker, installation_problem(found, installed()))
+        outcome: Outcome = pickle.loads(result)
+        if outcome.problem:
+            raise unfit(worker, outcome.problem)
+        if outcome.failure:
+            _LOG.info("On the worker %s: %s", worker, outcome.traceback)
+            failure = events.failure_of(outcome.failure)
+            is_its_own = failure.code in ("missing_extra", "memory", "storage", "disk_full")
+            message = f"On the worker {worker}: {failure}"
+            raise RecordmillError(message, code=failure.code) if is_its_own else failure
+        for store, key, packet in outcome.packed:
+            self._stores[store][key].append(packet)
+        self._progress.take(task.number, outcome.news)
+        del self._progress.running[task.number]
+        return outcome
+
+
+def _deaths(task: Task, error: Any) -> RecordmillError:
+    firsts = (value for _, packets in task.groups for value in unpack(packets[:1]))
+    paths = [
+        each.path for unit in firsts if isinstance(unit, Unit) for each in unit.inputs if each.files
+    ]
+    return RecordmillError(
+        f"{error.allowed_failures + 1} workers died on the same task, the last of them "
+        f"{error.last_worker.address}. Give the workers more memory or a longer wall time, and see "
+        "their logs." + f" Its inputs: {some_of(paths, 16)}." * bool(paths),
+        code="worker_died",
+    )
+
+
+def run_on_dask(
+    pipeline: beam.Pipeline, cluster: Cluster, terms: Terms, callback: ProgressCallback | None
+) -> None:
+    """Runs `pipeline` to its end. On any error, or an interrupt, its tasks are cancelled."""
+    driver = _Driver(cluster, terms, progress := _Progress(callback))
+    cluster.client.subscribe_topic(terms.run.id, progress.inbox.put)
+    try:
+        driver.check_workers()
+        for stage in stages_of(pipeline):
+            driver.run_stage(stage)
+    except Exception as error:
+        if not isinstance(error, RecordmillError) and not cluster.is_connected():
+            raise cluster.lost() from error
+        raise
+    finally:
+        # The cluster may be gone, and that must not hide the run's own result.
+        with contextlib.suppress(Exception):
+            if cluster.is_connected():
+                cluster.client.unsubscribe_topic(terms.run.id)
+                driver.wind_down()

@@ -1,0 +1,200 @@
+"""What runs on a worker: some groups of elements, through one stage."""
+
+import contextlib
+import os
+import pickle
+import threading
+import time
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import distributed
+from apache_beam.runners.common import DoFnRunner, Receiver
+from apache_beam.transforms.core import Windowing
+from apache_beam.transforms.sideinputs import SideInputMap
+from apache_beam.transforms.window import GlobalWindows
+
+from recordmill.engine import events
+from recordmill.engine.events import Event
+from recordmill.engine.run import forget_handoffs
+from recordmill.engine.runners.dask.checks import Terms, problem_with
+from recordmill.engine.runners.dask.elements import Packed, Packer, Packet, unpack
+from recordmill.engine.runners.dask.stages import Stage, Step, Store
+from recordmill.errors import explain
+from recordmill.formats import storage
+
+Group = tuple[Any, list[Packet]]
+
+
+class Task(NamedTuple):
+    number: int
+    terms: Terms
+    stage: bytes
+    groups: list[Group]
+    sides: dict[Store, list[Packet]]
+    seconds: float
+    """After this long it begins no further group."""
+
+
+class Outcome(NamedTuple):
+    groups: int = 0
+    """How many of the task's were done."""
+    seconds: float = 0
+    packed: Packed = []  # noqa: RUF012
+    news: list[Event] = []  # noqa: RUF012
+    problem: str | None = None
+    """Why this worker is unfit."""
+    failure: Event | None = None
+    traceback: str = ""
+
+
+class _Cancelled(BaseException):
+    """No `Exception`, which would count as an input's reject."""
+
+
+class _Reporter:
+    """Sends a task's progress so far now and then, and ends a task that nobody waits for."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._worker = task, distributed.get_worker()
+        self._state = self._worker.state.tasks[self._worker.get_current_task()]
+        self._totals: list[Event] = []
+        self._amounts: Counter[str] = Counter()
+        self._due = time.monotonic() + task.seconds / 4
+
+    def __call__(self, event: Event) -> None:
+        self.heed_cancellation()
+        if "total" in event:
+            self._totals.append(event)
+        elif "amount" in event:
+            self._amounts[event["stage"]] += event["amount"]
+        if time.monotonic() > self._due:
+            self._worker.log_event(self._task.terms.run.id, [self._task.number, self.news()])
+            self._due = time.monotonic() + self._task.seconds / 4
+
+    def heed_cancellation(self) -> None:
+        if self._state.state == "cancelled":
+            raise _Cancelled
+
+    def news(self) -> list[Event]:
+        amounts = [{"stage": stage, "amount": amount} for stage, amount in self._amounts.items()]
+        return self._totals + amounts
+
+
+class _Turns:
+    """A process has one current folder and one loaded converter, so runs that differ take turns."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._runs: Counter[str] = Counter()
+        self._place, self._own_folder = ("", ""), ""
+
+    @contextlib.contextmanager
+    def of(self, terms: Terms) -> Iterator[None]:
+        place = terms.folder, terms.code
+        with self._changed:
+            self._changed.wait_for(lambda: not self._runs or self._place == place)
+            if not self._runs:
+                self._place, self._own_folder = place, os.getcwd()
+                # Without a shared disk there is no such folder, and no use for it.
+                with contextlib.suppress(OSError):
+                    os.chdir(terms.folder)
+            self._runs[terms.run.id] += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._runs -= Counter([terms.run.id])
+                if not self._runs:
+                    os.chdir(self._own_folder)
+                self._changed.notify_all()
+
+    def wait_for_end(self, run_id: str, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: run_id not in self._runs, seconds)
+
+
+_TURNS = _Turns()
+
+
+class _Readers(Receiver):
+    def __init__(self, calls: Sequence[Callable[[Any], object]] = ()) -> None:
+        self._calls = calls
+
+    def receive(self, element: Any) -> None:
+        for call in self._calls:
+            call(element)
+
+
+def _wired(
+    readers: Sequence[Step | Store], task: Task, packer: Packer, runners: list[DoFnRunner]
+) -> _Readers:
+    """Adds to `runners` the later steps first."""
+
+    def call_of(reader: Step | Store) -> Callable[[Any], object]:
+        if isinstance(reader, Store):
+            return lambda element: packer.add(reader, element.value)
+        outputs = {tag: _wired(own, task, packer, runners) for tag, own in reader.readers.items()}
+        sides = [
+            SideInputMap(view.kind, view.options, _windowed(unpack(task.sides[view.store])))
+            for view in reader.views
+        ]
+        windowing, by_tag = Windowing(GlobalWindows()), defaultdict(_Readers, outputs)
+        runners.append(DoFnRunner(reader.fn, reader.args, reader.kwargs, sides, windowing, by_tag))
+        return runners[-1].process
+
+    return _Readers(list(map(call_of, readers)))
+
+
+def _windowed(values: Sequence[Any]) -> list[Any]:
+    return list(map(GlobalWindows.windowed_value, values))
+
+
+def _run_bundle(task: Task, reporter: _Reporter) -> Outcome:
+    stage: Stage = pickle.loads(task.stage)
+    started, done, runners = time.monotonic(), 0, list[DoFnRunner]()
+    with Packer(storage.join(task.terms.run.handoffs, "elements")) as packer:
+        first = _wired(stage.readers, task, packer, runners)
+        for runner in runners:
+            runner.setup()
+            packer.callback(runner.teardown)
+            runner.start()
+        for key, packets in task.groups:
+            reporter.heed_cancellation()
+            values = [b""] if stage.is_impulse else unpack(packets)
+            for element in _windowed([(key, values)] if stage.source.is_keyed else values):
+                first.receive(element)
+            done += 1
+            if time.monotonic() - started > task.seconds:
+                break
+        for runner in reversed(runners):
+            runner.finish()
+        packed = packer.packed()
+    return Outcome(done, time.monotonic() - started, packed, reporter.news())
+
+
+def check(terms: Terms) -> str | None:
+    with _TURNS.of(terms):
+        return problem_with(terms)
+
+
+def run_task(task: Task) -> Outcome:
+    """An error comes back as data, since not every exception can be pickled."""
+    try:
+        with _TURNS.of(task.terms), events.sent_to(reporter := _Reporter(task)):
+            if problem := problem_with(task.terms):
+                return Outcome(problem=problem)
+            return _run_bundle(task, reporter)
+    except _Cancelled:
+        # Dask discards it.
+        return Outcome()
+    except Exception as error:
+        return Outcome(failure=events.of_failure(explain(error)), traceback=traceback.format_exc())
+
+
+def wind_down(run_id: str, seconds: float) -> None:
+    """Waits for a run's cancelled tasks, and frees what the worker holds of it."""
+    _TURNS.wait_for_end(run_id, seconds)
+    forget_handoffs()

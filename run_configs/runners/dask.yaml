@@ -1,0 +1,3 @@
+# A Dask cluster that is running already. See docs/dask.md.
+runner: DaskRunner
+dask_client_address: ${DASK_SCHEDULER_ADDRESS}
