@@ -27,6 +27,7 @@ class Measurement:
     """Resident memory, summed over processes, so shared libraries count several times."""
     stdout: str
     cpu_seconds: float
+    stderr: str = ""
 
     def __str__(self) -> str:
         return f"{self.seconds:.1f} s, {self.peak_bytes / 1e9:.2f} GB"
@@ -69,7 +70,8 @@ def measure(command: Sequence[object], *, also: Sequence[int] = ()) -> Measureme
         stderr.seek(0)
         if process.returncode:
             raise SystemExit(f"{command} failed:\n{stderr.read()}")
-        return Measurement(seconds, peak, stdout.read(), _children_cpu_seconds() - cpu_before)
+        cpu_seconds = _children_cpu_seconds() - cpu_before
+        return Measurement(seconds, peak, stdout.read(), cpu_seconds, stderr.read())
 
 
 def median_of(runs: int, command: Sequence[object], *, output: Path | None = None) -> Measurement:

@@ -53,7 +53,7 @@ def test_no_download_no_tensorflow_and_no_proxy(runner, tmp_path):
     assert set(log.read_text().splitlines()) == {"started"}
 
 
-@pytest.mark.parametrize("temp", ["a b%20", "long" * 30])
+@pytest.mark.parametrize("temp", ["a%20b?c", "long" * 30])
 def test_no_port_is_open_and_the_sockets_are_private(temp, tmp_path):
     with tempfile.TemporaryDirectory(temp) as folder:
         command = coordinates_command(tmp_path, "--per_partition=5e7")

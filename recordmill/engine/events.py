@@ -8,8 +8,10 @@ each task listens to its own.
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ ProgressCallback = Callable[[str, int, int, str], None]
 
 Event = dict[str, Any]
 
+_LOG = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _listener = ContextVar[Callable[[Event], None] | None]("listener", default=None)
 
@@ -34,6 +37,14 @@ def sent_to(listener: Callable[[Event], None]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextlib.contextmanager
+def timed(step: str) -> Iterator[None]:
+    """Logs how long one of the driver's own steps takes."""
+    started = time.monotonic()
+    yield
+    _LOG.info("%s took the driver %.3f s", step, time.monotonic() - started)
 
 
 def of_failure(error: RecordmillError) -> Event:

@@ -10,7 +10,7 @@ from recordmill.engine.books import check_rejects
 from recordmill.engine.catalogue import History
 from recordmill.engine.changes import Comparison, compare, compare_files
 from recordmill.engine.documents import encode_rejects, read_rejects
-from recordmill.engine.events import ProgressCallback
+from recordmill.engine.events import ProgressCallback, timed
 from recordmill.engine.inputs import may_have_passed
 from recordmill.engine.job import load_job
 from recordmill.engine.plan import Plan
@@ -97,7 +97,8 @@ def run(
     started = time.time()
     with _explained():
         choice = runners.choose(beam_args, client)
-        found = find(config)
+        with timed("Listing"):
+            found = find(config)
         with workspace.claimed(found.destination) as temp_folder:
             changes = compare_files(found) if found.file_by_file else None
             if summary := _if_up_to_date(found):

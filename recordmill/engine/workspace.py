@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from recordmill.engine.events import Events
+from recordmill.engine.events import Events, timed
 from recordmill.engine.layout import Destination
 from recordmill.engine.locking import locked
 from recordmill.engine.notes import holds_finished_work
@@ -96,7 +96,8 @@ def new_run(
         if not storage.is_url(scratch):
             os.makedirs(scratch, exist_ok=True)
         storage.write_bytes(run.marker, b"")
-        run.put_plan("found", found)
+        with timed("Handing over the list"):
+            run.put_plan("found", found)
         yield run
     except Exception as error:
         # Work that did not add up would fail every later run too.

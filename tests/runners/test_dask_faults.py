@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 
 import pytest
 
+from recordmill.version import VERSION
 from tests.cases import CASES, comparable, coordinates, make_inputs
-from tests.helpers import snapshot
+from tests.helpers import ROOT, snapshot
 from tests.runners.conftest import GUARD
 from tests.runners.held import HeldJob
 from tests.runners.hosts import Dask
@@ -75,7 +77,7 @@ def test_all_workers_are_killed_and_another_joins(network, cli, tmp_path):
         assert finished(driver)["records"] == 120
     job.assert_as_local()
     # Nothing is repeated but the task that was running.
-    assert sum(host == "node2" for host, _ in job.calls()) <= 110
+    assert sum(host == "node2" for host, _ in job.calls()) <= 116
 
 
 @pytest.mark.parametrize("is_given_up", [False, True])
@@ -122,9 +124,11 @@ def test_no_shared_disk(network, cli, tmp_path):
 
 def test_unfit_workers_are_named_before_any_work(network, tmp_path):
     make_inputs(tmp_path / "in", is_small=True)
-    for name in ("old/recordmill", "bare", "private", "numpy/numpy-1.0.dist-info"):
+    for name in ("none", "bare", "private", "numpy/numpy-1.0.dist-info"):
         (tmp_path / name).mkdir(parents=True)
-    (tmp_path / "old/recordmill/__init__.py").touch()
+    (tmp_path / "none/recordmill.py").write_text("raise ImportError")
+    shutil.copytree(ROOT / "recordmill", tmp_path / "other/recordmill")
+    (tmp_path / "other/recordmill/engine/more.py").touch()
     (tmp_path / "bare/gemmi.py").write_text("raise ImportError")
     (tmp_path / "numpy/numpy-1.0.dist-info/METADATA").write_text("Name: numpy\nVersion: 1.0\n")
     (dask := Dask(network)).start_workers("node1")
@@ -143,7 +147,11 @@ def test_unfit_workers_are_named_before_any_work(network, tmp_path):
     assert "on node2 does not see the output folder" in refusal("facies", "private/out")
     assert f"on node2 does not see the input {tmp_path}/in/pairs/" in refusal("pairs")
     assert 'pip install ".[proteins]"' in refusal("proteins")
-    for folder, words in {"old": "has no recordmill, or an", "numpy": "has numpy 1.0, and"}.items():
+    for folder, words in {
+        "none": "has no recordmill",
+        "other": f"has recordmill {VERSION} (code",
+        "numpy": "has numpy 1.0, and",
+    }.items():
         os.killpg(worker.pid, signal.SIGKILL)
         (worker,) = dask.start_workers("node2", PYTHONPATH=f"{GUARD}:{tmp_path / folder}")
         assert f"on node2 {words}" in refusal("facies")

@@ -249,3 +249,8 @@ def test_an_image_of_ones_own_and_remote_paths_need_nothing(flags, tmp_path, cap
 
 def test_the_dockerfile_has_the_pinned_beam():
     assert f"_sdk:{beam.__version__} AS beam" in (ROOT / "Dockerfile").read_text()
+
+
+def test_workers_get_no_aws_credentials(tmp_path, caplog):
+    cluster.prepare(pipeline_options(DRY_RUN), ["gs://b/out", "s3://b/in"], str(tmp_path))
+    assert "s3://b/in is on S3, but Dataflow's workers get no AWS credentials" in caplog.text

@@ -98,7 +98,8 @@ def test_it_says_that_it_waits_and_ctrl_c_ends_the_wait(slurm, job):
     ) as driver:
         assert "SLURM's queue: 1 pending (JobHeld" in driver.stderr.readline()
         os.killpg(driver.pid, signal.SIGINT)
-        assert driver.wait(30) == 130
+        out, err = driver.communicate(timeout=30)
+        assert driver.returncode == 130, out + err
     assert not queue()
 
 

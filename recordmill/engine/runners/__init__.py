@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from recordmill.cores import usable_cores
 from recordmill.engine import summaries, workspace
-from recordmill.engine.events import ProgressCallback, following
+from recordmill.engine.events import ProgressCallback, following, timed
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.runners.dask.settings import DaskSettings
@@ -121,5 +121,6 @@ def execute(
                 "and this machine see the same output folder."
             )
         summary: Summary = run.get("summary")
-        workspace.clear(found.destination, run)
+        with timed("Clearing up"):
+            workspace.clear(found.destination, run)
         return summary

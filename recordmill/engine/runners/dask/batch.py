@@ -5,7 +5,6 @@ dask-jobqueue writes, submits and cancels them. Its clusters do not replace a jo
 
 import asyncio
 import contextlib
-import importlib
 import itertools
 import os
 import shlex
@@ -18,11 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import dask_jobqueue
+
 from recordmill.engine.runners.dask.clients import CERTIFICATE, KEY
 from recordmill.engine.runners.dask.settings import DaskSettings
 from recordmill.errors import RecordmillError
 
-_CLASSES = {"moab": "MoabJob", "htcondor": "HTCondorJob"}
+_NAMES = {"moab": "Moab", "htcondor": "HTCondor"}
 _JOB_NAME = "recordmill"
 _CORES = 4
 _GB_PER_CORE = 2
@@ -84,8 +85,7 @@ def job_maker(
 ) -> Callable[[str], Any]:
     """Returns a function that makes a job from its workers' name."""
     system, options = str(settings.cluster), _job_options(settings, folder, variables)
-    module = importlib.import_module(f"dask_jobqueue.{system}")
-    kind = getattr(module, _CLASSES.get(system, f"{system.upper()}Job"))
+    kind = getattr(dask_jobqueue, f"{_NAMES.get(system, system.upper())}Cluster").job_cls
     return lambda name: kind(address, name, **options)
 
 

@@ -1,6 +1,7 @@
 """The driver's connection to a cluster: the user's own, or one that is started for the run."""
 
 import contextlib
+import importlib.util
 import json
 import logging
 import os
@@ -159,7 +160,9 @@ def connected(settings: DaskSettings, client: Any, run: Run) -> Iterator[Cluster
             stack.callback((client := _client(settings)).close, timeout=_SECONDS_BETWEEN_COUNTS * 5)
         elif client is None:
             for module in ("cryptography", "dask_jobqueue"):
-                import_extra(module, "dask", "Starting a Dask cluster")
+                # Importing dask_jobqueue would make Ctrl-C end this process with status 0.
+                if not importlib.util.find_spec(module):
+                    import_extra(module, "dask", "Starting a Dask cluster")
             host = _Host(settings, folder := _private_folder(settings, run))
             stack.callback(host.close)
             own = settings._replace(client_address=host.address())

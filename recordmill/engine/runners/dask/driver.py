@@ -97,7 +97,7 @@ class _Driver:
         sides = {store: self._stores[store][None] for store in stage.side_stores}
         code, running = cloudpickle.dumps(stage), dict[Any, Task]()
         started, groups, done, worked = time.monotonic(), len(waiting), 0, 0.0
-        groups_per_second = 0.0
+        groups_per_second, cpu_before = 0.0, time.process_time()
         while waiting or running:
             threads = max(self._cluster.threads(), 1)
             seconds = max(_LEAST_TASK_SECONDS, threads / _TASKS_PER_SECOND)
@@ -115,8 +115,11 @@ class _Driver:
                 groups_per_second = outcome.groups / (outcome.seconds or 1)
                 done, worked = done + 1, worked + outcome.seconds
             self._progress.take_inbox()
-        figures = stage.source.name, groups, done, worked, time.monotonic() - started
-        _LOG.info("Stage %s: %d groups in %d tasks, %.3f s of work in %.3f s", *figures)
+        _LOG.info(
+            "Stage %s: %d groups in %d tasks, %.3f s of work in %.3f s, %.3f s of the driver's CPU",
+            *(stage.source.name, groups, done, worked),
+            *(time.monotonic() - started, time.process_time() - cpu_before),
+        )
 
     def _submit(self, task: Task) -> Any:
         self._progress.running[task.number] = Counter()

@@ -1,0 +1,150 @@
+"""What runs on a cluster, as far as it can be tried without one. tests/runners has the rest."""
+
+import itertools
+import shlex
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from recordmill import RecordmillError
+from recordmill.engine import joining
+from recordmill.engine.runners import options
+from recordmill.engine.runners.dask.elements import Filed, Packer, unpack
+from recordmill.engine.runners.dask.settings import BATCH_SYSTEMS
+from recordmill.engine.runners.dask.stages import Store
+from recordmill.formats.images.picture import unlimited
+from recordmill.transforms import write
+from tests.cases import CASES, comparable, make_inputs
+from tests.helpers import CLUSTER, coordinates_command, flip, snapshot
+
+SLURM = ["--runner=DaskRunner", "--dask_cluster=slurm"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--dask_jobs=2"], "--dask_jobs needs --runner DaskRunner"),
+        (["--runner=SlurmRunner"], "--runner DaskRunner --dask_cluster slurm"),
+        (["--runner=DaskRunner", "--dask_queue=short"], "Add --dask_cluster slurm"),
+        ([*SLURM, "--dask_client_address=tcp://127.0.0.1:1"], "a running one is named"),
+        ([*SLURM, "--dask_memory=8000"], "a size with its unit"),
+        ([*SLURM, "--dask_jobs=0"], "a whole number from 1 on"),
+        ([*SLURM, "--dask_core=2"], "Did you mean --dask_cores"),
+        ([*SLURM, "--dask_account=lab\ntouch x"], "expected one word"),
+        ([*SLURM, "--dask_queue=a --exclusive"], "expected one word"),
+    ],
+)
+def test_wrong_flags(flags, words, cli, tmp_path):
+    assert words in cli(*coordinates_command(tmp_path), *flags, expect=2).err
+
+
+def test_a_machine_without_slurm(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    failure = cli(*coordinates_command(tmp_path), *SLURM, "--dask_host=127.0.0.1", expect=1)
+    assert "There is no command sbatch here" in failure.err
+    assert not snapshot(tmp_path / "out")
+
+
+@pytest.fixture
+def job_maker():
+    """Importing dask_jobqueue replaces the handler of Ctrl-C."""
+    handler = signal.getsignal(signal.SIGINT)
+    from recordmill.engine.runners.dask import batch
+
+    signal.signal(signal.SIGINT, handler)
+    return batch.job_maker
+
+
+@pytest.mark.parametrize("system", [each for each in BATCH_SYSTEMS if each != "htcondor"])
+def test_each_batch_system_takes_the_same_keys(system, job_maker):
+    flags = ["--runner=DaskRunner", f"--dask_cluster={system.upper()}", "--dask_memory=6 GiB"]
+    flags += ["--dask_queue=short", "--dask_account=lab-7", "--dask_walltime=02:30:00"]
+    flags += ["--dask_cores=3", "--dask_directives=-x\ntouch ran", "--dask_prologue=module load a"]
+    folder = "/my 'lab' $(touch ran)"
+    job = job_maker(options.dask_settings(flags), "tls://127.0.0.1:1", folder, {})("job0")
+    lines = job.job_script().splitlines()
+    header = "\n".join(line for line in lines if line.startswith("#"))
+    assert all(word in header for word in ("short", "lab-7", "02:30:00", "touch ran"))
+    *_, prologue, command = (line for line in lines if line and not line.startswith("#"))
+    assert prologue == "module load a"
+    assert "touch ran" not in lines
+    words = shlex.split(command)
+    assert words[0] == sys.executable
+    after = dict(itertools.pairwise(words))
+    assert after["--tls-key"] == f"{folder}/key.pem"
+    assert (after["--nworkers"], after["--memory-limit"]) == ("3", "2.00GiB")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_elements_come_back_as_they_were_packed(seed, tmp_path):
+    rng, store, sent = np.random.default_rng(seed), Store("pairs", is_keyed=True), {}
+    with Packer(str(tmp_path)) as packer:
+        for key in rng.integers(0, 9, 60).tolist():
+            sent.setdefault(key, []).append(value := rng.bytes(rng.integers(10 ** (seed + 1))))
+            packer.add(store, (key, value))
+        packed = packer.packed()
+    assert {key: unpack([each for _, at, each in packed if at == key]) for key in sent} == sent
+    assert sum(len(each) for *_, each in packed if isinstance(each, bytes)) < 20_000
+    for filed in [each for *_, each in packed if isinstance(each, Filed)][:1]:
+        flip(filed.path, filed.offset + filed.size // 2)
+        with pytest.raises(RecordmillError, match="changed after it was written"):
+            unpack([filed])
+
+
+@pytest.fixture
+def in_stretches(runner, monkeypatch, tmp_path):
+    make_inputs(tmp_path / "in")
+    runner(attempts=2)
+    monkeypatch.setattr(joining, "STRETCH_BYTES", 1500)
+
+
+@pytest.mark.parametrize(
+    ("case", "alignment"),
+    [("coordinates", 4096), ("pairs", 1), ("pyramids", 7), ("facies", 1 << 16)],
+)
+def test_files_that_several_workers_join(case, alignment, in_stretches, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(joining, "ALIGNMENT", alignment)
+    starts, within = [], joining._stretch_bytes
+    monkeypatch.setattr(
+        joining, "_stretch_bytes", lambda each, run: starts.append(each.start) or within(each, run)
+    )
+    cli(*CASES[case]("in", "local"), "--direct_num_workers=1")
+    cli(*CASES[case]("in", "out"), *CLUSTER)
+    found, expected = (comparable(case, snapshot(tmp_path / out)) for out in ("out", "local"))
+    assert found == expected
+    assert starts
+    assert not any(start % alignment for start in starts)
+    cli("verify", "out")
+
+
+def skip_the_first(unit, run, tally):
+    if unit.part.start:
+        joining.fill_stretch(unit, run, tally)
+
+
+def test_a_stretch_that_nobody_filled_is_not_published(in_stretches, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "fill_stretch", skip_the_first)
+    assert "do not balance" in cli(*CASES["pairs"]("in", "out"), *CLUSTER, expect=1).err
+    assert not snapshot(tmp_path / "out")
+
+
+def test_pillows_limit_stays_lifted_until_the_last_thread_is_done():
+    limit, entered, left, seen = Image.MAX_IMAGE_PIXELS, threading.Event(), threading.Event(), []
+
+    def second():
+        with unlimited():
+            entered.set()
+            left.wait()
+            seen.append(Image.MAX_IMAGE_PIXELS)
+
+    with unlimited():
+        (thread := threading.Thread(target=second)).start()
+        entered.wait()
+    left.set()
+    thread.join()
+    assert seen == [None]
+    assert limit == Image.MAX_IMAGE_PIXELS is not None
