@@ -51,7 +51,7 @@ def pairs_tiny(inputs: Path, out: Path, times: int) -> Case:
     for number in range(50_000 * times):
         (inputs / f"{number}.png").write_bytes(buffer.getvalue() + b"%d" % number)
         (inputs / f"{number}_mask.png").write_bytes(buffer.getvalue())
-    flags = [f"--image_dir={inputs}", f"--output_dir={out}", "--shards=8", *RATIOS]
+    flags = [f"--image_dir={inputs}", f"--output_dir={out}", "--image_suffix=.png", *RATIOS]
     return f"{50_000 * times:,} pairs of 8 x 8", flags
 
 

@@ -11,6 +11,7 @@ from apache_beam.pvalue import PCollection
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import History
 from recordmill.engine.changes import compare
+from recordmill.engine.collector import holding_all_inputs
 from recordmill.engine.commit import commit
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place
@@ -28,7 +29,7 @@ def _gathered(tallies: Tallies) -> Any:
 class _MakeUnits(RunFn):
     def process(self, group: tuple[int, Iterable[Tally]]) -> Iterator[tuple[int, Unit]]:
         order = -1
-        with self.working():
+        with self.working(), holding_all_inputs():
             for order, unit in enumerate(self.work(group[1], self.run)):
                 yield order, replace(unit, order=order)
         # Beam does not gather nothing, so the steps that follow need an element.
@@ -156,7 +157,7 @@ class PlanUnits(Transform):
 
 class _Commit(RunFn):
     def process(self, group: tuple[int, Iterable[Tally]]) -> None:
-        with self.working():
+        with self.working(), holding_all_inputs():
             self.work(group[1], self.run)
 
 

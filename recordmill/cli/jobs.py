@@ -22,8 +22,9 @@ from recordmill.cli.flags import (
 from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_configs
 from recordmill.cli.tools import run_report
 from recordmill.engine import execution, runners
+from recordmill.engine.collector import lasting_imports
 from recordmill.engine.job import job_names, load_job
-from recordmill.engine.runners.launcher import lasting_imports, start_launcher_early
+from recordmill.engine.runners.launcher import start_launcher_early
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
 
 _LOG = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ from recordmill.engine import runners, summaries, workspace
 from recordmill.engine.books import check_rejects
 from recordmill.engine.catalogue import History
 from recordmill.engine.changes import Comparison, compare, compare_files
+from recordmill.engine.collector import holding_all_inputs
 from recordmill.engine.documents import encode_rejects, read_rejects
 from recordmill.engine.events import ProgressCallback, timed
 from recordmill.engine.inputs import may_have_passed
@@ -122,6 +123,7 @@ def _explained() -> Iterator[None]:
         raise explained from error
 
 
+@holding_all_inputs()
 def find(config: JobConfig) -> Plan[Any]:
     job = load_job(config.job)
     found = job.find(config)

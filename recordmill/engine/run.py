@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import cloudpickle
 
+from recordmill.engine.collector import holding_all_inputs
 from recordmill.engine.events import Events
 from recordmill.engine.layout import Destination
 from recordmill.engine.plan import Plan
@@ -87,6 +88,7 @@ class Run:
             return False
         return True
 
+    @holding_all_inputs()
     def put_plan(self, name: str, plan: Plan[Any]) -> None:
         self.put(name, plan.copy(units=()))
         self.put(f"{name}.brief", plan.brief())

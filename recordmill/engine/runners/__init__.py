@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from recordmill.cores import usable_cores
 from recordmill.engine import summaries, workspace
+from recordmill.engine.collector import lasting_imports
 from recordmill.engine.events import ProgressCallback, following, timed
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.runners.dask.settings import DaskSettings
-from recordmill.engine.runners.launcher import drop_launcher, lasting_imports, take_launcher
+from recordmill.engine.runners.launcher import drop_launcher, take_launcher
 from recordmill.errors import RecordmillError, import_extra
 from recordmill.schemas.summary import Summary
 

@@ -6,7 +6,6 @@ told to. The command starts it early, so that it has imported the job by then.
 
 import atexit
 import contextlib
-import gc
 import json
 import logging
 import os
@@ -14,18 +13,18 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from recordmill.cores import usable_cores
 
+KEPT_FREE_BYTES = 32 << 20
 WORKER_VARIABLES = {
     # There is a worker for each core already.
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     # Else glibc returns NumPy's temporaries to the system and faults them in again.
-    "MALLOC_TOP_PAD_": str(32 << 20),
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TOP_PAD_": str(KEPT_FREE_BYTES),
+    "MALLOC_MMAP_THRESHOLD_": str(KEPT_FREE_BYTES),
 }
 _GRACE_SECONDS = 2
 
@@ -114,16 +113,3 @@ def drop_launcher(job: str) -> None:
 def take_launcher(job: str) -> Launcher:
     (launcher := _waiting.pop(job, None) or Launcher(job)).import_beam()
     return launcher
-
-
-@contextlib.contextmanager
-def lasting_imports() -> Iterator[None]:
-    """Beam makes a million objects that the collector would scan in vain, and a fork would copy."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()

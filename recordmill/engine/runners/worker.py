@@ -16,9 +16,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from recordmill.engine.collector import lasting_imports
 from recordmill.engine.events import Events
 from recordmill.engine.job import load_job
-from recordmill.engine.runners.launcher import WorkerRequest, lasting_imports
+from recordmill.engine.runners.launcher import WorkerRequest
 from recordmill.errors import explain
 
 _POLL_SECONDS = 0.05

@@ -10,9 +10,10 @@ import stat
 import uuid
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
-from recordmill.formats.storage.base import FileInfo, ReadAt, Tree, is_hidden
+from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Tree, is_hidden
 
 
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
@@ -137,5 +138,9 @@ class LocalStore:
             os.remove(path)
 
     def remove_tree(self, folder: str) -> None:
+        # Freeing a large file takes time, as does any request to a network disk.
+        with contextlib.suppress(OSError), ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            if not os.path.islink(folder):
+                pool.map(os.remove, [file.path for file in self.list(folder, recursive=True)])
         # Another attempt at the same step may be removing, or still filling, the same folder.
         shutil.rmtree(folder, ignore_errors=True)

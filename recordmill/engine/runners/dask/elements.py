@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
+from recordmill.engine.collector import holding_all_inputs
 from recordmill.engine.inputs import map_inputs
 from recordmill.engine.run import changed_file
 from recordmill.engine.runners.dask.stages import Store
@@ -75,6 +76,7 @@ def _values(packet: Packet) -> list[Any]:
     return list(map(pickle.loads, pickle.loads(data)))
 
 
+@holding_all_inputs()
 def unpack(packets: Sequence[Packet]) -> list[Any]:
     is_remote = any(isinstance(each, Filed) and storage.is_url(each.path) for each in packets)
     return [value for own in map_inputs(_values, packets, is_remote=is_remote) for value in own]

@@ -1,6 +1,8 @@
 """What runs on a worker: some groups of elements, through one stage."""
 
 import contextlib
+import ctypes
+import functools
 import os
 import pickle
 import threading
@@ -22,8 +24,11 @@ from recordmill.engine.run import forget_handoffs
 from recordmill.engine.runners.dask.checks import Terms, problem_with
 from recordmill.engine.runners.dask.elements import Packed, Packer, Packet, unpack
 from recordmill.engine.runners.dask.stages import Stage, Step, Store
+from recordmill.engine.runners.launcher import KEPT_FREE_BYTES
 from recordmill.errors import explain
 from recordmill.formats import storage
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 Group = tuple[Any, list[Packet]]
 
@@ -175,6 +180,14 @@ def _run_bundle(task: Task, reporter: _Reporter) -> Outcome:
     return Outcome(done, time.monotonic() - started, packed, reporter.news())
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Dask's nanny makes glibc map and unmap each array, which doubles the time of NumPy's work."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter in (_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD):
+            mallopt(parameter, KEPT_FREE_BYTES)
+
+
 def check(terms: Terms) -> str | None:
     with _TURNS.of(terms):
         return problem_with(terms)
@@ -182,6 +195,7 @@ def check(terms: Terms) -> str | None:
 
 def run_task(task: Task) -> Outcome:
     """An error comes back as data, since not every exception can be pickled."""
+    _keep_freed_memory()
     try:
         with _TURNS.of(task.terms), events.sent_to(reporter := _Reporter(task)):
             if problem := problem_with(task.terms):
