@@ -17,9 +17,11 @@ from recordmill.engine.runners.dask.elements import Filed, Packer, unpack
 from recordmill.engine.runners.dask.settings import BATCH_SYSTEMS
 from recordmill.engine.runners.dask.stages import Store
 from recordmill.formats.images.picture import unlimited
+from recordmill.jobs.index import convert as indexing
+from recordmill.jobs.tiles import publishing
 from recordmill.transforms import write
 from tests.cases import CASES, comparable, make_inputs
-from tests.helpers import CLUSTER, coordinates_command, flip, snapshot
+from tests.helpers import CLUSTER, coordinates_command, data_files, flip, snapshot
 
 SLURM = ["--runner=DaskRunner", "--dask_cluster=slurm"]
 
@@ -32,6 +34,10 @@ SLURM = ["--runner=DaskRunner", "--dask_cluster=slurm"]
         (["--runner=DaskRunner", "--dask_queue=short"], "Add --dask_cluster slurm"),
         ([*SLURM, "--dask_client_address=tcp://127.0.0.1:1"], "a running one is named"),
         ([*SLURM, "--dask_memory=8000"], "a size with its unit"),
+        (["--runner=DaskRunner", "--dask_client_address="], "--dask_client_address is empty"),
+        ([*SLURM, "--dask_partition=short"], "Did you mean --dask_queue"),
+        ([*SLURM, "--dask_directives=--array=1-2"], "could not be followed"),
+        ([*SLURM, "--dask_shared_dir=missing"], "--dask_shared_dir: there is no folder"),
         ([*SLURM, "--dask_jobs=0"], "a whole number from 1 on"),
         ([*SLURM, "--dask_core=2"], "Did you mean --dask_cores"),
         ([*SLURM, "--dask_account=lab\ntouch x"], "expected one word"),
@@ -40,6 +46,44 @@ SLURM = ["--runner=DaskRunner", "--dask_cluster=slurm"]
 )
 def test_wrong_flags(flags, words, cli, tmp_path):
     assert words in cli(*coordinates_command(tmp_path), *flags, expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("dask_directives:\n- #SBATCH --qos=short", "Put a line in quotes"),
+        ("dask_directives: [--exclude=n1,n2]", "'n2' is no option"),
+        ("dask_prologue:\n- echo note: x", "Put a line in quotes"),
+        ("dask_prologue: cd ${SLURM_TMPDIR}", "$${SLURM_TMPDIR} stands for the text"),
+        ("dask_queue: [a, b]", "expected one value"),
+    ],
+)
+def test_keys_that_yaml_would_misread(text, words, cli, tmp_path):
+    job = "job: index\npaths: in\nrunner: DaskRunner\ndask_cluster: slurm\n"
+    (tmp_path / "job.yaml").write_text(job + text)
+    assert words in cli("run", "job.yaml", expect=2).err
+
+
+def test_a_flag_replaces_a_files_list(cli, tmp_path):
+    job = "job: index\npaths: in\nrunner: DaskRunner\ndask_cluster: slurm\ndask_directives: wrong"
+    (tmp_path / "job.yaml").write_text(job)
+    assert "no option" not in cli("run", "job.yaml", "--dask-directives=-N1", expect=1).err
+
+
+@pytest.mark.parametrize(("case", "step"), [("tiles", "merge_cuts"), ("index", "_index_file")])
+def test_a_worker_that_outlived_its_run_publishes_no_more(case, step, cli, tmp_path, monkeypatch):
+    make_inputs(tmp_path / "in", is_small=True)
+    work = getattr(module := {"tiles": publishing, "index": indexing}[case], step)
+
+    def then_superseded(*arguments):
+        result = work(*arguments)
+        next(tmp_path.glob("out/.recordmill/*.staging/*/marker")).unlink()
+        return result
+
+    monkeypatch.setattr(module, step, then_superseded)
+    failure = cli(*CASES[case]("in", "out"), "--direct_num_workers=1", "--json", expect=1).json
+    assert failure["code"] == "superseded"
+    assert len(data_files(tmp_path / "out")) <= (case == "index")
 
 
 def test_a_machine_without_slurm(cli, tmp_path, monkeypatch):
@@ -63,7 +107,11 @@ def job_maker():
 def test_each_batch_system_takes_the_same_keys(system, job_maker):
     flags = ["--runner=DaskRunner", f"--dask_cluster={system.upper()}", "--dask_memory=6 GiB"]
     flags += ["--dask_queue=short", "--dask_account=lab-7", "--dask_walltime=02:30:00"]
-    flags += ["--dask_cores=3", "--dask_directives=-x\ntouch ran", "--dask_prologue=module load a"]
+    flags += [
+        "--dask_cores=3",
+        "--dask_directives=-x\n-y; touch ran",
+        "--dask_prologue=module load a",
+    ]
     folder = "/my 'lab' $(touch ran)"
     job = job_maker(options.dask_settings(flags), "tls://127.0.0.1:1", folder, {})("job0")
     lines = job.job_script().splitlines()
@@ -71,7 +119,7 @@ def test_each_batch_system_takes_the_same_keys(system, job_maker):
     assert all(word in header for word in ("short", "lab-7", "02:30:00", "touch ran"))
     *_, prologue, command = (line for line in lines if line and not line.startswith("#"))
     assert prologue == "module load a"
-    assert "touch ran" not in lines
+    assert "-y; touch ran" not in lines
     words = shlex.split(command)
     assert words[0] == sys.executable
     after = dict(itertools.pairwise(words))

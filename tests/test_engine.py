@@ -25,7 +25,8 @@ for command in json.loads(sys.argv[1]):
 assert not {"apache_beam", "tensorflow"} & sys.modules.keys()
 """
 # Beam's own sink adds two for each split.
-SHUFFLES = {"pairs": 3, "proteins": 5, "facies": 3, "tiles": 2, "index": 2, "partitions": 4}
+# On a shared disk, the ordered writer has one more than elsewhere, to join large files.
+SHUFFLES = {"pairs": 4, "proteins": 6, "facies": 4, "tiles": 2, "index": 2, "partitions": 4}
 
 
 @pytest.fixture(scope="module")

@@ -114,7 +114,9 @@ def test_a_kill_leaves_a_whole_dataset_or_one_that_is_refused(scene, tmp_path, m
         def changed(*paths):
             with lock:
                 if ".staging" not in paths[-1] and (len(paths) > 1 or os.path.exists(paths[0])):
-                    states.append(shutil.copytree(scene.out, tmp_path / f"state{len(states)}"))
+                    # Its holder, this process, would be dead.
+                    lease, state = shutil.ignore_patterns("*.lease.lock"), f"state{len(states)}"
+                    states.append(shutil.copytree(scene.out, tmp_path / state, ignore=lease))
                 change(*paths)
 
         return changed

@@ -36,7 +36,7 @@ def prepare(tmp_path, monkeypatch, volumes, block_voxels, **settings):
         buckets, by_shard = defaultdict(list), [[] for _ in range(shards)]
         for order, selection in enumerate(plan_selections(blocks, balance, shards, seed, size)):
             for bucket, data in shuffle.deal_selection(Unit(part=selection, order=order), run):
-                buckets[bucket].append((order, 0, data))
+                buckets[bucket].append(data)
         for bucket, pieces in sorted(buckets.items()):
             for batch in shuffle.frame_bucket(Unit(part=pieces, order=bucket), run, Tally()):
                 by_shard[batch.shard] += map(Coordinate.decode, batch.frames.payloads())

@@ -14,7 +14,7 @@ from apache_beam.options.value_provider import RuntimeValueProvider, StaticValue
 from apache_beam.pvalue import PCollection
 from apache_beam.transforms.window import TimestampedValue
 
-from recordmill.engine.books import Tally
+from recordmill.engine.books import StagedFile, Tally
 from recordmill.engine.run import Run
 from recordmill.engine.spans import sizes_by_first_frame
 from recordmill.engine.units import Unit
@@ -117,7 +117,7 @@ def files_to_audit(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
     kept = run.plan.kept_files
     for number, series in enumerate(run.destination.series):
         written = sink_files(_folder(run, number))
-        files = [staged for of, staged in kept if of == number]
+        files: list[StagedFile | str] = [staged for of, staged in kept if of == number]
         files += [file.path for file in written if file.size > _EMPTY_GZIP_BYTES * series.gzip]
         for shard, file in enumerate(files):
             yield Unit(series=number, part=(file, series.file_name(shard, len(files))))

@@ -67,8 +67,11 @@ def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | N
         loose, beam_words = _split_off_positional(beam_words)
         values |= {key: loose} if loose else {}
     aliases = {alias: name for name, field in fields.items() for alias in names_of(name, field)}
+    flags_given = {word[2:].partition("=")[0].replace("-", "_") for word in beam_words}
     for given, setting in (settings or {}).items():
         key = aliases.get(given, given)
+        if key.startswith("dask_") and key in flags_given:
+            continue
         if key not in fields:
             beam_args += as_beam_args(key, setting, fields)
         elif key in sources:

@@ -1,5 +1,6 @@
 """Run configs: YAML files whose keys are flags."""
 
+import argparse
 import itertools
 import json
 import os
@@ -95,7 +96,7 @@ def _expand(value: Any, file: str) -> Any:
         if text is None:
             raise UsageError(
                 f"{file} uses ${{{name}}}, which is not set or is empty. "
-                f"Set it, or write ${{{name}:-default}}."
+                f"Set it, or write ${{{name}:-default}}. $${{{name}}} stands for the text itself."
             )
         return str(text)
 
@@ -139,6 +140,17 @@ def expanded(setting: Setting) -> Any:
     return _expand(setting.value, setting.file)
 
 
+def _check_lines(key: str, setting: Setting, *, takes_several: bool) -> None:
+    items = setting.value if isinstance(setting.value, list) else [setting.value]
+    if len(items) > 1 and not takes_several:
+        raise UsageError(f"{setting.file}: {key}: expected one value. Join several with commas.")
+    if not all(isinstance(item, str) for item in items):
+        raise UsageError(
+            f"{setting.file}: {key}: expected text. Put a line in quotes if it starts with '#' or "
+            "holds ': '."
+        )
+
+
 def as_beam_args(key: str, setting: Setting, job_keys: Iterable[str]) -> list[str]:
     """Spells a key that is not the job's as a flag of Beam's."""
     if key in PLAIN_FLAGS and isinstance(setting.value, str):
@@ -156,4 +168,6 @@ def as_beam_args(key: str, setting: Setting, job_keys: Iterable[str]) -> list[st
         except ValidationError as error:
             raise UsageError(f"{setting.file}: {key}: expected true or false.") from error
     items = value if isinstance(value, list) else [value]
+    if key.startswith("dask_"):
+        _check_lines(key, setting, takes_several=isinstance(action, argparse._AppendAction))
     return [f"--{key}={json.dumps(item) if isinstance(item, dict) else item}" for item in items]

@@ -48,15 +48,15 @@ def commit(tallies: Iterable[Tally], run: Run) -> None:
                 if run.uses_the_sink and books.entries and storage.stat(run.marker):
                     _leave_unpublished(plan, run)
                 raise
-    except FileNotFoundError as error:
-        if storage.stat(run.marker):
-            raise
-        raise _superseded(run) from error
+    except FileNotFoundError:
+        run.require_current()
+        raise
     storage.remove(run.destination.journal_path)
 
 
 def _settle(plan: Plan[Any], run: Run) -> None:
     books = plan.tally
+    run.require_current()
     plan.check_rejects()
     if plan.job.review:
         plan.job.review(plan, run, books)
@@ -109,14 +109,6 @@ def _leave_unpublished(plan: Plan[Any], run: Run) -> None:
     staged = [each.path.removeprefix(storage.join(run.staging, "")) for each in plan.tally.files]
     with storage.create(storage.join(run.scratch, UNPUBLISHED)) as file:
         write_catalogue(_header(plan, staged), _rows(plan, None), file)
-
-
-def _superseded(run: Run) -> RecordmillError:
-    return RecordmillError(
-        f"{run.destination.staging_root} was emptied before the run could publish it, "
-        "probably by a later run on the same output. Do not let runs on one output overlap.",
-        code="superseded",
-    )
 
 
 def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedFile | None]:
@@ -179,8 +171,7 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
     # First, so that whenever a run is killed, some catalogue has the splits.
     catalogue = {destination.catalogue_path: changes.pop(destination.catalogue_path)}
     journal = Journal(run_id=run.id, names=sorted(old_names.union(new_names)))
-    if not storage.stat(run.marker):
-        raise _superseded(run)
+    run.require_current()
     document = destination.manifest_path, encode_document(manifest)
     publish(
         Group(

@@ -114,6 +114,16 @@ class Run:
         """A file that is gone once a later run has taken over the output."""
         return storage.join(self.destination.staging_root, self.id, "marker")
 
+    def require_current(self) -> None:
+        """For any step that is about to publish. A worker may outlive its run."""
+        if not storage.stat(self.marker):
+            raise RecordmillError(
+                f"{self.destination.staging_root} was emptied before the run could publish it, "
+                "probably by a later run on the same output. Do not let runs on one output "
+                "overlap.",
+                code="superseded",
+            )
+
     @property
     def temp_folder(self) -> str | None:
         """One on this machine that the driver clears, if the driver is on this machine."""

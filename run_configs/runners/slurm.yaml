@@ -7,5 +7,7 @@ dask_jobs: ${JOBS:-2}
 dask_cores: ${CORES:-4} # for each job, with a worker on each
 dask_memory: ${MEMORY:-} # for each job; empty is 2 GiB a core
 dask_walltime: ${WALLTIME:-01:00:00} # a job that reaches it is replaced
-dask_directives: [] # more #SBATCH lines, such as --qos=short
-dask_prologue: [] # shell lines to run before the workers, such as module load python
+dask_directives: # more options for sbatch
+#  - --qos=short
+dask_prologue: # shell lines to run before the workers
+#  - module load python

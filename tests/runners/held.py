@@ -15,8 +15,11 @@ def convert(sample):
     with open("calls", "a") as calls:
         print(socket.gethostname(), os.environ.get("SLURM_JOB_ID"), file=calls)
     # The trials pass, and so do the first inputs.
-    while os.path.exists("hold") and len(open("calls").readlines()) > 25:
-        time.sleep(0.05)
+    if os.path.exists("hold") and len(open("calls").readlines()) > 25:
+        with open("held", "a") as held:
+            held.write("x")
+        while os.path.exists("hold"):
+            time.sleep(0.05)
     time.sleep(0.2 * os.path.exists("slow"))
     yield {"values": np.load(sample.path), "name": sample.name}
 """
@@ -40,7 +43,7 @@ class HeldJob:
         return [line.split() for line in (self.folder / "calls").read_text().splitlines()]
 
     def wait_until_held(self, tasks=2):
-        wait_until(lambda: len(self.calls()) >= 25 + tasks)
+        wait_until(lambda: (self.folder / "held").stat().st_size >= tasks)
 
     def release(self):
         (self.folder / "hold").unlink()

@@ -109,3 +109,17 @@ def test_ctrl_c_cancels_the_work_and_the_next_run_goes_on(dask, cli, tmp_path):
 def test_without_an_address_a_cluster_is_started_here(case, expected, tmp_path):
     run_process(*CASES[case](tmp_path / "in", tmp_path / "out"), "--runner=DaskRunner")
     assert comparable(case, snapshot(tmp_path / "out")) == expected
+
+
+def test_a_worker_forgets_the_modules_of_an_earlier_run(dask, tmp_path):
+    converter = "import sys\nsys.path.insert(0, 'lib')\nimport utils\n"
+    converter += "def convert(sample):\n    yield {'value': utils.VALUE}"
+    for project, value in [("a", "first"), ("a", "edited since"), ("b", "another project's")]:
+        ((folder := tmp_path / project) / "lib").mkdir(parents=True, exist_ok=True)
+        (folder / "lib/utils.py").write_text(f"VALUE = {value!r}")
+        (folder / "mine.py").write_text(converter)
+        for number in range(8):
+            (folder / f"{number}.txt").write_text("1")
+        flags = "--inputs=*.txt", "--convert=mine.py:convert", "--output_dir=out", "--force"
+        dask.login.recordmill("build", *flags, *dask.flags, folder=folder)
+        assert (folder / "out/train-00000-of-00001").read_bytes().count(value.encode()) == 8

@@ -187,3 +187,24 @@ def test_an_input_that_kills_every_worker_is_named(network, tmp_path):
     assert json.loads(result.stdout)["code"] == "worker_died"
     assert "2 workers died on the same task" in result.stderr
     assert f"{tmp_path}/bomb.txt" in result.stderr
+
+
+def test_a_worker_that_hangs_in_an_earlier_run_is_named(network, cli, tmp_path):
+    job, dask = HeldJob(tmp_path, cli), Dask(network)
+    dask.start_workers("node1")
+    with dask.login.driver(*job.command, *dask.flags, folder=tmp_path):
+        job.wait_until_held(1)
+    with dask.login.driver(*job.command, *dask.flags, folder=tmp_path) as driver:
+        assert "on node1, which is still busy" in driver.stderr.readline()
+        job.release()
+        assert finished(driver)["records"] == 120
+    job.assert_as_local()
+
+
+def test_a_worker_that_dask_has_paused_is_named(network, tmp_path):
+    make_inputs(tmp_path / "in", is_small=True)
+    # An idle worker is under 5% of its 2 GB, and one that has imported Beam is over.
+    (dask := Dask(network)).start_workers("node1", DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE=0.05)
+    command = [*CASES["pairs"]("in", "out"), *dask.flags]
+    result = dask.login.recordmill(*command, folder=tmp_path, expect=1)
+    assert f"Dask has paused the worker tcp://{network['node1'].address}" in result.stderr

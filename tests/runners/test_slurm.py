@@ -58,7 +58,12 @@ def test_the_manuals_command_with_a_batch_job_cancelled(slurm, job):
     keys = [word.lstrip("-").replace("=", ": ") for word in job.command[1:]]
     (job.folder / "job.yaml").write_text("\n".join(["job: build", *keys]))
     more = ["--dask_log_dir=logs", "--dask_directives=#SBATCH --comment='a b'"]
-    with login.driver(*words, *more, folder=job.folder, CORES=1, QUEUE="short") as driver:
+    habits = {
+        "SBATCH_PARTITION": "other",
+        "SQUEUE_PARTITION": "other",
+        "SCANCEL_PARTITION": "other",
+    }
+    with login.driver(*words, *more, folder=job.folder, CORES=1, QUEUE="short", **habits) as driver:
         job.wait_until_held()
         assert queue("--format=%k") == ["a", "b"] * 2
         (key,) = job.folder.rglob("key.pem")
@@ -89,6 +94,21 @@ def test_a_killed_driver_leaves_no_job_running_or_waiting(slurm, job):
         os.killpg(driver.pid, signal.SIGKILL)
     wait_until(lambda: not queue(), 30)
     wait_until(lambda: not list(job.folder.rglob("*.pem")), 30)
+
+
+def test_a_replacement_that_is_refused_at_first(slurm, job):
+    login, queue = slurm
+    with login.driver(*job.command, *FLAGS, folder=job.folder) as driver:
+        job.wait_until_held(1)
+        login.run("scontrol", "update", "PartitionName=short", "State=DRAIN")
+        try:
+            login.run("scancel", *queue())
+            assert any("and trying again" in line for line in driver.stderr)
+        finally:
+            login.run("scontrol", "update", "PartitionName=short", "State=UP")
+        job.release()
+        assert json.loads(driver.communicate(timeout=120)[0])["records"] == 120
+    job.assert_as_local()
 
 
 def test_it_says_that_it_waits_and_ctrl_c_ends_the_wait(slurm, job):

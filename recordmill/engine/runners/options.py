@@ -39,6 +39,7 @@ _FLINK_SERVER_FLAGS = (
 )
 # Beam's sink writes a file per bundle, and Flink would end a bundle after a few thousand records.
 _FLINK_DEFAULTS = ("--max_bundle_size=10000000", "--max_bundle_time_mills=600000")
+_OTHER_WORDS = {"dask_partition": "dask_queue", "dask_time": "dask_walltime"}
 
 
 class _Parser(_BeamArgumentParser):
@@ -64,6 +65,7 @@ def beam_flags() -> dict[str, argparse.Action]:
 
 def nearest_flag(name: str, job_flags: Iterable[str], prefix: str = "") -> str:
     """Beam has hundreds of flags, so one of them is offered only if it is very near."""
+    name = _OTHER_WORDS.get(name, name)
     very_near = difflib.get_close_matches(name, beam_flags(), cutoff=0.8)
     return did_you_mean(name, [*job_flags, *very_near], prefix)
 

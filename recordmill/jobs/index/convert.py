@@ -85,6 +85,7 @@ def _index_file(data: Input, config: IndexConfig) -> Receipt:
 def index_files(unit: Unit, run: Run, tally: Tally) -> None:
     """Safe to repeat."""
     for data in unit.inputs:
+        run.require_current()
         with tally.attempt(data) as own:
             own.receipts[data.path] = _index_file(data, run.plan.config)
         run.events.advance("Indexing", data.size)

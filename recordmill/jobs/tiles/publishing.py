@@ -90,6 +90,7 @@ def _publish(slide: Input, staged: StagedFile, run: Run) -> Receipt:
         (receipt_path(path), encode_document(each))
         for each in (receipt, receipt.model_copy(update={"fingerprint": ""}))
     )
+    run.require_current()
     publish(Group(run.staging, changes, document, warning))
     rebuilt = build_index(path, TRUSTED, with_locations=True) if indexes else None
     for index, kind in indexes.items():

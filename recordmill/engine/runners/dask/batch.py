@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.5
 # The queue is asked only about jobs without workers, and less often the longer those wait.
 _SECONDS_BETWEEN_LOOKS = 2, 30
 _SECONDS_BETWEEN_NOTES = 60
+_SECONDS_OF_REFUSALS = 600
 _SECONDS_TO_LEAVE_THE_QUEUE = 15
 # Where we cannot ask the queue, a job counts as ended when its workers stay away this long.
 _SECONDS_UNTIL_LOST = 30
@@ -61,6 +62,12 @@ def _job_options(
     header = {"queue": settings.queue, account: settings.account, "walltime": settings.walltime}
     if settings.cluster == "htcondor" and any(header.values()):
         raise RecordmillError("HTCondor has no queue, account or wall time. Use --dask_directives.")
+    directives: Any = list(settings.directives)
+    if settings.cluster == "htcondor":
+        directives = {
+            key.strip(): value.strip()
+            for key, _, value in (line.partition("=") for line in directives)
+        }
     return {name: value for name, value in header.items() if value} | {
         "job_name": _JOB_NAME,
         "cores": cores,
@@ -71,7 +78,7 @@ def _job_options(
         "death_timeout": _DEATH_TIMEOUT_SECONDS,
         # Jobs are submitted from the private folder, whose path a header could not hold safely.
         "log_directory": ".",
-        "job_extra_directives": list(settings.directives) or None,
+        "job_extra_directives": directives or None,
         "job_script_prologue": [
             f"cd {shlex.quote(os.getcwd())}",
             *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
@@ -87,6 +94,22 @@ def job_maker(
     system, options = str(settings.cluster), _job_options(settings, folder, variables)
     kind = getattr(dask_jobqueue, f"{_NAMES.get(system, system.upper())}Cluster").job_cls
     return lambda name: kind(address, name, **options)
+
+
+def _set_slurm_variables(settings: DaskSettings, folder: str) -> None:
+    """A user's defaults for SLURM's commands would override our script, or hide our jobs."""
+    given = {
+        "PARTITION": settings.queue,
+        "ACCOUNT": settings.account,
+        "TIMELIMIT": settings.walltime,
+    }
+    ours = ["ARRAY_INX", "MEM_PER_NODE", "WAIT", *(name for name in given if given[name])]
+    for name in list(os.environ):
+        if name.startswith(("SQUEUE_", "SCANCEL_")) or name in (f"SBATCH_{each}" for each in ours):
+            del os.environ[name]
+    # SLURM would read a % in the folder's name as a pattern.
+    logs = os.path.join(folder.replace("%", "%%"), f"{_JOB_NAME}-%j")
+    os.environ.update(SBATCH_OUTPUT=f"{logs}.out", SBATCH_ERROR=f"{logs}.err")
 
 
 def _own_words(error: Exception) -> str:
@@ -108,14 +131,12 @@ class BatchJobs:
         self._system = str(settings.cluster).upper()
         self._make_job = job_maker(settings, scheduler.address, folder, variables)
         os.chdir(folder)
-        # SLURM would read a % in the folder's name as a pattern.
-        logs = os.path.join(folder.replace("%", "%%"), f"{_JOB_NAME}-%j")
-        os.environ.update(SBATCH_OUTPUT=f"{logs}.out", SBATCH_ERROR=f"{logs}.err")
+        _set_slurm_variables(settings, folder)
         self._names = (f"job{number}" for number in itertools.count())
         self._jobs: dict[str, _Submitted] = {}
         self._failures = 0
         self._has_been_refused = False
-        self._next_note = 0.0
+        self._next_note = self._patient_until = 0.0
 
     async def keep(self, ended: asyncio.Event) -> None:
         """Returns when `ended` is set, and never halfway through a submission."""
@@ -152,10 +173,10 @@ class BatchJobs:
                 ) from error
             except RuntimeError as error:
                 refusal = f"{self._system} refused a batch job:\n{_own_words(error)}"
-                if not self._jobs:
+                if not self._jobs and time.monotonic() > self._patient_until:
                     raise RecordmillError(refusal) from error
                 if not self._has_been_refused:
-                    self._note(f"{refusal}\nGoing on with the {len(self._jobs)} that it took.")
+                    self._note(f"{refusal}\nGoing on with {len(self._jobs)}, and trying again.")
                 self._has_been_refused = True
                 return
             self._jobs[name] = _Submitted(job)
@@ -166,7 +187,7 @@ class BatchJobs:
             return None
         ids = ",".join(each.job.job_id for each in self._jobs.values())
         # Naming one twice makes it a list, in which a forgotten job is no error.
-        command = "squeue", "--noheader", "--format=%i %T %r", f"--jobs={ids},{ids}"
+        command = "squeue", "--all", "--noheader", "--format=%i %T %r", f"--jobs={ids},{ids}"
         with contextlib.suppress(OSError):
             asked = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
             rows = (
@@ -200,6 +221,7 @@ class BatchJobs:
 
     async def _drop(self, name: str) -> None:
         each = self._jobs.pop(name)
+        self._patient_until = time.monotonic() + _SECONDS_OF_REFUSALS
         await each.job.close()
         self._failures += each.last_seen is None
         if self._failures >= _MOST_FAILURES_IN_A_ROW:
@@ -224,6 +246,5 @@ class BatchJobs:
         while self._jobs and time.monotonic() < deadline and await self._queue():
             await asyncio.sleep(_POLL_SECONDS)
         if folder := self._settings.log_dir:
-            os.makedirs(folder, exist_ok=True)
             for path in self._logs():
                 shutil.copy(path, folder)

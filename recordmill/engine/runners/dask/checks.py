@@ -31,14 +31,13 @@ class Terms(NamedTuple):
     files: list[FileInfo]
     folder: str
     """The driver's, from which a converter's relative paths start."""
-    code: str
 
     @classmethod
     def of(cls, found: Plan[Any], run: Run) -> "Terms":
         files = spaced(found.files, _SAMPLED_FILES)
         # What this machine cannot see either is a reject, and no worker's fault.
         files = [file for file in files if storage.stat(file.path)]
-        return cls(run, found.config.job, found.job.revision, files, os.getcwd(), found.code)
+        return cls(run, found.config.job, found.job.revision, files, os.getcwd())
 
 
 def unfit(worker: str, problem: str) -> RecordmillError:

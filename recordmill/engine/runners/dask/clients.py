@@ -17,13 +17,15 @@ import distributed
 
 from recordmill.engine.run import Run
 from recordmill.engine.runners.dask.settings import DaskSettings
-from recordmill.errors import RecordmillError, import_extra
+from recordmill.errors import RecordmillError, UsageError, import_extra
 from recordmill.formats import storage
 
 CERTIFICATE, KEY = "certificate.pem", "key.pem"
 _LOG = logging.getLogger(__name__)
 _SECONDS_BETWEEN_COUNTS = 1
 _SECONDS_BETWEEN_NOTES = 60
+_SECONDS_PER_WORKER = 0.003
+_SECONDS_UNTIL_STUCK = 20
 _CLOSING_SECONDS = 60
 
 
@@ -83,6 +85,7 @@ class Cluster:
         self._address = client.scheduler.address
         self._threads, self._next_count = 0, 0.0
         self._next_note = time.monotonic() + _SECONDS_BETWEEN_COUNTS
+        self._stuck_since: dict[str, float] = {}
 
     def is_connected(self) -> bool:
         return bool(self.client.status == "running") and not self._host_error()
@@ -97,13 +100,38 @@ class Cluster:
             "The same command goes on from the finished work."
         )
 
+    def _heed_pauses(self, workers: dict[str, Any], now: float) -> None:
+        """Dask pauses a worker that is nearly full. If it is running nothing, it stays so."""
+        counts = {name: each["metrics"].get("task_counts", {}) for name, each in workers.items()}
+        idle = [
+            name
+            for name, each in workers.items()
+            if each["status"] == "paused" and not counts[name].get("executing")
+        ]
+        in_the_way = (
+            name for name in idle if counts[name].get("ready") or len(idle) == len(workers)
+        )
+        self._stuck_since = {name: self._stuck_since.get(name, now) for name in in_the_way}
+        for name, since in self._stuck_since.items():
+            if now - since > _SECONDS_UNTIL_STUCK:
+                raise RecordmillError(
+                    f"Dask has paused the worker {name}, since its memory is nearly full. Restart "
+                    "it with a higher --memory-limit, or with "
+                    "DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE=False.",
+                    code="memory",
+                )
+
     def threads(self) -> int:
         """Returns how many tasks the workers can run at once. Fails if the cluster is gone."""
         if self._host_error() or self.client.status == "closed":
             raise self.lost()
         if (now := time.monotonic()) > self._next_count or not self._threads:
-            self._threads = sum(self.client.nthreads().values())
-            self._next_count = now + _SECONDS_BETWEEN_COUNTS
+            workers = self.client.scheduler_info(n_workers=-1)["workers"]
+            self._heed_pauses(workers, now)
+            self._threads = sum(each["nthreads"] for each in workers.values())
+            self._next_count = now + max(
+                _SECONDS_BETWEEN_COUNTS, len(workers) * _SECONDS_PER_WORKER
+            )
         # Our own host says what it is waiting for.
         if not self._threads and not self._host and now > self._next_note:
             _LOG.warning("Waiting for a worker to join the scheduler at %s.", self._address)
@@ -139,6 +167,10 @@ def _client(settings: DaskSettings, security: Any = None) -> Any:
 def _private_folder(settings: DaskSettings, run: Run) -> str:
     """Makes one for the credentials and the logs, which batch jobs must see too."""
     parent = settings.shared_dir
+    if parent and not os.path.isdir(parent):
+        raise UsageError(f"--dask_shared_dir: there is no folder {parent}.")
+    if settings.log_dir:
+        os.makedirs(settings.log_dir, exist_ok=True)
     if settings.cluster and not parent:
         parent = os.getcwd() if storage.is_url(run.handoffs) else run.handoffs
     folder = tempfile.mkdtemp(prefix=".recordmill-", dir=parent)

@@ -82,6 +82,10 @@ class _Driver:
             name: pickle.loads(result) if result else installation_problem(found, installed())
             for name, found, result in answers
         }
+        for name in [name for name, problem in problems.items() if problem == tasks.BUSY]:
+            _LOG.warning(
+                "The run may have to wait for the worker %s, which %s", name, problems.pop(name)
+            )
         if names := [name for name, problem in problems.items() if problem]:
             others = f" Also unfit: {some_of(names[1:])}." if names[1:] else ""
             raise unfit(names[0], problems[names[0]] + others)
@@ -110,6 +114,8 @@ class _Driver:
                 task = Task(next(self._numbers), self._terms, code, own, sides, seconds)
                 running[self._submit(task)] = task
             for future in concurrent.futures.wait(running, _POLL_SECONDS, "FIRST_COMPLETED").done:
+                if _has_killed(future):
+                    raise _deaths(running, future.exception())
                 outcome = self._settle(future, task := running.pop(future))
                 waiting.extendleft(reversed(task.groups[outcome.groups :]))
                 groups_per_second = outcome.groups / (outcome.seconds or 1)
@@ -129,8 +135,6 @@ class _Driver:
     def _settle(self, future: Any, task: Task) -> Outcome:
         try:
             worker, found, result = future.result()
-        except distributed.KilledWorker as error:
-            raise _deaths(task, error) from error
         except concurrent.futures.CancelledError as error:
             raise self._cluster.lost() from error
         if not result:
@@ -151,15 +155,25 @@ class _Driver:
         return outcome
 
 
-def _deaths(task: Task, error: Any) -> RecordmillError:
-    firsts = (value for _, packets in task.groups for value in unpack(packets[:1]))
+def _has_killed(future: Any) -> bool:
+    has_ended = future.done() and not future.cancelled()
+    return has_ended and isinstance(future.exception(), distributed.KilledWorker)
+
+
+def _deaths(running: dict[Any, Task], error: Any) -> RecordmillError:
+    # Dask blames every task that was on the worker, and tells of them one by one.
+    concurrent.futures.wait(running, 1)
+    groups = (
+        group for future, task in running.items() if _has_killed(future) for group in task.groups
+    )
+    firsts = (value for _, packets in groups for value in unpack(packets[:1]))
     paths = [
         each.path for unit in firsts if isinstance(unit, Unit) for each in unit.inputs if each.files
     ]
     return RecordmillError(
         f"{error.allowed_failures + 1} workers died on the same task, the last of them "
         f"{error.last_worker.address}. Give the workers more memory or a longer wall time, and see "
-        "their logs." + f" Its inputs: {some_of(paths, 16)}." * bool(paths),
+        "their logs." + f" The inputs that were on it: {some_of(paths, 40)}." * bool(paths),
         code="worker_died",
     )
 

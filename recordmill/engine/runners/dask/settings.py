@@ -97,8 +97,23 @@ def _refuse(names: set[str], reason: str) -> None:
         raise UsageError(f"--{_PREFIX}{min(names)} {reason}")
 
 
+def _check_directive(line: str, *, is_slurm: bool) -> None:
+    if not line.startswith("-"):
+        raise UsageError(
+            f"--dask_directives: {line!r} is no option, such as --qos=short. In YAML, put one "
+            "that has a comma in quotes."
+        )
+    if is_slurm and re.search(r"(^|\s)(--(array|clusters?|wait)(?![\w-])|-[aMW])", line):
+        raise UsageError(
+            f"--dask_directives: with {line!r} the batch jobs could not be followed. For their "
+            "number give --dask_jobs, and for another cluster set SLURM_CLUSTERS."
+        )
+
+
 def settings_of(parsed: argparse.Namespace, *, has_client: bool) -> DaskSettings:
     given = given_in(parsed)
+    empty = {name for name in _FOR_A_RUNNING_CLUSTER if getattr(parsed, _PREFIX + name) == ""}
+    _refuse(empty, "is empty. Give it a value, or leave it out.")
     others = given - _FOR_ANY_CLUSTER
     if has_client:
         _refuse(given, "has no effect, since a client is given. Leave it out.")
@@ -113,4 +128,7 @@ def settings_of(parsed: argparse.Namespace, *, has_client: bool) -> DaskSettings
         raise UsageError("Give --dask_host or --dask_interface, not both.")
     values = {name: getattr(parsed, _PREFIX + name) for name in given}
     settings = DaskSettings(**values)
-    return settings._replace(cluster=settings.cluster and settings.cluster.lower())
+    settings = settings._replace(cluster=settings.cluster and settings.cluster.lower())
+    for line in settings.directives if settings.cluster != "htcondor" else ():
+        _check_directive(line, is_slurm=settings.cluster == "slurm")
+    return settings

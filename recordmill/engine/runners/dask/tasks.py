@@ -1,15 +1,12 @@
 """What runs on a worker: some groups of elements, through one stage."""
 
-import contextlib
 import ctypes
 import functools
-import os
 import pickle
-import threading
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import distributed
@@ -20,16 +17,20 @@ from apache_beam.transforms.window import GlobalWindows
 
 from recordmill.engine import events
 from recordmill.engine.events import Event
-from recordmill.engine.run import forget_handoffs
 from recordmill.engine.runners.dask.checks import Terms, problem_with
 from recordmill.engine.runners.dask.elements import Packed, Packer, Packet, unpack
 from recordmill.engine.runners.dask.stages import Stage, Step, Store
+from recordmill.engine.runners.dask.turns import Turns
 from recordmill.engine.runners.launcher import KEPT_FREE_BYTES
 from recordmill.errors import explain
 from recordmill.formats import storage
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
+_TURNS = Turns()
+_SECONDS_TO_WAIT_FOR_A_TURN = 5
+
+BUSY = "is still busy with a task of another run. If that task hangs, restart the worker."
 Group = tuple[Any, list[Packet]]
 
 
@@ -86,42 +87,6 @@ class _Reporter:
     def news(self) -> list[Event]:
         amounts = [{"stage": stage, "amount": amount} for stage, amount in self._amounts.items()]
         return self._totals + amounts
-
-
-class _Turns:
-    """A process has one current folder and one loaded converter, so runs that differ take turns."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._runs: Counter[str] = Counter()
-        self._place, self._own_folder = ("", ""), ""
-
-    @contextlib.contextmanager
-    def of(self, terms: Terms) -> Iterator[None]:
-        place = terms.folder, terms.code
-        with self._changed:
-            self._changed.wait_for(lambda: not self._runs or self._place == place)
-            if not self._runs:
-                self._place, self._own_folder = place, os.getcwd()
-                # Without a shared disk there is no such folder, and no use for it.
-                with contextlib.suppress(OSError):
-                    os.chdir(terms.folder)
-            self._runs[terms.run.id] += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._runs -= Counter([terms.run.id])
-                if not self._runs:
-                    os.chdir(self._own_folder)
-                self._changed.notify_all()
-
-    def wait_for_end(self, run_id: str, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: run_id not in self._runs, seconds)
-
-
-_TURNS = _Turns()
 
 
 class _Readers(Receiver):
@@ -189,15 +154,21 @@ def _keep_freed_memory() -> None:
 
 
 def check(terms: Terms) -> str | None:
-    with _TURNS.of(terms):
-        return problem_with(terms)
+    try:
+        with _TURNS.of(terms.run.id, terms.folder, _SECONDS_TO_WAIT_FOR_A_TURN):
+            return problem_with(terms)
+    except TimeoutError:
+        return BUSY
 
 
 def run_task(task: Task) -> Outcome:
     """An error comes back as data, since not every exception can be pickled."""
     _keep_freed_memory()
     try:
-        with _TURNS.of(task.terms), events.sent_to(reporter := _Reporter(task)):
+        with (
+            _TURNS.of(task.terms.run.id, task.terms.folder),
+            events.sent_to(reporter := _Reporter(task)),
+        ):
             if problem := problem_with(task.terms):
                 return Outcome(problem=problem)
             return _run_bundle(task, reporter)
@@ -209,6 +180,4 @@ def run_task(task: Task) -> Outcome:
 
 
 def wind_down(run_id: str, seconds: float) -> None:
-    """Waits for a run's cancelled tasks, and frees what the worker holds of it."""
-    _TURNS.wait_for_end(run_id, seconds)
-    forget_handoffs()
+    _TURNS.end(run_id, seconds)
