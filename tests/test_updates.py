@@ -1,75 +1,21 @@
 """Updates and resumed runs convert little, and end with a fresh build's bytes."""
 
 import contextlib
-import csv
-import io
-import itertools
 import os
 import random
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-import recordmill
 from recordmill.engine import taking_up
 from recordmill.formats import storage
-from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.jobs.pairs import convert as pairs_convert
 from recordmill.jobs.pairs.demo import write_pairs
 from recordmill.jobs.partitions import plan as partitions_plan
-from recordmill.jobs.proteins.demo import write_protein
-from recordmill.jobs.tiles.demo import write_slide
-from tests.cases import CASES, WINDOWS, build, comparable, make_inputs, pairs, proteins
-from tests.helpers import data_files, flip, save_image, snapshot
-
-CLOCK = itertools.count(10**9)
-
-
-def write_pair(folder, name, rng):
-    save_image(folder / f"pairs/{name}.jpg", rng.integers(0, 256, (9, 9, 3), np.uint8))
-    save_image(folder / f"pairs/{name}_mask.png", rng.integers(0, 2, (9, 9), np.uint8))
-
-
-def write_chain(folder, name, rng):
-    write_protein(folder / "chains", f"{name}_A", int(rng.integers(30, 50)), int(rng.integers(99)))
-
-
-def write_stain(folder, name, rng):
-    path = folder / f"stains/{'ab'[int(name[1:]) % 2]}/{name}.png"
-    save_image(path, rng.integers(0, 256, (8, 8, 3), np.uint8))
-
-
-def write_spectrum(folder, name, rng):
-    np.save(folder / f"spectra/{name}.npy", rng.random(8 * rng.integers(1, 3000), np.float32))
-
-
-def write_small_slide(folder, name, rng):
-    shutil.copy(folder / f"slide{rng.integers(2)}", folder / f"slides/{name}.tif")
-
-
-def write_records(folder, name, rng):
-    (folder / f"records/{name}.tfrecords").write_bytes(
-        frame_records([rng.bytes(9)] * rng.integers(1, 9)).data
-    )
-
-
-COMMANDS = CASES | {
-    "proteins-plain": lambda inputs, out: proteins(inputs, out, "--shards=2"),
-    "build-ordered": lambda inputs, out: build(inputs, out, "--shards=2", "--compression=gzip"),
-    "build-gzip-auto": lambda inputs, out: build(
-        inputs, out, "--shards=auto", "--compression=gzip"
-    ),
-}
-WRITERS = {
-    "pairs": write_pair,
-    "proteins": write_chain,
-    "pyramids": write_stain,
-    "build": write_spectrum,
-    "tiles": write_small_slide,
-    "index": write_records,
-}
+from tests.cases import CASES, make_inputs, pairs
+from tests.helpers import data_files, flip, snapshot
+from tests.lab import COMMANDS, WRITERS, Lab
 
 
 class Killed(BaseException):
@@ -96,61 +42,6 @@ def killed_after(steps, counts=lambda path: True):
         for name in ("create", "move", "remove", "remove_tree"):
             patch.setattr(storage, name, mortal(getattr(storage, name), "remove" in name))
         yield
-
-
-class Lab:
-    def __init__(self, case, cli, folder, seed=0, count=8):
-        self.case, self.cli, self.folder, self.job = (
-            case,
-            cli,
-            folder / "in",
-            case.partition("-")[0],
-        )
-        self.rng, self.names, self.spoilt = np.random.default_rng(seed), [], set()
-        self._numbers = itertools.count(100)
-        for name in ("spectra", "slides", "records"):
-            (self.folder / name).mkdir(parents=True)
-        (self.folder / "windows.py").write_text(WINDOWS)
-        for number in range(2 * (self.job == "tiles")):
-            write_slide(self.folder / f"slide{number}", 300, 300, seed=number)
-        for _ in range(count):
-            self.add()
-
-    def files(self, name):
-        return sorted(self.folder.rglob(f"{name}*"))
-
-    def change(self, name):
-        WRITERS[self.job](self.folder, name, self.rng)
-        self.spoilt.discard(name)
-        for path in self.files(name):
-            os.utime(path, (now := next(CLOCK), now))
-
-    def add(self, _=None):
-        self.names.append(name := f"n{next(self._numbers)}")
-        self.change(name)
-
-    def remove(self, name):
-        self.names.remove(name)
-        self.spoilt.discard(name)
-        for path in self.files(name):
-            path.unlink()
-
-    def spoil(self, name):
-        os.truncate(path := self.files(name)[0], path.stat().st_size * 2 // 3)
-        self.spoilt.add(name)
-
-    def run(self, *flags, out="out", expect=0):
-        prune = ["--prune"] * (self.job in ("tiles", "index"))
-        command = COMMANDS[self.case](self.folder, out)
-        return self.cli(*command, *prune, *flags, "--json", expect=expect).json
-
-    def assert_as_fresh(self, *flags):
-        shutil.rmtree("fresh", ignore_errors=True)
-        fresh, updated = (self.run(*flags, out=out) for out in ("fresh", "out"))
-        assert comparable(self.case, snapshot("out")) == comparable(self.case, snapshot("fresh"))
-        assert updated["details"]["tables"] == fresh["details"]["tables"]
-        assert self.job == "index" or self.cli("verify", "out")
-        return updated
 
 
 CHANGING = [case for case in COMMANDS if case.partition("-")[0] in WRITERS]
@@ -346,40 +237,3 @@ def test_prune_waits_for_the_flag_and_for_every_path(cli, tmp_path):
     assert Path("out/n100.tfrecords").exists()
     cli(*command, "--prune")
     assert not [name for name in snapshot("out") if "n100" in name]
-
-
-@pytest.mark.parametrize(
-    "case", ["pairs", "pairs-auto", "build", "build-ordered", "build-gzip-auto"]
-)
-def test_each_record_is_traced_to_its_input(case, cli, tmp_path):
-    lab = Lab(case, cli, tmp_path, count=6)
-    lab.run()
-    lab.add(), lab.spoil(lab.names[0])
-    lab.run("--max_rejects=1")
-    rows = list(csv.DictReader(io.StringIO(cli("inputs", "out").out)))
-    assert sorted(row["status"] for row in rows) == ["converted"] * 6 + ["rejected"]
-    for file in data_files("out"):
-        records = recordmill.RecordReader(file, decode="schema")
-        names = [each.get("name") or each["image_filename"] for each in records]
-        listed = [row for row in rows if row["file"] == file.name]
-        spans = {
-            at: row["name"]
-            for row in listed
-            for at in range(int(row["first_record"]), int(row["last_record"]) + 1)
-        }
-        assert spans == dict(enumerate(names)) or case == "build"
-        for at in range(0, len(names), 3):
-            (found,) = cli("inputs", file, f"--record={at}", "--json").json["inputs"]
-            assert (found["name"], found["split"]) == (names[at], file.name.partition("-")[0])
-
-
-def test_names_stay_text_in_a_spreadsheet(cli, tmp_path):
-    write_pair(tmp_path / "in", "=1+1", np.random.default_rng(0))
-    summary = cli(*pairs("in", "out", "--json")).json
-    assert (
-        cli("inputs", "out").out.splitlines()[1]
-        == '"\'=1+1.jpg","","train","converted","train-00000-of-00001",0,0'
-    )
-    assert summary["splits"] == {"train": {"inputs": 1, "records": 1}}
-    assert summary["started"] <= summary["ended"]
-    assert summary["version"] == recordmill.__version__
