@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import apache_beam as beam
 
 from recordmill.engine.books import Tally
-from recordmill.engine.pieces import Stretch, make_tables, spill_pieces
+from recordmill.engine.pieces import ByteRange, make_tables, spill_pieces
 from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
@@ -38,7 +38,7 @@ class _SendLists(RunFn):
     def _spill(self, unit: Unit, run: Run, tally: Tally) -> None:
         spill_pieces(unit.order, self.work(unit, run), run, tally)
 
-    def process(self, unit: Unit) -> Iterator[tuple[int, tuple[int, Stretch]]]:
+    def process(self, unit: Unit) -> Iterator[tuple[int, tuple[int, ByteRange]]]:
         with self.tallying(unit) as tally:
             resumable(self._spill, self.work.__name__)(unit, self.run, tally)
         for share, (offset, size) in tally.findings.items():
@@ -47,10 +47,10 @@ class _SendLists(RunFn):
 
 class _MakeTables(RunFn):
     def process(
-        self, group: tuple[int, Iterable[tuple[int, Stretch]]]
+        self, group: tuple[int, Iterable[tuple[int, ByteRange]]]
     ) -> Iterator[tuple[int, Unit]]:
         with self.working():
-            units = list(self.work([stretch for _, stretch in sorted(group[1])], self.run))
+            units = list(self.work([listed for _, listed in sorted(group[1])], self.run))
         yield from ((unit.order, unit) for unit in units)
 
 

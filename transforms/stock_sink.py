@@ -114,7 +114,7 @@ def sink_files(folder: str) -> list[FileInfo]:
 def files_to_audit(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
     """Gives final names to the files that are kept and to the sink's, but for its empty ones."""
     run.put("sizes", sizes_by_first_frame(tallies))
-    kept = run.plan.kept_files
+    kept = run.get("kept")
     for number, series in enumerate(run.destination.series):
         written = sink_files(_folder(run, number))
         files: list[StagedFile | str] = [staged for of, staged in kept if of == number]

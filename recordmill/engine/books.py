@@ -133,7 +133,8 @@ class Tally:
     def check(self, inputs: int) -> None:
         """Fails unless each input was converted or rejected, and the records due were written."""
         converted = self.inputs + len(self.receipts)
-        written = sum(staged.file.records for staged in self.files if not self.unjoined_bytes)
+        # A file with a gap could be any of them, so then none counts.
+        written = 0 if self.unjoined_bytes else sum(staged.file.records for staged in self.files)
         if converted + len(self.rejects) != inputs or written != self.records:
             raise RecordmillError(
                 f"The books do not balance: of {inputs:,} inputs, {converted:,} were converted and "

@@ -96,5 +96,7 @@ def may_have_passed(reject: Reject) -> bool:
 
 def map_inputs(check: Callable[[T], U], inputs: Iterable[T], *, is_remote: bool) -> list[U]:
     """Maps in order. Requests to an object store mostly wait, so those overlap."""
+    if not is_remote:
+        return list(map(check, inputs))
     with ThreadPoolExecutor(storage.PARALLEL_REQUESTS) as pool:
-        return list(pool.map(check, inputs) if is_remote else map(check, inputs))
+        return list(pool.map(check, inputs))

@@ -18,10 +18,7 @@ from recordmill.engine.run import Run, changed_file
 from recordmill.engine.units import Unit
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Bytes, Frames
-from recordmill.formats.tfrecord.gzip_blocks import (
-    BlockCutter,
-    deflate_block,
-)
+from recordmill.formats.tfrecord.gzip_blocks import BlockCutter, deflate_block
 from recordmill.schemas.manifest import FileFormat
 
 _COPY_BYTES = 1 << 20

@@ -21,15 +21,15 @@ from recordmill.formats import storage
 _SHARES = 16
 _PIECE = np.dtype([("key", "<i8"), ("source", "<i4"), ("size", "<u4"), ("offset", "<i8")])
 
-Stretch = tuple[str, int, int]
+ByteRange = tuple[str, int, int]
 """A path, an offset and a size."""
 
 
 class Table(NamedTuple):
     """Where one key's pieces are listed."""
 
-    sources: Stretch
-    rows: Stretch
+    sources: ByteRange
+    rows: ByteRange
 
 
 def spill_pieces(order: int, pieces: Iterable[tuple[int, bytes]], run: Run, tally: Tally) -> None:
@@ -51,12 +51,12 @@ def spill_pieces(order: int, pieces: Iterable[tuple[int, bytes]], run: Run, tall
     tally.parts.append(write_scratch(order, contents(), run))
 
 
-def _read_all(stretches: Sequence[Stretch]) -> list[bytes]:
-    is_remote = bool(stretches) and storage.is_url(stretches[0][0])
-    return map_inputs(lambda each: storage.read_bytes(*each), stretches, is_remote=is_remote)
+def _read_all(ranges: Sequence[ByteRange]) -> list[bytes]:
+    is_remote = bool(ranges) and storage.is_url(ranges[0][0])
+    return map_inputs(lambda each: storage.read_bytes(*each), ranges, is_remote=is_remote)
 
 
-def make_tables(lists: Sequence[Stretch], run: Run) -> Iterator[Unit]:
+def make_tables(lists: Sequence[ByteRange], run: Run) -> Iterator[Unit]:
     """From one share's lists, in the order of their sources, yields a unit for each key."""
     rows = np.frombuffer(bytearray().join(_read_all(lists)), _PIECE)
     rows["source"] = np.repeat(
@@ -78,13 +78,11 @@ def read_pieces(unit: Unit) -> bytearray:
         return bytearray().join(unit.part)
     folder = storage.split(table.rows[0])[0]
     names = json.loads(storage.read_bytes(*table.sources))
-    stretches = [
-        (storage.join(folder, names[source]), offset, size)
-        for _, source, size, offset in np.frombuffer(
-            storage.read_bytes(*table.rows), _PIECE
-        ).tolist()
+    rows = np.frombuffer(storage.read_bytes(*table.rows), _PIECE).tolist()
+    ranges = [
+        (storage.join(folder, names[source]), offset, size) for _, source, size, offset in rows
     ]
     joined, step = bytearray(), 4 * storage.PARALLEL_REQUESTS if storage.is_url(folder) else 1
-    for start in range(0, len(stretches), step):
-        joined += b"".join(_read_all(stretches[start : start + step]))
+    for start in range(0, len(ranges), step):
+        joined += b"".join(_read_all(ranges[start : start + step]))
     return joined

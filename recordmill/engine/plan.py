@@ -108,7 +108,6 @@ class Plan(Generic[Settings]):
         brief = Plan(config, self.destination, context=self.context, features=self.features)
         brief.job, brief.resumes = self.job, self.resumes
         brief.signature, brief.work_key = self.signature, self.work_key
-        brief.kept_files = self.kept_files
         return brief
 
     def check_rejects(self) -> None:

@@ -114,8 +114,10 @@ def take_up(plan: Plan[Any], history: History, run: Run) -> tuple[Iterator[Unit]
                 storage.remove(file.path)
     plan.resumes = bool(reusable.needed)
     run.put("joined", reusable.joined)
-    if run.uses_the_sink and earlier and not storage.is_url(run.staging):
-        _keep_whole_files(plan, reusable.files, earlier, run)
+    if run.uses_the_sink:
+        if earlier and not storage.is_url(run.staging):
+            _keep_whole_files(plan, reusable.files, earlier, run)
+        run.put("kept", plan.kept_files)
     carried = list(_carry_mixed(plan, history, run))
 
     def units() -> Iterator[Unit]:

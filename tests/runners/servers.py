@@ -48,12 +48,10 @@ def wait_until(condition, seconds=90):
 
 
 @contextlib.contextmanager
-def server(command, log, **options):
+def server(command, log):
     with open(log, "w") as output:
         words = [str(word) for word in command]
-        process = subprocess.Popen(
-            words, stdout=output, stderr=output, start_new_session=True, **options
-        )
+        process = subprocess.Popen(words, stdout=output, stderr=output, start_new_session=True)
     try:
         yield process
     finally:

@@ -146,10 +146,10 @@ class BatchJobs:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), _POLL_SECONDS)
             now, absent = time.monotonic(), self._without_workers()
+            least, most = _SECONDS_BETWEEN_LOOKS
             if not absent and len(self._jobs) == self._settings.jobs:
                 calm_since = now
-            least, most = _SECONDS_BETWEEN_LOOKS
-            if calm_since < now > looked + min(max(least, (now - calm_since) / 10), most):
+            elif now - looked > min(max(least, (now - calm_since) / 10), most):
                 looked = now
                 await self._review(absent)
                 await self._fill(ended)

@@ -50,11 +50,11 @@ def _place_problem(terms: Terms) -> str | None:
         return f"does not see the output folder {run.destination.folder}. {_MOUNT}"
     storage.write_bytes(storage.join(run.handoffs, "workers", uuid.uuid4().hex), b"1")
     for file in terms.files:
-        if not storage.stat(file.path):
-            return f"does not see the input {file.path}. {_MOUNT}"
         try:
             check_unchanged([file])
         except InputError:
+            if not storage.stat(file.path):
+                return f"does not see the input {file.path}. {_MOUNT}"
             return (
                 f"sees another size or time for the input {file.path}. If the file has just "
                 f"changed, run again. Otherwise the worker has a copy of its own. {_MOUNT}"

@@ -26,6 +26,7 @@ _SECONDS_BETWEEN_COUNTS = 1
 _SECONDS_BETWEEN_NOTES = 60
 _SECONDS_PER_WORKER = 0.003
 _SECONDS_UNTIL_STUCK = 20
+_DISCONNECTING_SECONDS = 5
 _CLOSING_SECONDS = 60
 
 
@@ -189,7 +190,7 @@ def connected(settings: DaskSettings, client: Any, run: Run) -> Iterator[Cluster
     with contextlib.ExitStack() as stack:
         host = None
         if client is None and settings.is_running:
-            stack.callback((client := _client(settings)).close, timeout=_SECONDS_BETWEEN_COUNTS * 5)
+            stack.callback((client := _client(settings)).close, timeout=_DISCONNECTING_SECONDS)
         elif client is None:
             for module in ("cryptography", "dask_jobqueue"):
                 # Importing dask_jobqueue would make Ctrl-C end this process with status 0.
