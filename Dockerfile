@@ -7,7 +7,7 @@ FROM apache/beam_python${PYTHON_VERSION}_sdk:2.78.0 AS beam
 FROM python:${PYTHON_VERSION}-slim
 COPY . /tmp/recordmill
 RUN pip install --no-cache-dir -c /tmp/recordmill/constraints.txt \
-    "/tmp/recordmill[aws,dask,gcp,hdf5,proteins,slides]" \
+    "/tmp/recordmill[arrays,aws,dask,gcp,hdf5,proteins,slides]" \
     && rm -rf /tmp/recordmill
 
 # Runners start a worker through Beam's boot program. A driver overrides it with "recordmill".

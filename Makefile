@@ -40,6 +40,7 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.partitions
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.pairs
+	$(BIN)/python -m benchmarks.patches
 	$(BIN)/python -m benchmarks.proteins
 	$(BIN)/python -m benchmarks.pyramids
 	$(BIN)/python -m benchmarks.slides
@@ -78,7 +79,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: $(PACKAGING) | $(BIN)/python
-	$(BIN)/$(INSTALL) -e ".[proteins,slides]"
+	$(BIN)/$(INSTALL) -e ".[arrays,proteins,slides]"
 	touch $@
 
 $(VENV)/.dev: $(PACKAGING) | $(BIN)/python

@@ -5,7 +5,7 @@ from typing import Any
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.jobs.coordinates import census, demo, pictures, plan, shuffle
+from recordmill.jobs.coordinates import census, demo, earlier_jobs, pictures, plan, shuffle
 from recordmill.schemas.coordinates import CoordinatesConfig, decode_coordinate
 
 
@@ -21,6 +21,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=CoordinatesConfig,
+    first=earlier_jobs.earlier_configs,
     find=plan.find_volumes,
     inspections=census.list_blocks,
     inspect=census.count_block,

@@ -4,7 +4,6 @@ from typing import Any
 
 from recordmill import transforms
 from recordmill.engine.job import Job
-from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
 from recordmill.jobs.partitions import convert, demo, pictures, plan, segments
 from recordmill.schemas.partitions import PartitionsConfig
@@ -16,7 +15,7 @@ def steps(pipeline: Any, run: Run) -> None:
         | transforms.PlanUnits(run)
         | "Sizes by id" >> transforms.Regroup(run, segments.measure_block, "Measuring")
         | "Ids by block" >> transforms.Regroup(run, segments.keep_segments)
-        | "Partition" >> transforms.ForEachUnit(run, resumable(convert.finish_block))
+        | "Partition" >> transforms.ForEachUnit(run, convert.finish_block)
         | transforms.Commit(run)
     )
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         Reject as Reject,
         UsageError as UsageError,
     )
+    from recordmill.formats.arrays import Array as Array, open_array as open_array
     from recordmill.jobs.build.samples import Sample as Sample
     from recordmill.jobs.build.values import EncodedImage as EncodedImage
     from recordmill.jobs.proteins.labels import (
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from recordmill.schemas.facies import FaciesConfig as FaciesConfig
     from recordmill.schemas.pairs import Pair as Pair, PairsConfig as PairsConfig
     from recordmill.schemas.partitions import PartitionsConfig as PartitionsConfig
+    from recordmill.schemas.patches import PatchesConfig as PatchesConfig
     from recordmill.schemas.proteins import Protein as Protein, ProteinsConfig as ProteinsConfig
     from recordmill.schemas.pyramids import Level as Level, PyramidsConfig as PyramidsConfig
     from recordmill.schemas.reading import IndexConfig as IndexConfig
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "reading.tensors": ("record_parser",),
+    "formats.arrays": ("Array", "open_array"),
+    "schemas.patches": ("PatchesConfig",),
     "pipelines.build": ("make_job",),
     "jobs.build.samples": ("Sample",),
     "jobs.build.values": ("EncodedImage",),

@@ -135,6 +135,7 @@ SeveralPaths = Annotated[
     tuple[AnyPath, ...], BeforeValidator(_as_list), Field(min_length=1), Several
 ]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_distinct), Cumulative]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]
 Seed = Annotated[int, Field(ge=0)]
 Shards = Annotated[Annotated[int, Field(le=MAX_SHARDS)] | Literal["auto"], count_or("auto")]
 
@@ -154,9 +155,7 @@ class JobConfig(Config):
 
     max_rejects: Annotated[int | Literal["all"], count_or("all", least=0), Operational] = 0
     """Finish although up to N inputs, or all, are rejected."""
-    max_shrink: Annotated[
-        Annotated[float, Field(ge=0, le=1)] | None, BeforeValidator(_share), Operational
-    ] = None
+    max_shrink: Annotated[Share | None, Operational] = None
     """Fail a rerun that would lose more than this share of the inputs, such as 0.05 or 5%."""
     force: Annotated[bool, Operational] = False
     """Convert everything again, although the output is up to date or earlier work is kept."""
@@ -203,7 +202,7 @@ class TextLimit(Config):
 
 class BlockLimit(Config):
     max_block_mb: Limit = 1024
-    """Refuse an array if one HDF5 chunk, or one block that a worker holds, needs more MB."""
+    """Refuse an array if one chunk, or one block that a worker holds, needs more MB."""
 
 
 class Prunes(Config):

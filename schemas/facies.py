@@ -27,7 +27,7 @@ class FaciesConfig(JobConfig, TextLimit, BlockLimit):
     job = "facies"
 
     models: StackPath
-    """GSLIB text with a column for each model, or (N, H, W) as FILE.npy or FILE.h5:DATASET."""
+    """GSLIB text with a column for each model, or an array (N, H, W) as PATH[:DATASET]."""
     output_dir: AnyPath
     """Where the folders TrainingData and TestData go."""
     grid_size: Annotated[tuple[Positive, Positive] | None, BeforeValidator(split_list)] = None

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from recordmill.errors import import_tensorflow
 from recordmill.schemas.config import (
     AnyPath,
+    Config,
     Cumulative,
     ImageJobConfig,
     Shards,
@@ -146,52 +147,74 @@ def _class_map(value: object) -> object:
     return classes
 
 
-class _Images(ImageJobConfig):
-    image_dir: AnyPath
-    """The folder of the images. Its subfolders are searched too."""
+def _names_by_id(value: object) -> object:
+    """Takes names in the order of their ids from 0, or as ID=NAME."""
+    if value is None or isinstance(value, Mapping):
+        return value and {str(key): str(name) for key, name in value.items()}
+    words = map(str, value) if isinstance(value, list | tuple) else str(value).split(",")
+    names, number = {}, -1
+    for word in words:
+        found = re.fullmatch(r"\s*(?:(\d+)\s*[=:])?\s*(\S.*?)\s*", word)
+        if not found or str(number := int(found[1] or number + 1)) in names:
+            raise ValueError("expected a name for each id, such as land,road or 0=land,255=road")
+        names[str(number)] = found[2]
+    return names
 
 
-class PairsConfig(SplitConfig, _Images):
-    """Turn images and their masks into train, val and test shards."""
-
-    job = "pairs"
+class MaskConfig(Config):
+    """The flags of every job that pairs images with masks."""
 
     mask_dir: AnyPath | None = None
     """The folder of the masks, if it is not --image_dir."""
-    image_suffix: str = ".jpg"
-    """How the images' names end, in any letter case. What precedes it is the stem."""
-    mask_suffix: str = "_mask.jpg"
-    """What follows the stem in a mask's name."""
     image_glob: str | None = None
     """Pick the images by a glob under --image_dir, such as '*/images/*.jpg'."""
     mask_pattern: str | None = None
     """A mask's path under --mask_dir, from its image's {dir} and {stem}, such as
     '{dir}/../masks/{stem}.png'. It takes the place of --mask_suffix."""
+    class_ids: Annotated[
+        Literal["palette"] | dict[str, int] | None, BeforeValidator(_class_map), Cumulative
+    ] = None
+    """Store masks as one-channel PNGs of class ids: by 'palette' index, or by a map from grey
+    values, ranges or colours, such as 0=0,120-135=1,255=2 or '#3c1098=0,#8429f6=1'."""
+    class_names: Annotated[dict[str, str] | None, BeforeValidator(_names_by_id), Cumulative] = None
+    """What the class ids stand for, from 0, such as land,road or 0=land,255=road."""
+
+    @field_validator("mask_pattern")
+    @classmethod
+    def _has_a_field(cls, pattern: str | None) -> str | None:
+        fields = set(re.findall(r"\{(\w*)\}", pattern or "{stem}"))
+        if not fields or fields - {"dir", "stem"}:
+            raise ValueError("expected a path with {stem} or {dir}, and with no other field")
+        return pattern
+
+
+class _Images(ImageJobConfig):
+    image_dir: AnyPath
+    """The folder of the images. Its subfolders are searched too."""
+
+
+class PairsConfig(SplitConfig, MaskConfig, _Images):
+    """Turn images and their masks into train, val and test shards."""
+
+    job = "pairs"
+    placing = SplitConfig.placing | {"class_names"}
+
+    image_suffix: str = ".jpg"
+    """How the images' names end, in any letter case. What precedes it is the stem."""
+    mask_suffix: str = "_mask.jpg"
+    """What follows the stem in a mask's name."""
     output_dir: Annotated[AnyPath, Field(validate_default=True)] = "./"
     """Where train-, val- and test-SSSSS-of-NNNNN go."""
     shards: Shards = "auto"
     """N shards per split, or with auto as many as the runner likes, through WriteToTFRecord."""
     shuffle: bool = True
     """Split and write in a seeded random order, and not in name order."""
-    class_ids: Annotated[
-        Literal["palette"] | dict[str, int] | None, BeforeValidator(_class_map), Cumulative
-    ] = None
-    """Store masks as one-channel PNGs of class ids: by 'palette' index, or by a map from grey
-    values, ranges or colours, such as 0=0,120-135=1,255=2 or '#3c1098=0,#8429f6=1'."""
     ignore_label: Annotated[int, Field(ge=0, le=MOST_CLASS_ID)] | None = None
     """The class id for values that --class_ids lacks. Without it they are rejects."""
     keep_bytes: bool = False
     """Store TIFF and other formats that TensorFlow cannot decode as they are, not as PNG."""
     apply_exif: bool = False
     """Turn files upright by their EXIF orientation. Off, since it re-encodes those as PNG."""
-
-    @field_validator("mask_pattern")
-    @classmethod
-    def _has_a_stem(cls, pattern: str | None) -> str | None:
-        fields = set(re.findall(r"\{(\w*)\}", pattern or "{stem}"))
-        if "stem" not in fields or fields - {"dir", "stem"}:
-            raise ValueError("expected a path with {stem}, and with no other field but {dir}")
-        return pattern
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

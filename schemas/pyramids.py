@@ -84,8 +84,9 @@ def _side(side: int) -> int:
 
 
 def _stack(value: object) -> object:
-    is_hdf5 = isinstance(value, str) and re.search(r"..:(?!//)", value)
-    return Volume.model_validate(value) if is_hdf5 and not str(value).endswith(".npy") else value
+    if not isinstance(value, str) or not re.search(r"..:(?!//)", value) or value.endswith(".npy"):
+        return value
+    return volume if (volume := Volume.model_validate(value)).dataset else value
 
 
 def _names(value: object) -> object:
@@ -111,7 +112,7 @@ class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
     image_dir: AnyPath | None = None
     """The folder of the images. Every file in it and below is an input."""
     stack: StackPath | None = None
-    """Or an array of images, as FILE.npy or FILE.h5:DATASET."""
+    """Or an array of images in any format, as PATH or PATH:DATASET."""
     output_dir: AnyPath
     """Where NAME-r02.tfrecords and the larger levels go."""
     prefix: Name | None = None

@@ -1,11 +1,31 @@
-"""How users name an HDF5 dataset, and the limits that both volume jobs share."""
+"""How users name an array and its axes, and the limits that the volume jobs share."""
 
+import os
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from recordmill.schemas.config import BlockLimit, FilePath, JobConfig, Limit
+from recordmill.schemas.config import BlockLimit, JobConfig, Limit, absolute_path
+
+# How a file's name ends, which a volume's name would not.
+_FILE_NAME = re.compile(r".+\.(h5|hdf5?|zarr|n5|tiff?)/?", re.I)
+
+
+def axis_order(text: str) -> str:
+    letters = re.sub(r"[\s,;()\[\]]", "", text).lower()
+    named = letters.replace("t", "")
+    if not {"y", "x"} <= set(named) <= set("zyxc") or len(set(named)) < len(named):
+        raise ValueError("expected a letter for each axis, such as zyx, cyx or zyxc")
+    return letters
+
+
+def _without_slash(value: object) -> object:
+    """A shell completes a folder's name with one."""
+    return path.rstrip("/") or path if isinstance(path := absolute_path(value), str) else path
+
+
+Axes = Annotated[str, AfterValidator(axis_order)]
 
 
 def _cut_inside_path(before: str, after: str) -> bool:
@@ -15,47 +35,54 @@ def _cut_inside_path(before: str, after: str) -> bool:
 
 
 def _split_path_and_dataset(text: str, form: str) -> dict[str, str]:
-    path, _, dataset = text.rpartition(":")
-    if not path.strip() or not dataset.strip() or _cut_inside_path(path, dataset):
+    path, colon, dataset = text.rpartition(":")
+    is_bare = not colon or _cut_inside_path(path, dataset)
+    if text.strip() and (is_bare or (os.path.exists(text) and not os.path.exists(path))):
+        return {"path": text.strip()}
+    if not path.strip() or not dataset.strip():
         raise ValueError(f"expected {form}")
     return {"path": path.strip(), "dataset": dataset.strip()}
 
 
 class Volume(BaseModel):
-    """A dataset in an HDF5 file, written `PATH:DATASET`."""
+    """An array, written `PATH`, or `PATH:DATASET` in a file that holds several."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    path: FilePath
-    dataset: Annotated[str, Field(min_length=1)]
+    path: Annotated[str, BeforeValidator(_without_slash)]
+    dataset: str = ""
 
     @model_validator(mode="before")
     @classmethod
     def _accept_text(cls, value: object) -> object:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
         return cls._parse(value.strip()) if isinstance(value, str) else value
 
     @classmethod
     def _parse(cls, text: str) -> dict[str, str]:
-        return _split_path_and_dataset(text, "PATH:DATASET, such as groundtruth.h5:stack")
+        return _split_path_and_dataset(text, "PATH or PATH:DATASET, such as groundtruth.h5:stack")
 
     def __str__(self) -> str:
-        return f"{self.path}:{self.dataset}"
+        return f"{self.path}:{self.dataset}" if self.dataset else self.path
 
 
 class NamedVolume(Volume):
-    """A volume with the name that the trainer knows it by, written `NAME:PATH:DATASET`."""
+    """A volume with the name that the trainer knows it by, written `NAME:PATH[:DATASET]`."""
 
     name: Annotated[str, Field(min_length=1, max_length=1000)]
 
     @classmethod
     def _parse(cls, text: str) -> dict[str, str]:
-        form = "NAME:PATH:DATASET, such as validation1:af.h5:af"
+        form = "NAME:PATH or NAME:PATH:DATASET, such as validation1:af.h5:af"
         name, _, rest = text.partition(":")
-        if not name or _cut_inside_path(name, rest):
+        lacks_name = _FILE_NAME.fullmatch(name) and not (":" in rest or os.path.exists(rest))
+        if not name or lacks_name or _cut_inside_path(name, rest):
             raise ValueError(f"expected {form}")
         return {"name": name.strip()} | _split_path_and_dataset(rest, form)
 
 
 class VolumeJobConfig(JobConfig, BlockLimit):
+    axes: Axes | None = None
+    """The input's axes in their stored order, such as xyz, if the file does not say or is wrong."""
     max_voxels: Limit = 10**12
     """Refuse volumes that hold more voxels than this in all."""

@@ -6,12 +6,14 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import zarr
 
 from benchmarks.made_up import make_tiles
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.jobs.build.demo import write_spectra
 from recordmill.jobs.facies.demo import make_channels
 from recordmill.jobs.pairs.demo import write_pairs
+from recordmill.jobs.patches.demo import write_stacks
 from recordmill.jobs.proteins.demo import write_protein
 from recordmill.jobs.pyramids.demo import write_classes
 from recordmill.jobs.tiles.demo import write_slide
@@ -48,6 +50,10 @@ def make_inputs(folder, *, is_small=False):
     write_pairs(folder / "pairs", 10 if is_small else 24, 48, 32)
     for number in range(3 if is_small else 5):
         write_protein(folder / "chains", f"p{number}_A", 50 + 9 * number, number)
+    write_stacks(folder / "stacks", 4, (10, 40, 40))
+    zarr.create_array(
+        folder / "cells.zarr", data=segments, chunks=(8, 24, 100), shards=(24, 24, 200)
+    )
     write_classes(folder / "stains", 20, 32)
     write_spectra(folder, 10 if is_small else 24)
     (folder / "windows.py").write_text(WINDOWS)
@@ -84,11 +90,22 @@ def build(inputs, out, *more):
     ]
 
 
+def patches(inputs, out, *more):
+    return [
+        *("patches", f"--image_dir={inputs}/stacks", "--mask_suffix=_mask.tif", "--train_size=0.5"),
+        *("--patch_size=8,32,32", f"--output_dir={out}", *more),
+    ]
+
+
 # Each gives the command for a folder of inputs and an output folder, which may be URLs.
 CASES = {
     "partitions": lambda inputs, out: [
         *("partitions", f"--input_volume={inputs}/cells.h5:stack", "--min_size=5000"),
         *(f"--output_volume={out}/af.h5:af", "--lom_radius=3,3,3", "--thresholds=0.3,0.6"),
+    ],
+    "partitions-zarr": lambda inputs, out: [
+        *("partitions", f"--input_volume={inputs}/cells.zarr", "--min_size=5000"),
+        *(f"--output_volume={out}/af.zarr", "--lom_radius=3,3,3", "--thresholds=0.3,0.6"),
     ],
     "coordinates": lambda inputs, out: coordinates(inputs, out, "--shards=3"),
     "coordinates-auto": lambda inputs, out: coordinates(
@@ -96,6 +113,10 @@ CASES = {
     ),
     "pairs": lambda inputs, out: pairs(inputs, out, "--shards=2", "--class_ids=0=0,1-255=1"),
     "pairs-auto": pairs,
+    "patches": lambda inputs, out: patches(inputs, out, "--shards=2"),
+    "patches-auto": lambda inputs, out: patches(
+        inputs, out, "--shards=auto", "--patches_per_source=9", "--balance_classes"
+    ),
     "proteins": lambda inputs, out: proteins(inputs, out, "--shards=2", "--compression=gzip"),
     "proteins-auto": proteins,
     "pyramids": lambda inputs, out: [
@@ -139,6 +160,8 @@ SPOILERS = {
     "partitions": _cut("cells.h5"),
     "coordinates": _cut("b.h5"),
     "pairs": _cut("pairs/patient00/1.jpg"),
+    "patches": _cut("stacks/well1.tif"),
+    "partitions-zarr": lambda inputs: _cut("cells.zarr/c/0/0/0")(inputs).parents[3],
     "proteins": _cut("chains/ss3/p1_A.ss3"),
     "pyramids": _cut("stains/dark/1.png"),
     "facies": _with_a_wrong_code,

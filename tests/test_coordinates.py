@@ -194,13 +194,11 @@ def test_a_bad_volume_is_named_with_its_cause(cause, mode, cli, tmp_path):
         "v:af.h5:",
         ":af.h5:af",
         "gs://b/a.h5:af",
-        "v:gs://b/a.h5",
         r"C:\a.h5:af",
-        r"v:C:\a.h5",
     ],
 )
 def test_a_malformed_volume_shows_the_form(spec, cli):
-    assert "expected NAME:PATH:DATASET" in convert(cli, spec, expect=2).err
+    assert "or NAME:PATH:DATASET" in convert(cli, spec, expect=2).err
 
 
 @pytest.mark.parametrize("path", ["gs://bucket/a.h5", r"C:\data\a.h5", "/runs/12:30/a b.h5"])

@@ -13,11 +13,15 @@ if TYPE_CHECKING:
         ForEachUnit as ForEachUnit,
         PlanUnits as PlanUnits,
     )
-    from recordmill.transforms.write import MixRecords as MixRecords, WriteRecords as WriteRecords
+    from recordmill.transforms.write import (
+        MixRecords as MixRecords,
+        MixShares as MixShares,
+        WriteRecords as WriteRecords,
+    )
 
 _MODULES = {
     **dict.fromkeys(["PlanUnits", "ForEachUnit", "Commit"], "steps"),
-    **dict.fromkeys(["WriteRecords", "MixRecords"], "write"),
+    **dict.fromkeys(["WriteRecords", "MixRecords", "MixShares"], "write"),
     "Regroup": "regroup",
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from recordmill.engine import joining, mixing
+from recordmill.engine import joining, mixing, shares
 from recordmill.engine.audit import audit_file
 from recordmill.engine.books import Tally
 from recordmill.engine.converting import copy_or_convert, part_in_place
@@ -137,4 +137,24 @@ class MixRecords(WriteRecords):
         spilled = units | "Spill" >> ForEachUnit(self.run, spill, self.stage)
         written = spilled | Deal(self.run, mixing.buckets) | WriteRecords(self.run, mixing.mix)
         tallies: Tallies = (spilled, written) | beam.Flatten()
+        return tallies
+
+
+@dataclass
+class MixShares(Transform):
+    """As `MixRecords`, for inputs that are cut in shares. `PlanUnits` needs `prepare_shares`."""
+
+    run: Run
+    cut: shares.Cut
+    watch: shares.Watch
+    stage: str = ""
+
+    def expand(self, units: Units) -> Tallies:
+        scatter = functools.partial(shares.scatter, self.cut, self.watch)
+        scattered = units | "Scatter" >> ForEachUnit(self.run, scatter, self.stage)
+        is_settled: Any = shares.is_settled
+        buckets, others = scattered | Deal(self.run, shares.gather) | beam.Partition(is_settled, 2)
+        mixed = buckets | WriteRecords(self.run, functools.partial(shares.mix_watched, self.watch))
+        settled = others | "Settle" >> ForEachUnit(self.run, shares.settle)
+        tallies: Tallies = (mixed, settled) | beam.Flatten()
         return tallies

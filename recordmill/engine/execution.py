@@ -33,7 +33,33 @@ def plan(config: JobConfig) -> Summary:
 
     Raises `RecordmillError` where the run would.
     """
-    started = time.time()
+    started, notes = time.time(), list[str]()
+    for first in load_job(config.job).first(config):
+        ahead = plan(first)
+        if first.job != config.job and not _is_current(first):
+            note = f"The {config.job} job can be planned once this one has run."
+            return _with_notes(ahead, [note])
+        notes += _notes_of(ahead)
+    return _timed(_with_notes(_plan(config), notes), started)
+
+
+def _is_current(config: JobConfig) -> bool:
+    found = find(config.model_copy(update={"force": False}))
+    return bool(_current_manifest(found, Place.of(found.destination)))
+
+
+def _notes_of(first: Summary) -> list[str]:
+    records = f", with {first.records:,} records" * bool(first.records)
+    return [*first.details.notes, f"{first.output}: {first.job} {first.status}{records}."]
+
+
+def _with_notes(summary: Summary, notes: Sequence[str]) -> Summary:
+    joined = list(dict.fromkeys([*notes, *summary.details.notes]))
+    details = summary.details.model_copy(update={"notes": joined})
+    return summary.model_copy(update={"details": details}) if notes else summary
+
+
+def _plan(config: JobConfig) -> Summary:
     with _explained():
         found = find(config)
         arranged, place = found.arranged_here(), Place.of(found.destination)
@@ -57,7 +83,7 @@ def plan(config: JobConfig) -> Summary:
             require_space(
                 [(found.destination.folder, summary.bytes + (summary.scratch_bytes or 0))]
             )
-    return _timed(summary.model_copy(update={"rejects": rejects, "changes": changes}), started)
+    return summary.model_copy(update={"rejects": rejects, "changes": changes})
 
 
 def _changes_ahead(plan: Plan[Any]) -> Comparison:
@@ -95,7 +121,11 @@ def run(
     from another thread. Raises `RecordmillError`, and then the previous dataset is as it was. A job
     that publishes file by file keeps its good files even so.
     """
-    started = time.time()
+    started, notes = time.time(), list[str]()
+    for first in load_job(config.job).first(config):
+        if (done := run(first, beam_args, progress=progress, client=client)).status == "dry run":
+            return done
+        notes += _notes_of(done)
     with _explained():
         choice = runners.choose(beam_args, client)
         with timed("Listing"):
@@ -110,7 +140,7 @@ def run(
             if changes and summary.status != "dry run":
                 summary = summary.model_copy(update={"changes": changes})
                 _settle_rejects(summary, found)
-    return _timed(summary, started)
+    return _timed(_with_notes(summary, notes), started)
 
 
 @contextlib.contextmanager

@@ -36,6 +36,8 @@ class Job:
     config: type[JobConfig]
     revision: int = 1
     """Raised when the same inputs would give other records."""
+    first: Callable[[Any], Iterable[JobConfig]] = lambda _: ()
+    """Other jobs to bring up to date before this one, such as those that make its inputs."""
     find: Callable[[Any], Plan[Any]]
     """Lists the inputs. It runs before Beam is imported, and must be cheap."""
     load_on_worker: Callable[[Plan[Any]], object] | None = None

@@ -9,7 +9,7 @@ import array
 import hashlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from recordmill.engine.run import Run, changed_file
 from recordmill.engine.units import Input, Unit, runs_of
 from recordmill.errors import InputError
 from recordmill.formats import storage
-from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.formats.tfrecord.framing import Bytes, frame_records
 from recordmill.formats.tfrecord.scan import Scanner
 
 HELD_BYTES = 32 << 20
@@ -36,6 +36,8 @@ _CELLS = 1 << _CELL_BITS
 _BYTES_PER_RECORD = 200
 _MOST_OPEN_SHARDS = 32
 _BATCH_BYTES = 1 << 20
+
+Keyed = Iterable[tuple[int, Bytes]]
 
 
 def _weight(record: bytes) -> int:
@@ -52,6 +54,19 @@ def _record_keys(seed: int, name: str) -> Iterator[bytes]:
         yield from (keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES))
 
 
+def record_keys(seed: int, name: str, count: int) -> NDArray[np.uint64]:
+    blocks = (_key_block(seed, name, at) for at in range(-(-count // _KEYS_PER_BLOCK)))
+    return np.frombuffer(b"".join(blocks), ">u8", count).astype(np.uint64)
+
+
+def with_keys(keyed: Keyed) -> Iterator[bytes]:
+    return (key.to_bytes(_KEY_BYTES) + payload for key, payload in keyed)
+
+
+def unkeyed(records: Iterable[bytes]) -> Keyed:
+    return ((int.from_bytes(each[:_KEY_BYTES]), memoryview(each)[_KEY_BYTES:]) for each in records)
+
+
 def shard_owners(
     inputs: Iterable[tuple[str, int]], seed: int, shard: int, shards: int
 ) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -59,14 +74,13 @@ def shard_owners(
     least, most = (-(-(at << 8 * _KEY_BYTES) // shards) for at in (shard, shard + 1))
     keys, owners = bytearray(), array.array("q")
     for number, (name, count) in enumerate(inputs):
-        blocks = (_key_block(seed, name, at) for at in range(-(-count // _KEYS_PER_BLOCK)))
-        drawn = np.frombuffer(b"".join(blocks), ">u8", count)
+        drawn = record_keys(seed, name, count)
         keys += (
             own := drawn[(drawn >= np.uint64(least)) & (drawn <= np.uint64(most - 1))]
         ).tobytes()
         owners.extend([number] * len(own))
-    order = np.argsort(found := np.frombuffer(keys, ">u8"))
-    return found[order], np.array(owners, np.int64)[order]
+    order = np.argsort(found := np.frombuffer(keys, np.uint64))
+    return found[order].astype(">u8"), np.array(owners, np.int64)[order]
 
 
 def _shard_of(key: bytes, shards: int) -> int:
@@ -81,7 +95,7 @@ def _keyed(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> Iterator
         yield from map(bytes.__add__, _record_keys(run.plan.config.seed, name), payloads)
 
 
-def _carried(unit: Unit, run: Run) -> Iterator[bytes]:
+def carried(unit: Unit, run: Run) -> Iterator[bytes]:
     """Yields those records of a file of the last run that go into the unit's series."""
     path, shard, shards, table = unit.part
     inputs = run.get(table, keep=True)
@@ -97,7 +111,11 @@ def _carried(unit: Unit, run: Run) -> Iterator[bytes]:
 
 
 def spill(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> None:
-    keyed = _carried(unit, run) if unit.part else _keyed(batches, unit, run, tally)
+    keyed = carried(unit, run) if unit.part else _keyed(batches, unit, run, tally)
+    spill_records(keyed, unit, run, tally)
+
+
+def spill_records(keyed: Iterable[bytes], unit: Unit, run: Run, tally: Tally) -> None:
     for records in runs_of(keyed, _weight, HELD_BYTES):
         records.sort()
         frames = frame_records(records)
@@ -108,7 +126,11 @@ def spill(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> None:
         tally.parts.append(replace(part, records=len(records), series=unit.series))
 
 
-def buckets(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
+def buckets(
+    tallies: Iterable[Tally], run: Run, dropped: Sequence[NDArray[np.uint64]] = ()
+) -> Iterator[Unit]:
+    """`dropped` are the keys of spilled records to leave out."""
+    left_out = np.sort(np.concatenate([np.zeros(0, np.uint64), *dropped]))
     books, plan = Tally.total(tallies), run.get("plan")
     check_rejects(plan.tally.rejects + books.rejects, plan.count, plan.config.max_rejects)
     for stage in ("Writing", "Joining"):
@@ -120,8 +142,8 @@ def buckets(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
             if part.series == number
         }
         # Named for the spills, so that a bucket of any others is not taken for finished.
-        name = hashlib.sha256(repr(list(own)).encode()).hexdigest()
-        run.put(name, list(own))
+        name = hashlib.sha256(repr(list(own)).encode() + left_out.tobytes()).hexdigest()
+        run.put(name, (list(own), left_out))
         least = (series.file_count or 1) // _MOST_OPEN_SHARDS
         count = min(max(sum(own.values()) // HELD_BYTES, least) + 1, _CELLS)
         for first, last in itertools.pairwise(_CELLS * at // count for at in range(count + 1)):
@@ -141,12 +163,18 @@ def _read_cells(path: str, first: int, last: int) -> Iterator[bytes]:
         raise changed_file(path) from error
 
 
-def mix(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
+def mix(
+    unit: Unit, run: Run, tally: Tally, watched: Callable[[Keyed], Keyed] | None = None
+) -> Iterator[Batch]:
     name, first, last = unit.part
     shards = run.plan.destination.series[unit.series].file_count or 1
-    records = sorted(
-        record for path in run.get(name, keep=True) for record in _read_cells(path, first, last)
-    )
+    paths, left_out = run.get(name, keep=True)
+    records = sorted(record for path in paths for record in _read_cells(path, first, last))
+    if len(left_out):
+        keys = np.frombuffer(b"".join(each[:_KEY_BYTES] for each in records), ">u8")
+        records = list(itertools.compress(records, ~np.isin(keys, left_out)))
+    for _ in watched(unkeyed(records)) if watched else ():
+        pass
     for shard, own in itertools.groupby(records, lambda each: _shard_of(each, shards)):
         for some in runs_of((each[_KEY_BYTES:] for each in own), len, _BATCH_BYTES):
             yield Batch(unit.series, shard, frame_records(some))

@@ -1,5 +1,6 @@
 """What a job learns about its inputs and its output before the heavy work."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from recordmill.engine.layout import Destination
 from recordmill.engine.published import fingerprint
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import Reject
+from recordmill.formats.files import OpenFiles
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import JobConfig, Several
 from recordmill.schemas.description import Feature
@@ -138,6 +140,7 @@ class Plan(Generic[Settings]):
         """Inspects in this process, since no pipeline is to run."""
         seen = Tally()
         if self.job.inspect:
-            for unit in self.job.inspections(self):
-                self.job.inspect(unit, self, seen)
+            with contextlib.closing(OpenFiles()) as files, files.in_use():
+                for unit in self.job.inspections(self):
+                    self.job.inspect(unit, self, seen)
         return self.arranged([seen])

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from tokenize import TokenError
@@ -10,6 +12,7 @@ from typing import IO, Any, TypeVar
 from recordmill.errors import TRY_AGAIN, InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
+from recordmill.schemas.manifest import OWN_FOLDER
 
 T = TypeVar("T")
 # What NumPy raises for a damaged .npy file.
@@ -29,9 +32,28 @@ _OUR_OWN_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.
 _MOST_KEPT_OPEN = 2
 
 
+def is_folder(path: str) -> bool:
+    if storage.is_url(path):
+        return not storage.stat(path) and any(storage.list_files(path, recursive=True))
+    return os.path.isdir(path)
+
+
+def folder_info(path: str) -> FileInfo | None:
+    """Sums up all files below a folder, of which a store may have millions, as one.
+
+    In place of a time it has a digest of their names, sizes and times.
+    """
+    size = digest = 0
+    for file in storage.list_files(path, recursive=True):
+        if f"/{OWN_FOLDER}/" not in file.path[len(path) :]:
+            size += file.size
+            digest += int.from_bytes(hashlib.blake2b(ascii(file).encode(), digest_size=8).digest())
+    return FileInfo(path, size, digest % 2**63) if digest else None
+
+
 def check_unchanged(files: Iterable[FileInfo]) -> None:
     for file in files:
-        now = storage.stat(file.path)
+        now = storage.stat(file.path) or folder_info(file.path)
         # An object store's listing and its answer for one object may round the time differently.
         tick_ns = 10**9 if storage.is_url(file.path) else 1
         if not now or now.size != file.size or abs(now.modified_ns - file.modified_ns) >= tick_ns:
@@ -76,8 +98,8 @@ def read_input(path: str) -> bytes:
         return file.read()
 
 
-def stat_input(path: str) -> FileInfo:
-    if file := storage.stat(path):
+def stat_input(path: str, *, or_folder: bool = False) -> FileInfo:
+    if file := storage.stat(path) or (folder_info(path) if or_folder else None):
         return file
     raise InputError(path, "there is no such file.", "Check the path.")
 

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from recordmill.engine.inputs import glob_files, link_notes, matches_glob, split_glob
+from recordmill.engine.outputs import read_output
 from recordmill.errors import Reject
 from recordmill.formats import storage
+from recordmill.formats.files import is_folder
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.streams import SNIFF_BYTES, starts_with_a_record
 from recordmill.schemas.config import SHARD_COUNT
@@ -83,6 +85,10 @@ def find_records(paths: Sequence[str]) -> Found:
             found.named.add(path)
         elif _add_folder(path, found):
             found.folders.append(path)
+        elif is_folder(path) and (store := read_output(*storage.split(path)).paths):
+            # An output that is a folder of other files than records, such as Zarr.
+            found.files += filter(None, map(storage.stat, sorted(store)))
+            found.named |= store
         elif (at := SHARD_COUNT.search(path)) and 0 < (count := int(at[1])) < 100_000:
             stem, suffix = path[: at.start()], path[at.end() :]
             for shard in (f"{stem}-{n:05d}-of-{count:05d}{suffix}" for n in range(count)):

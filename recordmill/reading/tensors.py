@@ -56,7 +56,7 @@ def _tensor(tf: Any, name: str, feature: Feature, parsed: Any, image_dtype: str)
 def record_parser(
     path: str | os.PathLike[str], *, image_dtype: str = "uint8"
 ) -> Callable[[Any], dict[str, Any]]:
-    """For `tf.data.Dataset.map`: parses the records of the `build` dataset at `path`.
+    """For `tf.data.Dataset.map`: parses the records of the `build` or `patches` dataset at `path`.
 
     Each feature becomes a tensor of its own type and shape, and a feature list a ragged one. An
     image is decoded to (H, W, C), and never rescaled. A list of images stays encoded.
@@ -65,7 +65,7 @@ def record_parser(
     if not (features := described_features(owners_of(each.path for each in found.files).values())):
         raise RecordmillError(
             f"{path}: no manifest describes one set of features for it. Give one dataset that "
-            "'recordmill build' wrote. The other jobs' records have classes, such as Pair."
+            "build or patches wrote. The other jobs' records have classes, such as Pair."
         )
     tf = import_tensorflow()
     context, lists = dict[str, Any](), dict[str, Any]()

@@ -14,9 +14,12 @@ from apache_beam.portability.api import beam_runner_api_pb2 as model
 import recordmill
 from recordmill.engine.runners import cluster
 from recordmill.engine.runners.options import pipeline_options
-from recordmill.formats import hdf5, storage
+from recordmill.formats import storage
+from recordmill.formats.arrays import Array
+from recordmill.formats.arrays.hdf5 import Hdf5
 from recordmill.formats.storage import FileInfo
-from recordmill.jobs.coordinates import census, plan as coordinates_plan
+from recordmill.formats.volumes import VolumeInfo
+from recordmill.jobs.coordinates import census
 from recordmill.jobs.index import plan as index_job
 from tests.cases import CASES, make_inputs
 from tests.helpers import JOBS, ROOT, run_process
@@ -97,10 +100,16 @@ def many_volumes(monkeypatch, folder, count):
     """The files are imagined, since opening them would take the test minutes."""
     shape = (500, 500, 500)
     volumes = [f"v{number}:gs://bucket/volumes/{number}.h5:af" for number in range(count)]
-    info = lambda volume, _: hdf5.VolumeInfo(volume, shape, (64, 64, 64))  # noqa: E731
-    monkeypatch.setattr(census, "inspect_volume", info)
-    stat = lambda *volumes: [FileInfo(volume.path, 1, 1) for volume in volumes]  # noqa: E731
-    monkeypatch.setattr(coordinates_plan, "stat_volumes", stat)
+    array = Array(
+        Hdf5(path="", shape=shape, dtype=np.dtype("u1"), chunks=(64,) * 3, volume=None, linked=[]),
+        "zyx",
+    )
+
+    def imagined(volume, *_):
+        return VolumeInfo(volume, shape, (64, 64, 64), array, (FileInfo(volume.path, 1, 1),))
+
+    monkeypatch.setattr(census, "inspect_volume", imagined)
+    imagine_files(monkeypatch, lambda _: [])
     return recordmill.CoordinatesConfig(
         partition_volumes=volumes,
         coordinate_output=folder / "c@99999",
@@ -168,6 +177,11 @@ def many_images(monkeypatch, folder, count):
     return recordmill.PyramidsConfig(image_dir="gs://b/in", folder_labels=True, output_dir=folder)
 
 
+def many_stacks(monkeypatch, folder, count):
+    imagine_files(monkeypatch, lambda _: [f"{number}.tif" for number in range(count)])
+    return recordmill.PatchesConfig(image_dir="gs://b/in", patch_size="8,8,8", output_dir=folder)
+
+
 def many_spectra(monkeypatch, folder, count):
     imagine_files(monkeypatch, lambda _: [f"{number}.npy" for number in range(count)])
     table = list(range(count))
@@ -192,6 +206,7 @@ VAST = {
     "pyramids": many_images,
     "facies": many_models,
     "proteins": many_protein_files,
+    "patches": many_stacks,
     "pairs": many_pair_files,
     "coordinates": many_volumes,
     "partitions": many_blocks,

@@ -24,7 +24,7 @@ from recordmill.version import VERSION
 # These may lie outside the package's own folder; see setup.py.
 _PACKAGES = ("recordmill", "recordmill.pipelines", "recordmill.transforms", "recordmill.schemas")
 # Beam's image has Beam with its cloud extras, and no worker imports TensorFlow.
-_WORKER_EXTRAS = ("", "aws", "hdf5", "proteins", "slides")
+_WORKER_EXTRAS = ("", "arrays", "aws", "hdf5", "proteins", "slides")
 
 
 def _pinned_requirements() -> list[str]:

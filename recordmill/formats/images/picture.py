@@ -5,7 +5,7 @@ import contextlib
 import errno
 import threading
 from collections.abc import Callable, Iterator
-from typing import IO, Any, ClassVar, Literal
+from typing import IO, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,8 +58,8 @@ def several_images(path: str, count: int, what: str) -> InputError:
     return InputError(
         path,
         f"it is a stack of {count:,} {what}, not one image.",
-        "Save each as a file of its own, or all as the channels of one image. For pyramids, give "
-        "an array to --stack.",
+        "Save each as a file of its own, or all as the channels of one image. 'recordmill patches' "
+        "reads TIFF stacks as they are, and so does --stack of pyramids.",
     )
 
 
@@ -77,6 +77,22 @@ def turned(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     rows = -1 if orientation in (3, 4, 7, 8) else 1
     columns = -1 if orientation in (2, 3, 6, 7) else 1
     return swapped[::rows, ::columns]
+
+
+class Colouring(NamedTuple):
+    """What a file says its values mean."""
+
+    path: str
+    model: Model
+    bits: int = 8
+    has_alpha: bool = False
+    is_lossy: bool = False
+    palette: NDArray[np.uint8] | None = None
+
+    def is_like(self, other: "Colouring") -> bool:
+        return self.model == other.model and np.array_equal(
+            np.asarray(self.palette), np.asarray(other.palette)
+        )
 
 
 class Picture(abc.ABC):
@@ -115,6 +131,11 @@ class Picture(abc.ABC):
     def palette(self) -> NDArray[np.uint8]:
         """Returns a row of RGB, or of RGBA, for every index that a pixel can have."""
         raise TypeError(f"{self.path} has no palette")
+
+    def colouring(self) -> Colouring:
+        with decoding(self.path):
+            palette = self.palette() if self.model == "palette" else None
+        return Colouring(self.path, self.model, self.bits, self.has_alpha, self.is_lossy, palette)
 
     @property
     def upright_size(self) -> tuple[int, int]:

@@ -37,6 +37,17 @@ def _name(code: Any) -> str:
     return str(getattr(code, "name", code))
 
 
+def is_smaller_copy(page: Any, main: Any) -> bool:
+    is_level = main.is_tiled and page.is_tiled and page.dtype == main.dtype
+    return bool((page.is_reduced or is_level) and page.imagewidth < main.imagewidth)
+
+
+def announces_another_page(tiff: Any) -> bool:
+    """tifffile takes a file that is cut off between two pages for a shorter one."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    return any(tiff.filehandle.read(tiff.tiff.offsetsize))
+
+
 class Tiff(Picture):
     starts = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
     format = "TIFF"
@@ -45,7 +56,7 @@ class Tiff(Picture):
         """Passes over thumbnails and a pyramid's smaller levels, which repeat the picture."""
         pages = [page.aspage() for page in itertools.islice(tiff.pages, _MOST_PAGES_COUNTED)]
         main = max(pages, key=lambda page: page.imagewidth * page.imagelength)
-        own = [each for each in pages if each is main or not self._is_smaller_copy(each, main)]
+        own = [each for each in pages if each is main or not is_smaller_copy(each, main)]
         described = (tiff.shaped_metadata or [{}])[0].get("shape", ())
         planes = max(
             len(own),
@@ -56,18 +67,15 @@ class Tiff(Picture):
         )
         if planes > 1:
             raise several_images(self.path, planes, "pages, planes or channels")
-        tiff.filehandle.seek(tiff.pages.next_page_offset)
-        if any(tiff.filehandle.read(tiff.tiff.offsetsize)):
+        if announces_another_page(tiff):
             raise ValueError("it announces a page that is not there")
         return main
 
-    @staticmethod
-    def _is_smaller_copy(page: Any, main: Any) -> bool:
-        is_level = main.is_tiled and page.is_tiled and page.dtype == main.dtype
-        return bool((page.is_reduced or is_level) and page.imagewidth < main.imagewidth)
-
     def _read_header(self, file: IO[bytes]) -> None:
-        self._page = page = self._main_page(_opened(file))
+        self._describe(self._main_page(_opened(file)))
+
+    def _describe(self, page: Any) -> None:
+        self._page = page
         self.size, self.bands = (page.imagewidth, page.imagelength), page.samplesperpixel
         # Of RGB in 5, 6 and 5 bits, tifffile makes bytes.
         self.bits = page.bitspersample if isinstance(page.bitspersample, int) else 8
@@ -91,7 +99,7 @@ class Tiff(Picture):
         self.is_lossy = "JPEG" in _name(page.compression) and "2000" not in _name(page.compression)
         orientation = page.tags.valueof("Orientation")
         self.orientation = int(orientation) if orientation in range(2, 9) else 1
-        self._needs_libtiff = page.compression not in tifffile.TIFF.DECOMPRESSORS or (
+        self.needs_libtiff = page.compression not in tifffile.TIFF.DECOMPRESSORS or (
             photometric == PHOTOMETRIC.YCBCR and page.compression != COMPRESSION.JPEG
         )
 
@@ -128,7 +136,7 @@ class Tiff(Picture):
             page.compression != COMPRESSION.NONE and max(ends) > len(self.data)
         ):
             raise ValueError("some of its strips or tiles are missing")
-        if self._needs_libtiff:
+        if self.needs_libtiff:
             pixels = self._by_libtiff()
         else:
             planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
@@ -152,3 +160,11 @@ class Tiff(Picture):
         colours = pixels[..., :-1] * (opaque / np.where(alpha, alpha, opaque))
         colours = colours if opaque == 1 else np.rint(colours).clip(max=opaque)
         return np.dstack([colours.astype(pixels.dtype), alpha])
+
+
+class TiffPage(Tiff):
+    """The header of one page of an open file."""
+
+    def __init__(self, path: str, page: Any) -> None:
+        self.path = path
+        self._describe(page)

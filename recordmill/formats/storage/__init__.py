@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from recordmill.errors import UsageError, import_extra
 from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Store, Tree
@@ -68,6 +68,10 @@ def open_at_random(path: str) -> ReadAt:
     return _store(path).open_at_random(path)
 
 
+def key_value_spec(folder: str) -> dict[str, Any]:
+    return _store(folder).key_value_spec(folder)
+
+
 def read_bytes(path: str, offset: int = 0, size: int = -1) -> bytes:
     with open_file(path) as file:
         file.seek(offset)
@@ -79,10 +83,17 @@ def create(path: str, *, durable: bool = False) -> AbstractContextManager[IO[byt
     return _store(path).create(path, durable=durable)
 
 
-def start_flushing(path: str, file: IO[bytes]) -> None:
+def start_flushing(path: str, file: IO[bytes], offset: int = 0, size: int = 0) -> None:
     """Lets the disk work while a durable file is still being written, and not only at its end."""
     if not is_url(path) and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """Gives a local file its full size, in one piece of the disk if that can be had."""
+    if size and hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    file.truncate(size)
 
 
 def write_bytes(path: str, data: bytes | bytearray | memoryview, *, durable: bool = False) -> None:

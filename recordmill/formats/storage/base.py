@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 # Requests to an object store mostly wait.
 PARALLEL_REQUESTS = 16
@@ -51,6 +51,9 @@ class Store(Protocol):
 
     def open_at_random(self, path: str) -> ReadAt:
         """Opens a file for threads and forks to share. It closes when the result is dropped."""
+
+    def key_value_spec(self, folder: str) -> dict[str, Any]:
+        """Tells TensorStore, which has clients of its own, how to reach a folder."""
 
     def create(self, path: str, *, durable: bool) -> AbstractContextManager[IO[bytes]]:
         """Opens a file that appears, whole, only if the block ends without an exception."""

@@ -1,6 +1,7 @@
 """gs:// paths, with Google's application default credentials."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
@@ -27,6 +28,14 @@ class Store(ObjectStore):
         with self.errors("gs://"):
             # Objects need no project, and without this the client insists on finding one.
             self._client = google.cloud.storage.Client(project=None)
+
+    def key_value_spec(self, folder: str) -> dict[str, Any]:
+        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+            os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", emulator)
+            # Else it would ask Google for a token.
+            os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "emulator")
+        bucket, prefix = folder_prefix(folder)
+        return {"driver": "gcs", "bucket": bucket, "path": prefix}
 
     def _blob(self, path: str) -> Any:
         bucket, key = bucket_and_key(path)

@@ -11,7 +11,7 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, Any
 
 from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Tree, is_hidden
 
@@ -109,6 +109,9 @@ class LocalStore:
         read_at = functools.partial(os.pread, descriptor)
         weakref.finalize(read_at, os.close, descriptor)
         return read_at
+
+    def key_value_spec(self, folder: str) -> dict[str, Any]:
+        return {"driver": "file", "path": os.path.join(folder, "")}
 
     @contextlib.contextmanager
     def create(self, path: str, *, durable: bool) -> Iterator[IO[bytes]]:

@@ -39,14 +39,18 @@ def _body(data: bytes | bytearray) -> dict[str, Any]:
     return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
 
 
+def _is_amazons(client: Any) -> bool:
+    host = urllib.parse.urlsplit(client.meta.endpoint_url).hostname or ""
+    return host.endswith((".amazonaws.com", ".amazonaws.com.cn"))
+
+
 def _suit_other_providers(client: Any) -> bool:
     """Turns off the newer checksums, which several refuse. Returns whether it did.
 
     It sets the standard variables, since Beam's sink makes a client of its own.
     """
-    host = urllib.parse.urlsplit(client.meta.endpoint_url).hostname or ""
     names = "AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"
-    if host.endswith((".amazonaws.com", ".amazonaws.com.cn")):
+    if _is_amazons(client):
         return False
     os.environ.update({name: os.environ.get(name, "when_required") for name in names})
     return True
@@ -129,6 +133,13 @@ class Store(ObjectStore):
             with contextlib.suppress(*broken):
                 return attempt()
         return attempt()
+
+    def key_value_spec(self, folder: str) -> dict[str, Any]:
+        (bucket, prefix), meta = folder_prefix(folder), self._client.meta
+        spec = {"driver": "s3", "bucket": bucket, "path": prefix}
+        if not _is_amazons(self._client):
+            spec |= {"endpoint": meta.endpoint_url, "aws_region": meta.region_name or "us-east-1"}
+        return spec
 
     def copy(self, source: str, target: str) -> None:
         # The managed copy, since a single request stops at 5 GB.

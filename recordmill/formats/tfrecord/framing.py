@@ -67,8 +67,8 @@ def header_length(start: Bytes) -> int | None:
     return length if crc == length_crc(length) else None
 
 
-def frame_records(payloads: Iterable[bytes]) -> Frames:
-    pieces: list[bytes] = []
+def frame_records(payloads: Iterable[Bytes]) -> Frames:
+    pieces: list[Bytes] = []
     sizes = []
     for payload in payloads:
         pieces += (frame_header(len(payload)), payload, FOOTER.pack(mask_crc(crc32c(payload))))

@@ -1,7 +1,7 @@
 """Records to `tf.train.Example` bytes, checked against the dataset's features on the way.
 
 Filling protobuf's messages takes several times as long as a small converter does. So the wrapping
-around each value is made here, once for each size, and the tests hold it against protobuf.
+around each value is made by hand, once for each size, and the tests hold it against protobuf.
 """
 
 import functools
@@ -13,13 +13,13 @@ from typing import Any, cast
 import numpy as np
 
 from recordmill.errors import InputError
+from recordmill.formats.tfrecord.wire import entry_head, field_head, int64_entry, varint
 from recordmill.jobs.build.features import disagreement, payload_of
 from recordmill.jobs.build.values import Unfit, as_value
 from recordmill.reading.described import described_arrays
 from recordmill.schemas.description import SHAPE_SUFFIX, Feature, Features, Shape, merged_shape
-from recordmill.schemas.example import MAX_RECORD_BYTES, Example
+from recordmill.schemas.example import MAX_RECORD_BYTES
 
-_KINDS = {"bytes_list": 1, "raw": 1, "float_list": 2, "int64_list": 3}
 _MOST_CACHED = 4096
 _INT64 = range(-(2**63), 2**63)
 _FLOAT64 = struct.Struct("<d")
@@ -42,34 +42,6 @@ class _Cache(dict[Any, bytes]):
         return made
 
 
-def _varint(number: int) -> bytes:
-    digits = bytearray()
-    while number > 127:
-        digits.append(number & 127 | 128)
-        number >>= 7
-    digits.append(number)
-    return bytes(digits)
-
-
-def _field(number: int, size: int) -> bytes:
-    """Returns what precedes `size` bytes in a message's field."""
-    return _varint(number << 3 | 2) + _varint(size)
-
-
-def _head(name: str, stored: str, size: int, is_one_value: bool = True) -> bytes:
-    """Returns a feature's entry, up to the `size` bytes of its one value or of its whole list."""
-    head = _field(1, size) if is_one_value and (size or _KINDS[stored] == 1) else b""
-    head = _field(_KINDS[stored], len(head) + size) + head
-    head = _field(1, len(key := name.encode())) + key + _field(2, len(head) + size) + head
-    return _field(1, len(head) + size) + head
-
-
-def _int64_entry(name: str, numbers: Iterable[int]) -> bytes:
-    (values := Example().features.feature[name].int64_list).value.extend(numbers)
-    data: bytes = values.SerializeToString()
-    return _head(name, "int64_list", len(data), is_one_value=False) + data
-
-
 class Encoder:
     """For one input's records. `shapes` gets what they have in common, by feature."""
 
@@ -79,7 +51,7 @@ class Encoder:
         self.shapes: dict[str, Shape] = {}
         self._features, self._path, self._stored_image = features, path, stored_image
         self._entries = [(name, self._encoder(name, features[name])) for name in sorted(features)]
-        self._heads = _Cache(functools.partial(_field, 1))
+        self._heads = _Cache(functools.partial(field_head, 1))
 
     def payloads(self, records: Iterable[Any]) -> Iterator[bytes]:
         entries, heads = self._entries, self._heads
@@ -123,7 +95,7 @@ class Encoder:
         if feature.is_sequence or not feature.admits(shape):
             raise _Differs
         self._note(name, shape)
-        return _int64_entry(name + SHAPE_SUFFIX, shape) if feature.has_shape_key else b""
+        return int64_entry(name + SHAPE_SUFFIX, shape) if feature.has_shape_key else b""
 
     def _general(self, name: str, feature: Feature, given: Any) -> bytes:
         if (array := as_value(given).as_dtype(feature.dtype)) is None:
@@ -137,21 +109,23 @@ class Encoder:
             array = array.reshape(0, *cast(Any, feature.shape[1:]))
         shape = self._shape_entry(name, feature, array.shape)
         if feature.stored == "int64_list":
-            return shape + _int64_entry(name, array.astype(np.int64).ravel().tolist())
+            return shape + int64_entry(name, array.astype(np.int64).ravel().tolist())
         if feature.stored != "bytes_list":
             data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-            return b"".join([shape, _head(name, feature.stored, len(data)), data])
+            return b"".join([shape, entry_head(name, feature.stored, len(data)), data])
         items = array.ravel().tolist()
         if feature.dtype != "bytes":
             is_text = feature.dtype == "text"
             items = [each.encode() if is_text else self._stored_image(each.data) for each in items]
-        data = b"".join(piece for each in items for piece in (_field(1, len(each)), each))
-        return b"".join([shape, _head(name, feature.stored, len(data), is_one_value=False), data])
+        data = b"".join(piece for each in items for piece in (field_head(1, len(each)), each))
+        return b"".join(
+            [shape, entry_head(name, feature.stored, len(data), is_one_value=False), data]
+        )
 
     def _encoder(self, name: str, feature: Feature) -> Encode:
         """Returns a short cut for the usual type of value, which leaves any other to `_general`."""
         general = functools.partial(self._general, name, feature)
-        by_size = _Cache(functools.partial(_head, name, feature.stored))
+        by_size = _Cache(functools.partial(entry_head, name, feature.stored))
         scalar = feature.dtype if feature.shape == () and not feature.is_sequence else None
 
         def text(value: Any) -> bytes:
@@ -166,7 +140,7 @@ class Encoder:
 
         def whole(value: Any) -> bytes:
             if (type(value) is int and value in _INT64) or type(value) is np.int64:
-                return by_size[len(data := _varint(int(value) % 2**64))] + data
+                return by_size[len(data := varint(int(value) % 2**64))] + data
             return general(value)
 
         def real(value: Any) -> bytes:
@@ -182,7 +156,7 @@ class Encoder:
         by_shape = _Cache(
             lambda shape: (
                 self._shape_entry(name, feature, shape)
-                + _head(name, feature.stored, math.prod(shape) * dtype.itemsize)
+                + entry_head(name, feature.stored, math.prod(shape) * dtype.itemsize)
             )
         )
         kinds = np.ndarray, np.memmap, dtype.type

@@ -15,10 +15,9 @@ from recordmill.engine.outputs import read_output
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage
+from recordmill.formats.arrays import FOLDER_SUFFIXES, Array, open_array
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.build import DatasetConfig
-
-_FOLDER_STORES = (".zarr", ".n5")
 
 
 class Sample:
@@ -47,6 +46,10 @@ class Sample:
 
     def read_bytes(self) -> bytes:
         return storage.read_bytes(self._source)
+
+    def open_array(self, name: str = "", axes: str | None = None) -> Array:
+        """As `recordmill.open_array`. In an object store, only the boxes that are read travel."""
+        return open_array(f"{self._source}:{name}" if name else self._source, axes)
 
     def __repr__(self) -> str:
         return f"Sample({self._source!r})"
@@ -89,7 +92,7 @@ def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | 
     parent = storage.split(pattern := pattern.rstrip("/") or "/")[0]
     if file := storage.stat(pattern):
         return parent, {pattern: file}
-    if pattern.lower().endswith(_FOLDER_STORES) and any(
+    if pattern.lower().endswith(FOLDER_SUFFIXES) and any(
         storage.list_files(pattern, recursive=True)
     ):
         return parent, {pattern: None}
@@ -112,7 +115,9 @@ def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | 
         parts = name.split("/")
         for depth in range(1, len(parts) + 1):
             is_file = depth == len(parts)
-            is_whole = is_file or takes_folders or parts[depth - 1].lower().endswith(_FOLDER_STORES)
+            is_whole = (
+                is_file or takes_folders or parts[depth - 1].lower().endswith(FOLDER_SUFFIXES)
+            )
             if is_whole and matches_glob(parts[:depth], wanted):
                 path = file.path if is_file else storage.join(root, *parts[:depth])
                 found[path] = file if is_file else None

@@ -11,9 +11,10 @@ from recordmill.engine.job import Findings
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Unit
 from recordmill.errors import InputError, Reject
-from recordmill.formats.boxes import Box, block_shape
+from recordmill.formats.boxes import Box
 from recordmill.formats.files import blaming
-from recordmill.formats.hdf5 import VolumeInfo, inspect_volume, read_box
+from recordmill.formats.volumes import VolumeInfo, inspect_volume, read_box
+from recordmill.jobs.coordinates.regions import Centres, allowed_centres
 from recordmill.schemas.coordinates import CoordinatesConfig
 from recordmill.schemas.partitions import IGNORE
 from recordmill.schemas.volumes import NamedVolume
@@ -23,14 +24,18 @@ BLOCK_VOXELS = 1 << 20
 
 @dataclass(frozen=True)
 class Source:
-    """A partition volume, and the part of it that lies within the margin."""
+    """A partition volume, and the part of it from which centres may be drawn."""
 
     name: str
     info: VolumeInfo
-    region: Box
+    centres: Centres
+
+    @property
+    def region(self) -> Box:
+        return self.centres.bounds
 
     def blocks(self) -> Iterator[Box]:
-        return self.region.blocks(block_shape(self.info.shape, self.info.chunks, BLOCK_VOXELS))
+        return self.centres.blocks(self.info, BLOCK_VOXELS)
 
     def reject(self, reason: str, remedy: str) -> Reject:
         return Reject(f"{self.name}:{self.info.volume}", reason, remedy)
@@ -45,15 +50,8 @@ class BlockCounts:
 
 
 def check_source(volume: NamedVolume, config: CoordinatesConfig) -> Source:
-    info = inspect_volume(volume, config)
-    region = info.box.shrink(config.margin)
-    if not region.voxels:
-        raise InputError(
-            str(volume),
-            f"a margin of {config.margin} leaves nothing of its shape {info.shape}.",
-            "Use a smaller --margin; its order is z,y,x.",
-        )
-    return Source(volume.name, info, region)
+    info = inspect_volume(volume, config, None if config.segmentations else config.axes)
+    return Source(volume.name, info, allowed_centres(volume.name, info, config))
 
 
 def read_partitions(source: Source, box: Box) -> NDArray[np.uint8]:
@@ -65,7 +63,7 @@ def read_partitions(source: Source, box: Box) -> NDArray[np.uint8]:
             "but partitions run from 0 to 255.",
             "If it is a segmentation, run 'recordmill partitions' on it first.",
         )
-    return values.astype(np.uint8, copy=False)
+    return source.centres.ignore_others(values.astype(np.uint8, copy=False), box)
 
 
 def count_values(values: NDArray[np.uint8]) -> NDArray[np.int64]:
@@ -114,8 +112,8 @@ def settle_census(
     for number, source in enumerate(sources):
         if number not in usable and number not in rejects:
             rejects[number] = source.reject(
-                f"with shape {source.info.shape} and a margin of {source.region.start}, "
-                "every voxel is 255, which means ignore.",
-                "Check the margin, and the masks of the partitions job.",
+                f"with shape {source.info.shape}, from {source.region.start} to "
+                f"{source.region.stop}, every voxel is 255, which means ignore, or is held out.",
+                "Check the margin, any boxes, and the masks of the partitions job.",
             )
     return blocks, list(rejects.values())

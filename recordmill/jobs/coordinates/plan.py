@@ -1,25 +1,31 @@
 """What the coordinates job can tell before it writes: its files, and their size."""
 
+import contextlib
 import glob
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from recordmill.engine.books import Tally
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
+from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.published import in_place
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage
 from recordmill.formats.files import blaming
-from recordmill.formats.hdf5 import check_voxel_limit, stat_volumes
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
+from recordmill.formats.volumes import check_voxel_limit
 from recordmill.jobs.coordinates.balance import Balance, plan_selections, unit_size
-from recordmill.jobs.coordinates.census import BlockCounts, check_source, settle_census
+from recordmill.jobs.coordinates.census import BlockCounts, Source, check_source, settle_census
+from recordmill.jobs.coordinates.earlier_jobs import partition_volumes
 from recordmill.jobs.coordinates.shuffle import Volumes
+from recordmill.jobs.partitions.axis_notes import in_words, swap_notes
 from recordmill.schemas.coordinates import CoordinatesConfig
+from recordmill.schemas.manifest import Details
 
 # About a second's work, which is what a worker takes to start.
 _VOXELS_PER_WORKER = 2_000_000
@@ -39,14 +45,35 @@ def _destination(config: CoordinatesConfig) -> Destination:
     )
 
 
+def _check_whole(source: Source) -> None:
+    """A Zarr array reads a lost file as ignored voxels, so only its manifest can tell."""
+    if source.info.volume.path.lower().endswith(".zarr"):
+        made = read_output(*storage.split(source.info.volume.path))
+        lost = [path for path, is_there in in_place(made.files).items() if not is_there]
+        if made.fault or lost:
+            reason = made.fault.reason if made.fault else f"{lost[0]} is missing or has changed."
+            raise InputError(str(source.info.volume), reason, "Run the partitions job again.")
+
+
+def _margin_notes(source: Source, config: CoordinatesConfig) -> Iterator[str]:
+    made = read_output(*storage.split(source.info.volume.path)).document
+    radius = made.config.get("lom_radius", ()) if made else ()
+    if config.margin:
+        yield from swap_notes("--margin", config.margin, "zyx", source.info, radius[::-1])
+    if config.holdout_boxes and not all(config.margin_zyx):
+        yield "--margin has a 0, so along that axis fields of view reach into --holdout_boxes."
+
+
 def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
-    files = stat_volumes(*config.partition_volumes)
+    volumes = partition_volumes(config)
+    files = list(filter(None, map(storage.stat, dict.fromkeys(each.path for each in volumes))))
     sources, rejects = [], []
-    for volume in config.partition_volumes:
+    for volume in volumes:
         try:
             with blaming(str(volume)):
-                sources.append(check_source(volume, config))
-            files += sources[-1].info.linked
+                _check_whole(source := check_source(volume, config))
+            sources.append(source)
+            files += source.info.files
         except InputError as error:
             reason, remedy = error.reject.reason, error.reject.remedy
             rejects.append(Reject(f"{volume.name}:{volume}", reason, remedy))
@@ -56,17 +83,12 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     records = 12 * config.per_partition if isinstance(config.per_partition, int) else voxels
     slow_sink = 50 if config.shards == "auto" else 1
     workers = max(voxels // 10, records * slow_sink) // _VOXELS_PER_WORKER
-    inputs, count = (
-        [
-            Input(each.name, (*stat_volumes(each.info.volume), *each.info.linked))
-            for each in sources
-        ],
-        len(config.partition_volumes),
-    )
-    plan = Plan(config, _destination(config), files, inputs, count, Tally(rejects=rejects))
-    plan.tally.rejected = sorted(
-        {each.name for each in config.partition_volumes} - {each.name for each in sources}
-    )
+    inputs = [Input(each.name, each.info.files) for each in sources]
+    plan = Plan(config, _destination(config), files, inputs, len(volumes), Tally(rejects=rejects))
+    plan.tally.rejected = sorted({each.name for each in volumes} - {each.name for each in sources})
+    plan.tally.notes += (note for each in sources for note in each.info.notes)
+    with contextlib.suppress(storage.AccessDenied, PermissionError):
+        plan.tally.notes += _margin_notes(sources[0], config) if sources else ()
     plan.context, plan.workers, plan.shared_files = Volumes(sources), workers, files
     return plan
 
@@ -92,7 +114,8 @@ def arrange_selections(plan: Plan[CoordinatesConfig], counts: Findings) -> None:
     plan.check_rejects()
     records = (balance := Balance.of(blocks, plan.config)).records
     plan.tally.add(balance.tally(len(plan.inputs) - len(rejects)))
-    plan.forecast = _forecast(plan.context, blocks, records)
+    note = f"--margin leaves out, at both ends, {in_words(plan.config.margin_zyx, 'zyx')}."
+    plan.forecast = _forecast(plan.context, blocks, records)._replace(details=Details(notes=[note]))
     plan.stages = dict.fromkeys(["Shuffling", "Writing", "Joining"], (records, "records"))
     shards = plan.destination.series[0].file_count or 1
     selections = plan_selections(blocks, balance, shards, plan.config.seed, unit_size(records))

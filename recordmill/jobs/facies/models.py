@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from recordmill.errors import InputError, Reject
+from recordmill.formats.arrays import holds_an_array
 from recordmill.formats.files import stat_input
 from recordmill.formats.stacks import Stack, in_memory
 from recordmill.jobs.facies.gslib import read_gslib
@@ -22,7 +23,7 @@ _BYTES_PER_CELL, _BYTES_PER_MAP_CELL = 40, 12
 
 
 def is_text(source: str | Volume) -> bool:
-    return isinstance(source, str) and not source.lower().endswith(".npy")
+    return isinstance(source, str) and not holds_an_array(source)
 
 
 def _open_grids(config: FaciesConfig) -> Stack:
@@ -36,7 +37,7 @@ def _open_grids(config: FaciesConfig) -> Stack:
                 f"its grid takes {stack.bytes / 1e6:,.0f} MB; the limit is {config.max_block_mb:,}."
             )
             raise InputError(str(stack), reason, "Cut it into several, or raise --max_block_mb.")
-        return in_memory(stack.file, np.concatenate(list(stack.slabs()))[None])
+        return in_memory(stack.files[0], np.concatenate(list(stack.slabs()))[None])
     if len(stack.shape) < 3 or stack.shape[1:-2] not in ((), (1,)):
         raise InputError(str(stack), f"its shape is {stack.shape}.", "Save it as (N, H, W).")
     return stack

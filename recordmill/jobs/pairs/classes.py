@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import InputError
-from recordmill.formats.images import Picture
-from recordmill.schemas.pairs import MOST_CLASS_ID, PairsConfig, grey_range
+from recordmill.formats.images.picture import Colouring
+from recordmill.schemas.pairs import MOST_CLASS_ID, grey_range
+
+Classes = Mapping[str, int] | str
+"""A map from values to ids, or "palette"."""
 
 _UNMAPPED = -1
 _MOST_SHOWN = 5
@@ -39,11 +42,11 @@ def packed(colours: NDArray[Any]) -> NDArray[np.uint32]:
 
 def is_grey(channels: NDArray[Any]) -> bool:
     return all(
-        np.array_equal(channels[..., 0], channels[..., at]) for at in range(1, channels.shape[2])
+        np.array_equal(channels[..., 0], channels[..., at]) for at in range(1, channels.shape[-1])
     )
 
 
-def _colour_bytes(mask: Picture, colours: NDArray[Any]) -> NDArray[Any]:
+def _colour_bytes(mask: Colouring, colours: NDArray[Any]) -> NDArray[Any]:
     """A wider file has the bytes themselves, or the same colours stretched to 16 bits."""
     for scale in (1, 257, 256) if colours.dtype != np.uint8 else ():
         if colours.min() >= 0 and colours.max() <= 255 * scale and not (colours % scale).any():
@@ -57,24 +60,24 @@ def _colour_bytes(mask: Picture, colours: NDArray[Any]) -> NDArray[Any]:
     return colours
 
 
-def _values(mask: Picture, bands: NDArray[Any], config: PairsConfig) -> tuple[NDArray[Any], bool]:
+def _values(mask: Colouring, bands: NDArray[Any], classes: Classes) -> tuple[NDArray[Any], bool]:
     """Returns one number per pixel, and whether it is a packed colour."""
-    if mask.model == "palette" and config.class_ids != "palette":
-        return packed(mask.palette())[bands[..., 0]], True
+    if mask.palette is not None and classes != "palette":
+        return packed(mask.palette)[bands[..., 0]], True
     if mask.model not in ("cmyk", "lab") and is_grey(bands):
         return bands[..., 0], False
-    if mask.model == "lab" or bands.shape[2] != 3:
+    if mask.model == "lab" or bands.shape[-1] != 3:
         reason = (
-            f"it has {bands.shape[2]} channels ({mask.model}), not one of classes or three of RGB."
+            f"it has {bands.shape[-1]} channels ({mask.model}), not one of classes or three of RGB."
         )
         raise InputError(mask.path, reason, "Export the classes as one channel.")
-    if config.class_ids == "palette":
+    if classes == "palette":
         remedy = "Give --class_ids a map from its colours, such as '#ff0000=1,#000000=0'."
         raise InputError(mask.path, "it is an RGB mask, which has no palette.", remedy)
     return packed(_colour_bytes(mask, bands)), True
 
 
-def _mapped(mask: Picture, keys: NDArray[Any], table: NDArray[np.int32]) -> NDArray[np.int32]:
+def _mapped(mask: Colouring, keys: NDArray[Any], table: NDArray[np.int32]) -> NDArray[np.int32]:
     if mask.bits < 8 and mask.model == "grey":
         # A map may name the stored 0 and 1, or the 0 and 255 that an editor shows for them.
         stored = table[: 2**mask.bits]
@@ -84,34 +87,34 @@ def _mapped(mask: Picture, keys: NDArray[Any], table: NDArray[np.int32]) -> NDAr
 
 
 def class_ids(
-    mask: Picture, pixels: NDArray[Any], config: PairsConfig
+    mask: Colouring, pixels: NDArray[Any], classes: Classes, ignore_label: int | None
 ) -> tuple[NDArray[Any], list[str]]:
     """Returns the ids of a mask's stored `pixels`, and the remarks that they earn."""
     remarks = [_IN_ALPHA] * bool(mask.has_alpha and np.ptp(pixels[..., -1]))
-    values, in_colour = _values(mask, pixels[..., : mask.bands - mask.has_alpha], config)
+    values, in_colour = _values(mask, pixels[..., : pixels.shape[-1] - mask.has_alpha], classes)
     keys = values
     if not in_colour and values.dtype not in (np.uint8, np.uint16):
         with np.errstate(invalid="ignore"):
             narrow = values.astype(np.uint16)
         keys = np.where(narrow == values, narrow.astype(np.int32), _UNMAPPED)
-    if isinstance(config.class_ids, Mapping):
-        ids = _mapped(mask, keys, _lookup(tuple(config.class_ids.items()), in_colour))
-        most = max(*config.class_ids.values(), config.ignore_label or 0)
+    if isinstance(classes, Mapping):
+        ids = _mapped(mask, keys, _lookup(tuple(classes.items()), in_colour))
+        most = max(*classes.values(), ignore_label or 0)
     else:
         ids, most = keys, int(keys.max())
-        if most > 255 and config.ignore_label is not None and config.ignore_label <= 255:
-            ids, most = np.where(ids > 255, config.ignore_label, ids), 255
+        if most > 255 and ignore_label is not None and ignore_label <= 255:
+            ids, most = np.where(ids > 255, ignore_label, ids), 255
             remarks.append(_OVER_A_BYTE)
-        most = max(most, config.ignore_label or 0)
+        most = max(most, ignore_label or 0)
     if ids.min() == _UNMAPPED:
-        if config.ignore_label is None:
-            raise _unmapped(mask, values[ids == _UNMAPPED], in_colour, config)
-        ids[ids == _UNMAPPED] = config.ignore_label
+        if ignore_label is None:
+            raise _unmapped(mask, values[ids == _UNMAPPED], in_colour, classes)
+        ids[ids == _UNMAPPED] = ignore_label
     return ids.astype(np.uint8 if most <= 255 else np.uint16, copy=False), remarks
 
 
 def _unmapped(
-    mask: Picture, values: NDArray[Any], in_colour: bool, config: PairsConfig
+    mask: Colouring, values: NDArray[Any], in_colour: bool, classes: Classes
 ) -> InputError:
     found, counts = np.unique(values, return_counts=True)
     shown = ", ".join(
@@ -122,7 +125,7 @@ def _unmapped(
     lossy = " Lossy compression has blurred its values." if mask.is_lossy else ""
     remedy = (
         f"Class ids run from 0 to {MOST_CLASS_ID:,}. Renumber them, or send them to --ignore_label."
-        if config.class_ids == "palette"
+        if classes == "palette"
         else "Add them to --class_ids, or send them to --ignore_label 255."
     )
     reason = f"these values, with their pixel counts, have no class: {shown}{more}.{lossy}"

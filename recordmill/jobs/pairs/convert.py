@@ -7,14 +7,29 @@ from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input
 from recordmill.errors import InputError
-from recordmill.formats import storage
+from recordmill.formats import arrays, storage
 from recordmill.formats.files import read_input
-from recordmill.formats.images import Picture, decode_pixels, open_picture
+from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, open_picture
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
 from recordmill.schemas.features import decode_features
 from recordmill.schemas.pairs import Pair, PairsConfig
 
 _DIGEST_DIGITS = 24
+TOO_LARGE = "'recordmill patches' cuts an image of any size into records."
+
+
+def _opened(path: str, config: PairsConfig) -> Picture:
+    try:
+        return open_picture(path, read_input(path), config.max_pixels)
+    except InputError as error:
+        reason, remedy = error.reject.reason, error.reject.remedy
+        if "--max_pixels" in remedy:
+            raise InputError(path, reason, f"{TOO_LARGE} {remedy}") from error
+        if path.lower().endswith(arrays.SUFFIXES) and not path.lower().endswith(SUFFIXES):
+            raise InputError(
+                path, reason, "'recordmill patches' reads arrays and volumes."
+            ) from error
+        raise
 
 
 def _check_sizes(image: Picture, mask: Picture, config: PairsConfig) -> None:
@@ -36,9 +51,7 @@ def _check_sizes(image: Picture, mask: Picture, config: PairsConfig) -> None:
 
 
 def read_pair(pair: Input, config: PairsConfig, entry: Entry) -> Pair:
-    image, mask = (
-        open_picture(file.path, read_input(file.path), config.max_pixels) for file in pair.files
-    )
+    image, mask = (_opened(file.path, config) for file in pair.files)
     _check_sizes(image, mask, config)
     stored_image, stored_mask = encode_image(image, config), encode_mask(mask, config)
     mask_name = mask.path.removeprefix(storage.join(config.mask_dir or config.image_dir, ""))

@@ -13,7 +13,7 @@ _PALETTE = (
     "Palette masks: TensorFlow decodes these to colours or grey levels, not to their indices. "
     "--class_ids stores class ids."
 )
-_INDICES = (
+INDICES = (
     "Palette masks were stored as their indices. If the colour is the class, give --class_ids a "
     "map from colours."
 )
@@ -29,7 +29,7 @@ _WHITE_AT_ZERO = (
     "Files in which 0 is white: masks keep their stored values, and images are inverted, as "
     "viewers show them."
 )
-_LOSSY = "Lossy masks: JPEG blurs class values, most at edges. Export masks as PNG if you can."
+LOSSY = "Lossy masks: JPEG blurs class values, most at edges. Export masks as PNG if you can."
 _DEEP = "16-bit files: decode these with dtype uint16, or TensorFlow drops the low byte."
 _DEEP_IDS = (
     "Class ids over 255 are stored in 16 bits. Pair.parse(mask_dtype='uint16') gives the ids of 8 "
@@ -77,7 +77,10 @@ def _as_it_is(picture: Picture, suits_tensorflow: bool) -> Encoded:
 
 
 def _as_png(picture: Picture, pixels: NDArray[Any], role: str, config: PairsConfig) -> Encoded:
-    remedy = "Pass --keep_bytes, which RecordReader can decode, or convert it."
+    remedy = (
+        "'recordmill patches' keeps any channels and type. Or pass --keep_bytes, which "
+        "RecordReader can decode."
+    )
     narrow = png_values(picture, pixels, remedy, role == "mask")
     remarks = [_CONVERTED] * (not picture.suits_tensorflow) + [_DEEP] * (narrow.itemsize > 1)
     if picture.model == "bands" and picture.bands != 3:
@@ -108,14 +111,14 @@ def _without_class_ids(mask: Picture, pixels: NDArray[Any], config: PairsConfig)
         remarks.append(_PALETTE)
     else:
         data, remarks = _as_png(mask, pixels, "mask", config)
-        remarks += [_INDICES] if has_palette else [_FEW_BITS] * (mask.bits < 8)
+        remarks += [INDICES] if has_palette else [_FEW_BITS] * (mask.bits < 8)
     return Encoded(data, remarks + [_COLOURS] * (mask.bands > 2 and not is_grey(pixels[..., :3])))
 
 
 def encode_mask(mask: Picture, config: PairsConfig) -> EncodedMask:
     pixels, counts = mask.stored(), {}
     if config.class_ids:
-        values, remarks = class_ids(mask, pixels, config)
+        values, remarks = class_ids(mask.colouring(), pixels, config.class_ids, config.ignore_label)
         data = encode_png(turned(values, _turns(mask, config)))
         remarks += [_DEEP_IDS] * (values.itemsize > 1)
         found = np.bincount(values.ravel())
@@ -126,9 +129,9 @@ def encode_mask(mask: Picture, config: PairsConfig) -> EncodedMask:
         bands = range(mask.bands - mask.has_alpha)
         is_uniform = all(pixels[..., at].min() == pixels[..., at].max() for at in bands)
     palette = {}
-    if mask.model == "palette" and (config.class_ids == "palette" or _INDICES in remarks):
+    if mask.model == "palette" and (config.class_ids == "palette" or INDICES in remarks):
         colours = packed(mask.palette())
         indices = counts or np.unique(pixels[..., 0]).tolist()
         palette = {index: int(colours[index]) for index in indices if index < len(colours)}
-    remarks += [_LOSSY] * mask.is_lossy + _common_remarks(mask, config)
+    remarks += [LOSSY] * mask.is_lossy + _common_remarks(mask, config)
     return EncodedMask(data, remarks, is_uniform, counts, palette)

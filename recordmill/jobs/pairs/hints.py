@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from recordmill.formats import images
+from recordmill.formats import arrays
 from recordmill.jobs.pairs.pairing import Naming
 
 _SAMPLE = 200
@@ -79,7 +79,7 @@ def _flags(rule: _Rule, naming: Naming) -> str:
 def explain_mismatch(unmatched: Sequence[str], mask_names: Collection[str], naming: Naming) -> str:
     """Returns the name sought for one image, the nearest found, and flags that pair the most."""
     sample = random.Random(0).sample(unmatched, min(len(unmatched), _SAMPLE))
-    masks = sorted(name for name in mask_names if name.lower().endswith(images.SUFFIXES))
+    masks = sorted(name for name in mask_names if name.lower().endswith(arrays.SUFFIXES))
     pool = set(masks)
     probes = sorted(sample, key=lambda name: len(_MASK_WORDS.findall(name)))[:_PROBES]
     scores = {

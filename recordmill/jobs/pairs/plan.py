@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import History
@@ -22,10 +23,11 @@ from recordmill.engine.splits import (
 )
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError, as_text, some_of
-from recordmill.formats import images, storage
+from recordmill.formats import arrays, images, storage
 from recordmill.formats.files import stat_input
 from recordmill.formats.storage import FileInfo, Tree
 from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.jobs.pairs.convert import TOO_LARGE
 from recordmill.jobs.pairs.hints import endings_found, explain_mismatch
 from recordmill.jobs.pairs.pairing import Naming, Pairing, pair_names
 from recordmill.schemas.example import MAX_RECORD_BYTES
@@ -41,10 +43,14 @@ def _real(folder: str) -> str:
     return folder if storage.is_url(folder) else os.path.realpath(folder).replace(os.sep, "/")
 
 
-def _pair_files(
+def naming_of(config: PairsConfig) -> Naming:
+    return Naming(config, _real(config.image_dir), _real(config.mask_dir or config.image_dir))
+
+
+def pair_files(
     config: PairsConfig, image_files: Mapping[str, FileInfo], mask_files: Mapping[str, FileInfo]
 ) -> tuple[Pairing, list[Reject], list[str]]:
-    naming = Naming(config, _real(config.image_dir), _real(config.mask_dir or config.image_dir))
+    naming = naming_of(config)
     pairing = pair_names(image_files, mask_files, naming)
     count = len(pairing.masks) + len(pairing.unmatched) + len(pairing.contested)
     if not count:
@@ -99,7 +105,7 @@ def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Namin
         for name in names
         if name not in pairing.masks
         and name not in rejected
-        and name.lower().endswith(images.SUFFIXES)
+        and name.lower().endswith(arrays.SUFFIXES)
         and naming.as_mask_name(name) not in masks
     ]
     used = [*pairing.masks, *rejected] if others else []
@@ -116,7 +122,7 @@ def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Namin
     return sorted(filter(is_near, others))
 
 
-def _with_links(tree: Tree, folder: str) -> dict[str, FileInfo]:
+def with_links(tree: Tree, folder: str) -> dict[str, FileInfo]:
     """Several folders of images may share one of masks."""
     linked = {
         (name := link + own[len(target) :]): file._replace(path=storage.join(folder, name))
@@ -163,10 +169,10 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tall
     mask_dir = config.mask_dir or config.image_dir
     tree = storage.walk(config.image_dir)
     image_files = tree.files
-    mask_files = _with_links(
+    mask_files = with_links(
         tree if mask_dir == config.image_dir else storage.walk(mask_dir), mask_dir
     )
-    pairing, rejects, notes = _pair_files(config, image_files, mask_files)
+    pairing, rejects, notes = pair_files(config, image_files, mask_files)
     count, tally = len(pairing.masks) + len(rejects), Tally(rejects=rejects, notes=notes)
     tally.rejected = [as_text(name) for name in (*pairing.unmatched, *pairing.contested)]
     files = [image_files[image] for image in (*pairing.unmatched, *pairing.contested)]
@@ -179,7 +185,8 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tall
         files += (image := image_files[name]), (mask := mask_files.pop(mask_name))
         room = MAX_RECORD_BYTES - image.size
         if reject := quick_reject(image, MAX_RECORD_BYTES) or quick_reject(mask, room):
-            tally.reject(as_text(name), reject)
+            is_large = image.size + mask.size > MAX_RECORD_BYTES
+            tally.reject(as_text(name), replace(reject, remedy=TOO_LARGE) if is_large else reject)
         else:
             pairs.append(Input(name, (image, mask)))
     pairs.reverse()

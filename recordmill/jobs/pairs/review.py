@@ -2,7 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from recordmill.engine.books import Tally
 from recordmill.engine.plan import Plan
@@ -45,6 +46,23 @@ def _palette_notes(colours: Iterable[tuple[int, int, str]]) -> Iterator[str]:
             return
 
 
+def class_rows(
+    counts: Counter[tuple[Any, str]],
+    splits: Sequence[str],
+    noun: str,
+    names: Mapping[str, str] | None,
+) -> list[Row]:
+    """From the counts by class and split."""
+    rows = []
+    for label in sorted(
+        {label for label, _ in counts}, key=lambda each: (isinstance(each, str), each)
+    ):
+        row: Row = {"class": int(label) if isinstance(label, float) and not label % 1 else label}
+        row |= {"name": names.get(str(row["class"]), "")} if names else {}
+        rows.append(row | {f"{split} {noun}": counts[label, split] for split in splits})
+    return rows
+
+
 def review_pairs(plan: Plan[PairsConfig], run: Run, books: Tally) -> None:
     pairs = [each for each in plan.inputs if each.name in books.entries]
     facts = (books.entries[each.name].facts for each in pairs)
@@ -59,10 +77,7 @@ def review_pairs(plan: Plan[PairsConfig], run: Run, books: Tally) -> None:
         counts.update({(label, each.split): count for label, count in found})
     if counts:
         splits = [series.stem for series in plan.destination.series]
-        books.tables["classes"] = [
-            {"class": label} | {f"{split} pixels": counts[label, split] for split in splits}
-            for label in sorted({label for label, _ in counts})
-        ]
+        books.tables["classes"] = class_rows(counts, splits, "pixels", plan.config.class_names)
     if leaks := list(_leaks(zip(pairs, digests, strict=True))):
         books.tables["leaks"] = leaks[:_MOST_LEAKS]
         books.notes.append(

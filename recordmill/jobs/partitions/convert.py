@@ -1,6 +1,7 @@
-"""Making the partition volume's file: workers compress finished chunks, and one assembles them."""
+"""Making the partition volume's files: workers compress chunks, and for HDF5 one assembles them."""
 
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -8,18 +9,20 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from recordmill.engine.books import Tally
+from recordmill.engine.books import StagedFile, Tally
 from recordmill.engine.parts import read_part, stage_file, write_scratch
 from recordmill.engine.pieces import read_pieces
 from recordmill.engine.plan import Plan
+from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.boxes import Box
-from recordmill.formats.hdf5 import read_slabs
 from recordmill.formats.tfrecord.gzip_blocks import FINAL_BLOCK, deflate_block
+from recordmill.formats.volumes import read_slabs
 from recordmill.jobs.coordinates.census import count_values
+from recordmill.jobs.partitions import zarr_output
 from recordmill.jobs.partitions.fractions import ignore_masked, ignore_spheres, partition_labels
 from recordmill.jobs.partitions.plan import Task
 from recordmill.jobs.partitions.segments import read_labels
@@ -32,9 +35,13 @@ _MAX_PLAIN_ATTRIBUTE_BYTES = 60_000
 def compute_block(task: Task, box: Box, kept_ids: bytearray) -> NDArray[np.uint8]:
     """Returns the partitions of `box`, which lies in the interior."""
     padded = box.grow(task.radius)
-    labels, extents = read_labels(task.segmentation, padded, kept_ids)
+    labels, extents, ignored = read_labels(
+        task.segmentation, padded, kept_ids, task.config.ignore_ids
+    )
     partitions = partition_labels(labels, extents, task.radius, task.config.thresholds)
     del labels
+    if ignored is not None:
+        partitions[ignored[box.slices(padded)]] = IGNORE
     ignore_spheres(partitions, box, task.config.exclusion_regions)
     if task.mask:
         masked = np.empty(padded.shape, bool)
@@ -44,27 +51,48 @@ def compute_block(task: Task, box: Box, kept_ids: bytearray) -> NDArray[np.uint8
     return partitions
 
 
-def finish_block(unit: Unit, run: Run, tally: Tally) -> None:
-    """Computes what a block has of the interior. Its part has the chunks as HDF5 stores them."""
+def _hdf5_chunks(task: Task, box: Box, partitions: NDArray[np.uint8]) -> Iterator[bytes]:
+    for piece in box.blocks(task.chunks):
+        chunk = np.full(task.chunks, IGNORE, np.uint8)
+        chunk[piece.slices(piece.grid_cell(task.chunks))] = partitions[piece.slices(box)]
+        adler32 = isal_zlib.adler32(data := chunk.tobytes()).to_bytes(4, "big")
+        yield _ZLIB_HEADER + deflate_block(data) + FINAL_BLOCK + adler32
+
+
+def _compress_block(unit: Unit, run: Run, tally: Tally) -> None:
+    """Computes what a block has of the interior. Its part has the chunks as they are stored."""
     task = run.plan.context
     if not (box := task.block(unit.order).overlap(task.interior)).voxels:
         return
     partitions = compute_block(task, box, read_pieces(unit))
-    chunks, counts = [], np.zeros(256, np.int64)
-    for piece in box.blocks(task.chunks):
-        chunk, values = np.full(task.chunks, IGNORE, np.uint8), partitions[piece.slices(box)]
-        chunk[piece.slices(piece.grid_cell(task.chunks))] = values
-        counts += count_values(values)
-        adler32 = isal_zlib.adler32(data := chunk.tobytes()).to_bytes(4, "big")
-        chunks.append(_ZLIB_HEADER + deflate_block(data) + FINAL_BLOCK + adler32)
+    if task.config.writes_zarr:
+        chunks = [zarr_output.encode_shard(task, box, partitions)]
+    else:
+        chunks = list(_hdf5_chunks(task, box, partitions))
+    counts = np.sum(
+        [count_values(partitions[each.slices(box)]) for each in box.blocks(task.chunks)], 0
+    )
     run.events.advance("Partitioning", box.voxels)
     tally.counts.update({value: count for value, count in enumerate(counts.tolist()) if count})
     tally.parts.append(write_scratch(unit.order, chunks, run))
     tally.findings[unit.order] = list(map(len, chunks))
 
 
-def _fill_dataset(file: Any, books: Tally, task: Task, run: Run) -> None:
+def finish_block(unit: Unit, run: Run, tally: Tally) -> None:
+    resumable(_compress_block)(unit, run, tally)
+    if (task := run.plan.context).config.writes_zarr:
+        parts = (part for part in tally.parts if part.stored.size)
+        tally.files += (zarr_output.stage_shard(part, task, run) for part in parts)
+
+
+def _attributes(books: Tally, task: Task) -> dict[str, NDArray[np.int64]]:
     boxes = np.array([(box.start[::-1], box.shape[::-1]) for box in task.bounding_boxes], np.int64)
+    counts = np.array(sorted(books.counts.items()), np.int64).T
+    return {"bounding_boxes": boxes.reshape(-1, 2, 3), "partition_counts": counts}
+
+
+def _fill_dataset(file: Any, books: Tally, task: Task, run: Run) -> None:
+    attributes = _attributes(books, task)
     dataset = file.create_dataset(
         task.config.output_volume.dataset,
         task.segmentation.shape,
@@ -74,10 +102,9 @@ def _fill_dataset(file: Any, books: Tally, task: Task, run: Run) -> None:
         fillvalue=IGNORE,
         track_times=False,
         # Only with this can an attribute pass 64 kB.
-        track_order=boxes.nbytes > _MAX_PLAIN_ATTRIBUTE_BYTES,
+        track_order=attributes["bounding_boxes"].nbytes > _MAX_PLAIN_ATTRIBUTE_BYTES,
     )
-    dataset.attrs["bounding_boxes"] = boxes.reshape(-1, 2, 3)
-    dataset.attrs["partition_counts"] = np.array(sorted(books.counts.items()), np.int64).T
+    dataset.attrs.update(attributes)
     for part in books.parts:
         box = task.block(part.order).overlap(task.interior)
         stored, offset = b"".join(read_part(part)), 0
@@ -88,20 +115,27 @@ def _fill_dataset(file: Any, books: Tally, task: Task, run: Run) -> None:
         run.events.advance("Assembling", box.voxels)
 
 
+def _stage_hdf5(books: Tally, task: Task, run: Run) -> StagedFile:
+    """Holds one block's compressed chunks at a time."""
+    # HDF5 seeks as it writes, which an object store does not allow.
+    folder = None if storage.is_url(run.scratch) else run.scratch
+    with tempfile.TemporaryFile(dir=folder) as draft:
+        with h5py.File(draft, "w") as file:
+            _fill_dataset(file, books, task, run)
+        return stage_file(run.destination.name, "hdf5", draft, run)
+
+
 def assemble(plan: Plan[PartitionsConfig], run: Run, books: Tally) -> None:
-    """Writes the staged HDF5 file, holding one block's compressed chunks at a time."""
     task, counts = plan.context, books.counts
     if counts.total() != task.interior.voxels:
         raise RecordmillError(
             f"The books do not balance: {counts.total():,} of {task.interior.voxels:,} voxels were "
             "computed. Nothing was published. Please report this as a bug."
         )
-    # HDF5 seeks as it writes, which an object store does not allow.
-    folder = None if storage.is_url(run.scratch) else run.scratch
-    with tempfile.TemporaryFile(dir=folder) as draft:
-        with h5py.File(draft, "w") as file:
-            _fill_dataset(file, books, task, run)
-        books.files.append(stage_file(run.destination.name, "hdf5", draft, run))
+    if plan.config.writes_zarr:
+        books.files.append(zarr_output.stage_metadata(task, _attributes(books, task), run))
+    else:
+        books.files.append(_stage_hdf5(books, task, run))
     books.tables["partitions"] = [
         {"partition": value, "voxels": count} for value, count in sorted(counts.items())
     ]

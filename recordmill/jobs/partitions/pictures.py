@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from recordmill.formats.hdf5 import open_dataset
+from recordmill.formats import storage
+from recordmill.formats.arrays import open_array
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import Section, bars, figure, heat, scaled_to
 from recordmill.schemas.partitions import IGNORE
@@ -29,20 +30,19 @@ def per_partition(dataset: Dataset, column: str) -> Section:
 
 
 def partition_sections(dataset: Dataset) -> Iterator[Section]:
-    volume = Volume(path=dataset.files[0].path, dataset=dataset.config["output_volume"]["dataset"])
-    figures = []
-    with open_dataset(volume) as values:
-        window = [
-            slice(max((size - _SLICE_SIDE) // 2, 0), (size + _SLICE_SIDE) // 2)
-            for size in values.shape
-        ]
-        for axis, (name, across, down) in enumerate(map(tuple, ("zxy", "yxz", "xyz"))):
-            middle = values.shape[axis] // 2
-            plane = values[(*window[:axis], middle, *window[axis + 1 :])]
-            shades = np.array(heat(plane / (len(dataset.config["thresholds"]) + 1)))
-            shades[plane == IGNORE] = 190
-            caption = f"{name} = {middle:,}: {across} across, {down} down"
-            figures.append(figure(caption, scaled_to(Image.fromarray(shades), _SIDE, smooth=False)))
+    output, path = dataset.config["output_volume"], dataset.files[0].path
+    path = path if output["dataset"] else storage.split(path)[0]
+    array = open_array(str(Volume(path=path, dataset=output["dataset"])), "zyx")
+    middle, figures = np.array(array.shape[:3]) // 2, []
+    for axis, (name, across, down) in enumerate(map(tuple, ("zxy", "yxz", "xyz"))):
+        start = np.maximum(middle - _SLICE_SIDE // 2, 0)
+        stop = np.minimum(start + _SLICE_SIDE, array.shape[:3])
+        start[axis], stop[axis] = middle[axis], middle[axis] + 1
+        plane = array.read(start.tolist(), stop.tolist()).squeeze((axis, 3))
+        shades = np.array(heat(plane / (len(dataset.config["thresholds"]) + 1)))
+        shades[plane == IGNORE] = 190
+        caption = f"{name} = {middle[axis]:,}: {across} across, {down} down"
+        figures.append(figure(caption, scaled_to(Image.fromarray(shades), _SIDE, smooth=False)))
     note = (
         f"Up to {_SLICE_SIDE} voxels around the centre. Darker is a higher partition; grey is "
         "ignored."

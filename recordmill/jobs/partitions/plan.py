@@ -12,17 +12,12 @@ from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, UsageError
 from recordmill.formats import storage
+from recordmill.formats.arrays.chunked import import_tensorstore
+from recordmill.formats.arrays.hdf5 import list_datasets, open_hdf5
 from recordmill.formats.boxes import Box, Zyx, zyx
 from recordmill.formats.files import blaming
-from recordmill.formats.hdf5 import (
-    VolumeInfo,
-    check_voxel_limit,
-    inspect_volume,
-    list_datasets,
-    open_dataset,
-    open_hdf5,
-    stat_volumes,
-)
+from recordmill.formats.volumes import VolumeInfo, check_voxel_limit, inspect_volume
+from recordmill.jobs.partitions.axis_notes import in_words, swap_notes
 from recordmill.schemas.manifest import Details
 from recordmill.schemas.partitions import PartitionsConfig
 from recordmill.schemas.volumes import Volume
@@ -80,12 +75,8 @@ def _block_shape(info: VolumeInfo) -> Zyx:
 
 
 def _bounding_boxes(info: VolumeInfo) -> list[Box]:
-    with open_dataset(info.volume) as dataset:
-        stored = {
-            name: dataset.attrs[name] for name in dataset.attrs if name.startswith("bounding_boxes")
-        }
     boxes = []
-    for name, value in stored.items():
+    for name, value in info.array.stored.attributes("bounding_boxes").items():
         pairs = np.asarray(value)
         if pairs.size and (pairs.dtype.kind not in "iuf" or pairs.shape[-2:] != (2, 3)):
             raise InputError(
@@ -99,7 +90,7 @@ def _bounding_boxes(info: VolumeInfo) -> list[Box]:
 
 
 def _check_task(config: PartitionsConfig) -> Task:
-    segmentation = inspect_volume(config.input_volume, config)
+    segmentation = inspect_volume(config.input_volume, config, config.axes)
     check_voxel_limit(segmentation.box.voxels, config)
     radius = zyx(config.lom_radius[::-1])
     if not segmentation.box.shrink(radius).voxels:
@@ -111,7 +102,7 @@ def _check_task(config: PartitionsConfig) -> Task:
         )
     mask = None
     if config.mask_volume:
-        mask = inspect_volume(config.mask_volume, config, any_numbers=True)
+        mask = inspect_volume(config.mask_volume, config, config.axes, any_numbers=True)
     if mask and mask.shape != segmentation.shape:
         raise InputError(
             str(mask.volume),
@@ -147,25 +138,55 @@ def _refuse_to_erase_datasets(output: Volume) -> None:
         )
 
 
+def _zarr_destination(config: PartitionsConfig) -> Destination:
+    output, (folder, name) = config.output_volume, storage.split(config.output_volume.path)
+    if output.dataset or glob.has_magic(name):
+        raise UsageError("--output_volume: give Zarr as NAME.zarr, without a colon, *, ? or [.")
+    import_tensorstore()
+    inside = storage.join(output.path, "")
+    for volume in filter(None, [config.input_volume, config.mask_volume]):
+        theirs = storage.join(volume.path, volume.dataset, "")
+        if theirs.startswith(inside) or (inside.startswith(theirs) and not volume.dataset):
+            raise UsageError(
+                f"{volume} is an input, and holds the output or lies in it. Choose another output."
+            )
+    for file in storage.list_files(output.path, recursive=True):
+        if "/" in file.path.removeprefix(inside):
+            raise RecordmillError(
+                f"{output.path} holds other arrays or chunks, such as {file.path}. Choose a new "
+                "folder for --output_volume.",
+                code="output_taken",
+            )
+    return Destination(folder, name, (), (f"{name}/*",), name)
+
+
+def _hdf5_destination(output: Volume) -> Destination:
+    if not output.dataset.strip("/."):
+        raise UsageError("--output_volume: expected PATH:DATASET, such as af.h5:af, or NAME.zarr.")
+    _refuse_to_erase_datasets(output)
+    folder, name = storage.split(output.path)
+    pattern = f"{name}:{output.dataset}"
+    return Destination(folder, name, (Series(name),), (glob.escape(name),), pattern)
+
+
 def find_volume(config: PartitionsConfig) -> Plan[PartitionsConfig]:
-    if not config.output_volume.dataset.strip("/."):
-        raise UsageError("--output_volume: expected a dataset's name after the colon.")
-    files = stat_volumes(*filter(None, [config.input_volume, config.mask_volume]))
     try:
         with blaming(str(config.input_volume)):
             task = _check_task(config)
     except InputError as error:
         raise RecordmillError("The input is not usable.", [error.reject]) from error
-    _refuse_to_erase_datasets(config.output_volume)
-    folder, name = storage.split(config.output_volume.path)
-    pattern = f"{name}:{config.output_volume.dataset}"
-    destination = Destination(folder, name, (Series(name),), (glob.escape(name),), pattern)
-    workers = min(task.block_count, task.segmentation.box.voxels // _BLOCK_SIDE**3)
-    files += [*task.segmentation.linked, *(task.mask.linked if task.mask else ())]
-    inputs = [Input(str(config.input_volume), tuple(files))]
-    return Plan(
-        config, destination, files, inputs, 1, context=task, workers=workers, shared_files=files
+    destination = (
+        _zarr_destination(config) if config.writes_zarr else _hdf5_destination(config.output_volume)
     )
+    workers = min(task.block_count, task.segmentation.box.voxels // _BLOCK_SIDE**3)
+    volumes = list(filter(None, [task.segmentation, task.mask]))
+    files = list(dict.fromkeys(file for each in volumes for file in each.files))
+    inputs = [Input(str(config.input_volume), tuple(files))]
+    plan = Plan(config, destination, files, inputs, 1, context=task, workers=workers)
+    plan.shared_files = files
+    plan.tally.notes += (note for each in volumes for note in each.notes)
+    plan.tally.notes += swap_notes("--lom_radius", config.lom_radius, "xyz", task.segmentation)
+    return plan
 
 
 def arrange_blocks(plan: Plan[PartitionsConfig], _: Findings) -> None:
@@ -173,10 +194,14 @@ def arrange_blocks(plan: Plan[PartitionsConfig], _: Findings) -> None:
     boxes = map(task.block, range(task.block_count))
     plan.units = (Unit(part=box, size=box.voxels) for box in boxes)
     plan.stages = {"Measuring": (task.segmentation.box.voxels, "voxels")}
-    plan.stages |= dict.fromkeys(["Partitioning", "Assembling"], (task.interior.voxels, "voxels"))
+    stages = ["Partitioning"] + ["Assembling"] * (not plan.config.writes_zarr)
+    plan.stages |= dict.fromkeys(stages, (task.interior.voxels, "voxels"))
     size = round(task.interior.voxels * _OUTPUT_BYTES_PER_VOXEL)
     note = (
-        f"Of the shape {task.segmentation.shape}, the interior {task.interior.shape} gets "
+        f"Of the shape z, y, x = {task.segmentation.shape}, the interior {task.interior.shape} gets "
         f"partitions. Blocks: {task.block_count:,}. The size depends on the segments."
     )
-    plan.forecast = Forecast(0, size, size, details=Details(notes=[note]))
+    radius = f"--lom_radius reaches, to either side, {in_words(plan.config.lom_radius, 'xyz')}."
+    plan.forecast = Forecast(0, size, size, details=Details(notes=[radius, note]))
+    if plan.config.writes_zarr:
+        plan.forecast = plan.forecast._replace(files=task.block_count + 1)

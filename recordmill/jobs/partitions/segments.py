@@ -4,7 +4,7 @@ Ids travel as uint64, whatever the volume's type. A segmentation is mostly long 
 the sorting and searching here is done on runs, not on voxels.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from recordmill.engine.pieces import read_pieces
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.formats.boxes import Box, zyx
-from recordmill.formats.hdf5 import VolumeInfo, read_slabs
+from recordmill.formats.volumes import VolumeInfo, read_slabs
 
 # More groups need less memory each, but every block sends a piece to every group.
 _BLOCKS_PER_GROUP = 256
@@ -30,6 +30,10 @@ def _runs(values: NDArray[Any]) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
     is_start[:: values.shape[-1]] = True
     starts = np.flatnonzero(is_start)
     return flat[starts].astype(np.uint64), np.diff(starts, append=len(flat))
+
+
+def _as_uint64(ids: Sequence[int]) -> NDArray[np.uint64]:
+    return np.array([each % 2**64 for each in ids], np.uint64)
 
 
 def _sum_by_id(
@@ -68,20 +72,21 @@ def keep_segments(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     ids, totals = _sum_by_id(rows["id"], rows["voxels"])
     counts = totals >= run.plan.config.min_size
     if whitelist is not None:
-        counts &= np.isin(ids, np.array([each % 2**64 for each in whitelist], np.uint64))
+        counts &= np.isin(ids, _as_uint64(whitelist))
     kept = rows[(counts | (ids == 0))[ids.searchsorted(rows["id"])]]
     return _split_by(kept["block"], kept["id"])
 
 
 def read_labels(
-    info: VolumeInfo, box: Box, kept_ids: bytearray
-) -> tuple[NDArray[Any], dict[int, Box]]:
+    info: VolumeInfo, box: Box, kept_ids: bytearray, ignore_ids: Sequence[int] | None
+) -> tuple[NDArray[Any], dict[int, Box], NDArray[np.bool_] | None]:
     """Reads `box` with the kept segments numbered from 1 and all else 0.
 
-    Also returns each number's bounding box in that array.
+    Also returns each number's bounding box in that array, and where the ids to ignore are.
     """
     ids = np.union1d(np.frombuffer(kept_ids, "<u8"), np.zeros(1, np.uint64))
     labels = np.empty(box.shape, np.min_scalar_type(len(ids)))
+    ignored = np.empty(box.shape, bool) if ignore_ids else None
     lowest = np.full((3, len(ids)), max(box.shape))
     highest = np.full((3, len(ids)), -1)
     for slab, values in read_slabs(info, box):
@@ -89,10 +94,14 @@ def read_labels(
         at = ids.searchsorted(run_ids, side="right") - 1
         at[ids[at] != run_ids] = 0
         labels[slab.slices(box)] = at.astype(labels.dtype).repeat(lengths).reshape(slab.shape)
+        if ignored is not None:
+            is_listed = np.isin(run_ids, _as_uint64(ignore_ids or ()))
+            ignored[slab.slices(box)] = is_listed.repeat(lengths).reshape(slab.shape)
         z, y, last_x = np.unravel_index(lengths.cumsum() - 1, slab.shape)
         z = z + slab.start[0] - box.start[0]
         for axis, (first, last) in enumerate([(z, z), (y, y), (last_x - lengths + 1, last_x)]):
             np.minimum.at(lowest[axis], at, first)
             np.maximum.at(highest[axis], at, last)
     corners = enumerate(zip(lowest.T.tolist(), (highest.T + 1).tolist(), strict=True))
-    return labels, {label: Box(zyx(low), zyx(high)) for label, (low, high) in corners if label}
+    extents = {label: Box(zyx(low), zyx(high)) for label, (low, high) in corners if label}
+    return labels, extents, ignored

@@ -1,9 +1,10 @@
-"""Reading HDF5 volumes, with errors that say what is wrong with the file."""
+"""HDF5 datasets, with errors that say what is wrong with the file."""
 
 import contextlib
+import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,31 +13,36 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from recordmill.errors import TRY_AGAIN, InputError, RecordmillError, did_you_mean, import_extra
+from recordmill.errors import TRY_AGAIN, InputError, import_extra
 from recordmill.formats import storage
-from recordmill.formats.boxes import Box, Zyx, zyx
+from recordmill.formats.arrays.stored import (
+    COPY_AGAIN,
+    Limits,
+    Region,
+    Spacing,
+    Stored,
+    axis_letters,
+    chosen,
+    chunks_in,
+    large_chunks,
+    region_shape,
+)
 from recordmill.formats.files import kept_open, stat_input
 from recordmill.formats.storage import FileInfo
-from recordmill.schemas.volumes import Volume, VolumeJobConfig
+from recordmill.schemas.volumes import Volume
 
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _DAMAGE: Any = (OSError, KeyError, RuntimeError, ValueError, TypeError, isal_zlib.error)
-_SLAB_VOXELS = 1 << 21
 _MOST_NESTING = 8
 _SMALLEST_DIRECT_CHUNK_BYTES = 1 << 16
+# An image, its mask, and a few files of channels.
+_MOST_OPEN = 4
 
 
-@dataclass(frozen=True)
-class VolumeInfo:
-    volume: Volume
-    shape: Zyx
-    chunks: Zyx
-    """For a dataset without chunks, one row."""
-    linked: tuple[FileInfo, ...] = ()
-    """Other files in which it keeps its values."""
-
-    @property
-    def box(self) -> Box:
-        return Box.whole(self.shape)
+def has_signature(path: str) -> bool:
+    """It may follow a block of the user's own, as in MATLAB's files."""
+    read_at = storage.open_at_random(path)
+    return any(read_at(len(SIGNATURE), 512 << shift) == SIGNATURE for shift in range(8))
 
 
 @contextlib.contextmanager
@@ -52,16 +58,12 @@ def open_hdf5(path: str) -> Iterator[Any]:
                 yield file
     except FileNotFoundError as error:
         raise InputError(path, "there is no such file.", "Check the path.") from error
-    except IsADirectoryError as error:
-        raise InputError(path, "it is a folder.", "Give the path of an HDF5 file.") from error
     except PermissionError as error:
         raise InputError(path, "it may not be read.", TRY_AGAIN) from error
     except _DAMAGE as error:
         if "file signature not found" in str(error):
             raise InputError(path, "it is not an HDF5 file.", "Save the volume as HDF5.") from error
-        raise InputError(
-            path, f"the HDF5 file is damaged: {error}.", "Copy or export it again."
-        ) from error
+        raise InputError(path, f"the HDF5 file is damaged: {error}.", COPY_AGAIN) from error
 
 
 def list_datasets(file: Any) -> list[str]:
@@ -78,15 +80,8 @@ def _filters(dataset: Any) -> list[int]:
 @contextlib.contextmanager
 def open_dataset(volume: Volume) -> Iterator[Any]:
     with open_hdf5(volume.path) as file:
-        dataset = file.get(volume.dataset)
-        if not isinstance(dataset, h5py.Dataset):
-            names = list_datasets(file)
-            listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-            raise InputError(
-                str(volume),
-                f"there is no dataset '{volume.dataset}'. The file has: {listed or 'none'}.",
-                did_you_mean(volume.dataset, names).strip() or "Name one of them.",
-            )
+        if not isinstance(dataset := file.get(volume.dataset or "/"), h5py.Dataset):
+            dataset = file[chosen(volume.path, volume.dataset, list_datasets(file), "dataset")]
         if not all(map(h5py.h5z.filter_avail, _filters(dataset))):
             import_extra("hdf5plugin", "hdf5", f"The compression of {volume}")
         try:
@@ -153,11 +148,7 @@ def check_storage(
     """
     chunk_mb = math.prod(dataset.chunks or ()) * dataset.dtype.itemsize / 1e6
     if chunk_mb > max_block_mb:
-        raise InputError(
-            str(volume),
-            f"each of its chunks takes {chunk_mb:,.0f} MB; the limit is {max_block_mb:,}.",
-            "Save it with smaller chunks, or raise --max_block_mb.",
-        )
+        raise large_chunks(str(volume), chunk_mb, max_block_mb)
     own = volume.path if storage.is_url(volume.path) else os.path.abspath(dataset.file.filename)
     files = [] if own == volume.path else [stat_input(own)]
     left = dataset.nbytes if dataset.external else 0
@@ -174,84 +165,95 @@ def check_storage(
     return files
 
 
-def inspect_volume(
-    volume: Volume, config: VolumeJobConfig, *, any_numbers: bool = False
-) -> VolumeInfo:
-    """Checks, from its header alone, that a dataset is a 3-D volume of integers."""
-    with open_dataset(volume) as dataset:
-        linked = check_storage(volume, dataset, config.max_block_mb)
-        shape, dtype, chunks = list(dataset.shape or ()), dataset.dtype, dataset.chunks
-    if len(shape) != 3:
-        raise InputError(
-            str(volume),
-            f"it has shape {tuple(shape)}, but a volume must be 3-D.",
-            "Save it with the axes z, y, x and no others.",
-        )
-    if dtype.kind not in ("biuf" if any_numbers else "iu"):
-        raise InputError(
-            str(volume), f"it holds {dtype}, not integers.", "Save it with an integer type."
-        )
-    chunks = zyx(chunks or (1, 1, shape[2]))
-    return VolumeInfo(volume, zyx(shape), chunks, tuple(linked))
-
-
-def check_voxel_limit(voxels: int, config: VolumeJobConfig) -> None:
-    if voxels > config.max_voxels:
-        raise RecordmillError(
-            f"The input has {voxels:,} voxels, over the limit of {config.max_voxels:,}. "
-            "Check the datasets' shapes, or raise --max_voxels."
-        )
-
-
-def stat_volumes(*volumes: Volume) -> list[FileInfo]:
-    paths = dict.fromkeys(volume.path for volume in volumes)
-    return [file for path in paths if (file := storage.stat(path))]
-
-
-def _inflate_chunk(dataset: Any, chunk: Box) -> NDArray[Any] | None:
+def _inflate_chunk(dataset: Any, corner: tuple[int, ...], chunks: Any) -> NDArray[Any] | None:
     """Returns None for a chunk that was never written or was stored without compression."""
     try:
-        skipped_filters, stored = dataset.id.read_direct_chunk(chunk.start)
+        skipped_filters, stored = dataset.id.read_direct_chunk(corner)
     except (OSError, RuntimeError):
         return None
     if skipped_filters:
         return None
     inflater = isal_zlib.decompressobj()
-    data = inflater.decompress(stored, chunk.voxels * dataset.dtype.itemsize + 1)
+    data = inflater.decompress(stored, math.prod(chunks) * dataset.dtype.itemsize + 1)
     if not inflater.eof:
-        raise ValueError(f"the chunk at {chunk.start} does not end where it should")
-    return np.frombuffer(data, dataset.dtype).reshape(chunk.shape)
+        raise ValueError("it does not end where it should")
+    return np.frombuffer(data, dataset.dtype).reshape(chunks)
 
 
-def _read(dataset: Any, box: Box) -> NDArray[Any]:
-    """Returns `box` in the machine's byte order."""
-    values = np.empty(box.shape, dataset.dtype.newbyteorder("="))
+def _read(dataset: Any, region: Region) -> NDArray[Any]:
+    values = np.empty(region_shape(region), dataset.dtype.newbyteorder("="))
     chunks = dataset.chunks
     # ISA-L inflates several times faster than HDF5's zlib, which repays a Python loop over chunks.
-    if (
-        _filters(dataset) != [h5py.h5z.FILTER_DEFLATE]
-        or math.prod(chunks) * values.itemsize < _SMALLEST_DIRECT_CHUNK_BYTES
-        or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype)
-    ):
-        dataset.read_direct(values, box.slices())
-        return values
-    for piece in box.blocks(chunks):
-        chunk = piece.grid_cell(chunks)
-        whole = _inflate_chunk(dataset, chunk)
-        found = dataset[piece.slices()] if whole is None else whole[piece.slices(chunk)]
-        values[piece.slices(box)] = found
+    is_ours = (
+        _filters(dataset) == [h5py.h5z.FILTER_DEFLATE]
+        and math.prod(chunks) * values.itemsize >= _SMALLEST_DIRECT_CHUNK_BYTES
+        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    )
+    if not is_ours:
+        try:
+            dataset.read_direct(values, region)
+            return values
+        except OSError:
+            # HDF5 does not say which chunk, so they are tried one by one.
+            if not chunks:
+                raise
+    for corner, in_chunk, in_region in chunks_in(region, chunks):
+        try:
+            if is_ours and (whole := _inflate_chunk(dataset, corner, chunks)) is not None:
+                values[in_region] = whole[in_chunk]
+            else:
+                own = zip(corner, in_chunk, strict=True)
+                values[in_region] = dataset[
+                    tuple(slice(at + a.start, at + a.stop) for at, a in own)
+                ]
+        except _DAMAGE as error:
+            raise ValueError(f"the chunk at {corner} cannot be read ({error})") from error
     return values
 
 
-def read_slabs(info: VolumeInfo, box: Box) -> Iterator[tuple[Box, NDArray[Any]]]:
-    """Reads `box` in whole layers of chunks, so that wide ids need little memory."""
-    _, height, width = box.shape
-    depth = info.chunks[0] * max(1, _SLAB_VOXELS // (info.chunks[0] * height * width))
-    with kept_open(open_dataset, info.volume) as dataset:
-        for slab in box.blocks((depth, *info.shape[1:])):
-            yield slab, _read(dataset, slab)
+def _described(dataset: Any) -> dict[str, Any]:
+    """Takes HDF5's own labels or ilastik's, and the spacing as Fiji or CREMI state it."""
+    stated, names = dataset.attrs, list[str]()
+    with contextlib.suppress(*_DAMAGE):
+        names = [each.label for each in dataset.dims] if dataset.shape else []
+        if not any(names):
+            names = [each["key"] for each in json.loads(stated["axistags"])["axes"]]
+    described: dict[str, Any] = {"axes": axis_letters(names) * (len(names) == dataset.ndim)}
+    for key, unit in ("resolution", ""), ("element_size_um", "um"):
+        with contextlib.suppress(*_DAMAGE):
+            sizes = zip("zyx"[-len(stated[key]) :], stated[key], strict=True)
+            described["spacing"] = Spacing.of((axis, size, unit) for axis, size in sizes)
+    return described
 
 
-def read_box(info: VolumeInfo, box: Box) -> NDArray[Any]:
-    with kept_open(open_dataset, info.volume) as dataset:
-        return _read(dataset, box)
+@dataclass(kw_only=True, eq=False)
+class Hdf5(Stored):
+    volume: Volume
+    linked: list[FileInfo]
+    """Other files in which it keeps its values."""
+
+    @classmethod
+    def open(cls, path: str, name: str, limits: Limits) -> "Hdf5":
+        with open_dataset(volume := Volume(path=path, dataset=name)) as dataset:
+            shape = tuple(dataset.shape or ())
+            return cls(
+                path=path,
+                name=name,
+                shape=shape,
+                dtype=dataset.dtype.newbyteorder("="),
+                chunks=dataset.chunks or (*[1] * len(shape[1:]), *shape[-1:]),
+                volume=volume,
+                linked=check_storage(volume, dataset, limits.max_block_mb),
+                **_described(dataset),
+            )
+
+    def read(self, region: Region) -> NDArray[Any]:
+        with kept_open(open_dataset, self.volume, most=_MOST_OPEN) as dataset:
+            return _read(dataset, region)
+
+    def files(self) -> list[FileInfo]:
+        return [*super().files(), *self.linked]
+
+    def attributes(self, prefix: str) -> Mapping[str, Any]:
+        with open_dataset(self.volume) as dataset:
+            return {name: dataset.attrs[name] for name in dataset.attrs if name.startswith(prefix)}

@@ -1,0 +1,32 @@
+"""Images and volumes to shuffled patches."""
+
+from typing import Any
+
+from recordmill import transforms
+from recordmill.engine.job import Job, each_input
+from recordmill.engine.run import Run
+from recordmill.engine.shares import prepare_shares
+from recordmill.jobs.patches import cutting, demo, pictures, plan, statistics
+from recordmill.schemas.patches import PatchesConfig
+
+
+def steps(pipeline: Any, run: Run) -> None:
+    (
+        pipeline
+        | transforms.PlanUnits(run, measure="sources", prepare=prepare_shares)
+        | transforms.MixShares(run, cutting.cut_share, statistics.Watcher, "Cutting")
+        | transforms.Commit(run)
+    )
+
+
+JOB = Job(
+    config=PatchesConfig,
+    find=plan.find_patches,
+    inspections=plan.inspections,
+    inspect=each_input(plan.inspect_source),
+    arrange=plan.arrange_patches,
+    steps=steps,
+    review=plan.review_patches,
+    pictures=pictures.patch_sections,
+    demo=demo.patch_commands,
+)

@@ -1,0 +1,119 @@
+"""The one array reader. A format is told by its content, and is read in boxes."""
+
+import functools
+import math
+import os
+
+from recordmill.errors import InputError, UsageError
+from recordmill.formats import images, storage
+from recordmill.formats.arrays import hdf5, raw, stores
+from recordmill.formats.arrays.array import Array, resolve_axes
+from recordmill.formats.arrays.chunked import open_chunked
+from recordmill.formats.arrays.pictures import WholePicture
+from recordmill.formats.arrays.slices import Slices, slice_files
+from recordmill.formats.arrays.stored import Limits, Stored, large_chunks, place_of
+from recordmill.formats.arrays.tiffs import open_tiff
+from recordmill.formats.files import blaming, is_folder, stat_input
+from recordmill.formats.images.tiff import Tiff
+from recordmill.schemas.description import NUMBERS
+from recordmill.schemas.volumes import Volume, axis_order
+
+__all__ = ["Array", "Limits", "Stored", "open_array", "open_stored", "resolve_axes"]
+
+FOLDER_SUFFIXES = (".zarr", ".n5")
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+_MRC_SUFFIXES = (".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
+_SLICE_SUFFIXES = (*images.SUFFIXES, ".npy", ".mrc", ".btf", ".tf8")
+SUFFIXES = (
+    *(*FOLDER_SUFFIXES, *HDF5_SUFFIXES, *_MRC_SUFFIXES, *_SLICE_SUFFIXES),
+    *(".nii", ".nii.gz", ".mrc.gz", ".map.gz"),
+)
+_START_BYTES = 1024
+_READABLE = (
+    "Readable are HDF5, .npy, Zarr, N5, precomputed, TIFF, NIfTI, MRC, ordinary images, and "
+    "folders of slices."
+)
+_DEFAULT_LIMITS = Limits()
+
+
+def _start_of(path: str) -> tuple[bytes, bool]:
+    start = storage.read_bytes(path, 0, _START_BYTES)
+    is_gzip = start.startswith(raw.GZIP)
+    return raw.inflated_start(path, _START_BYTES) if is_gzip else start, is_gzip
+
+
+def _open_folder(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
+    if stores.node_at(path) or (
+        not slice_files(path, _SLICE_SUFFIXES) and stores.arrays_below(path)
+    ):
+        return open_chunked(path, name)
+    open_slice = functools.partial(_open_file, name="", limits=limits, as_labels=as_labels)
+    return Slices.open(path, name, _SLICE_SUFFIXES, open_slice)
+
+
+def _open_file(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
+    (start, is_gzip), lower = _start_of(path), path.lower().removesuffix(".gz")
+    if start.startswith(Tiff.starts) and not is_gzip:
+        return open_tiff(path, name, limits, as_labels)
+    if start.startswith(hdf5.SIGNATURE) or lower.endswith(HDF5_SUFFIXES):
+        return hdf5.Hdf5.open(path, name, limits)
+    stored: Stored
+    if start.startswith(raw.NPY) or lower.endswith(".npy"):
+        stored = raw.open_npy(path, is_gzip)
+    elif raw.is_nifti(start):
+        stored = raw.open_nifti(path, start, is_gzip)
+    elif raw.is_mrc(start) or lower.endswith(_MRC_SUFFIXES):
+        stored = raw.open_mrc(path, start, is_gzip)
+    elif hdf5.has_signature(path):
+        return hdf5.Hdf5.open(path, name, limits)
+    else:
+        try:
+            stored = WholePicture.open(path, limits.max_pixels, as_labels)
+        except InputError as error:
+            if lower.endswith(images.SUFFIXES) or "known format" not in error.reject.reason:
+                raise
+            reason = f"it is not an array of a known format. {_READABLE}"
+            raise InputError(path, reason, "Save it as one of those.") from error
+    if name:
+        raise InputError(place_of(path, name), "it holds one array.", f"Leave out ':{name}'.")
+    return stored
+
+
+def open_stored(volume: Volume, limits: Limits = _DEFAULT_LIMITS, *, as_labels: bool) -> Stored:
+    """Reads the header alone. As labels, a palette image gives its indices and not its colours."""
+    path, name = volume.path, volume.dataset
+    with blaming(str(volume)):
+        if is_folder(path):
+            stored = _open_folder(path, name, limits, as_labels)
+        else:
+            stored = _open_file(stat_input(path).path, name, limits, as_labels)
+    if stored.dtype.name not in NUMBERS or not all(stored.shape):
+        reason = f"it holds {stored.dtype} of shape {stored.shape}, not rows of numbers."
+        raise InputError(str(stored), reason, "Save it as one numeric array.")
+    chunk_mb = math.prod(stored.chunks) * stored.dtype.itemsize / 1e6
+    if chunk_mb > limits.max_block_mb and not isinstance(stored, WholePicture):
+        raise large_chunks(str(stored), chunk_mb, limits.max_block_mb)
+    return stored
+
+
+def holds_an_array(path: str) -> bool:
+    """Tells a file of one of the formats from text, without the extra that may read it."""
+    if is_folder(path) or path.lower().endswith((".npy", *HDF5_SUFFIXES, *images.SUFFIXES)):
+        return True
+    with blaming(stat_input(path).path):
+        start, _ = _start_of(path)
+    magic = raw.NPY, hdf5.SIGNATURE, *Tiff.starts
+    return start.startswith(magic) or raw.is_nifti(start) or (raw.is_mrc(start) and b"\0" in start)
+
+
+def open_array(path: str | os.PathLike[str], axes: str | None = None) -> Array:
+    """Opens PATH, or PATH:NAME in a file of several arrays. Reads only its header.
+
+    `axes`, such as "zyx" or "cyx", are needed where the file does not name its own.
+    """
+    try:
+        volume, given = Volume.model_validate(os.fspath(path)), axes and axis_order(axes)
+    except ValueError as error:
+        raise UsageError(f"open_array({path!r}, {axes!r}): {error}") from error
+    (stored := open_stored(volume, as_labels=False)).check()
+    return Array(stored, resolve_axes(stored, given, "yx", "axes="))

@@ -1,0 +1,219 @@
+"""Zarr 2 and 3, N5 and Neuroglancer precomputed, read by TensorStore."""
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from isal import igzip
+from numpy.typing import NDArray
+
+from recordmill.errors import TRY_AGAIN, InputError, RecordmillError, import_extra
+from recordmill.formats import storage
+from recordmill.formats.arrays.raw import GZIP_ERRORS
+from recordmill.formats.arrays.stored import (
+    COPY_AGAIN,
+    UNNAMED,
+    Region,
+    Spacing,
+    Stored,
+    axis_letters,
+    chosen,
+    chunks_in,
+    place_of,
+)
+from recordmill.formats.arrays.stores import Node, find_array, image_of, node_at
+from recordmill.formats.files import folder_info
+from recordmill.formats.storage import FileInfo
+
+_PRECOMPUTED = "neuroglancer_precomputed"
+_OF_THE_CONTENT = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE")
+# There is a worker for each core already.
+_CONTEXT = {"data_copy_concurrency": {"limit": 2}}
+_CHUNK_NAME = re.compile(r"(?:-?\d+--?\d+_?){3}(\..+)?")
+
+
+def import_tensorstore() -> Any:
+    return import_extra("tensorstore", "arrays", "Zarr, N5 or precomputed")
+
+
+@contextlib.contextmanager
+def _explained(place: str, fault: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        status, _, cause = str(error).partition(" [")[0].partition(": ")
+        if status in _OF_THE_CONTENT:
+            raise InputError(place, f"{fault}: {cause[:500]}.", COPY_AGAIN) from error
+        if storage.is_url(place):
+            message = f"{place}: {cause[:500]}. Check the credentials, permissions and network."
+            raise RecordmillError(message, code="storage") from error
+        raise InputError(place, f"{cause[:500]}.", TRY_AGAIN) from error
+
+
+@dataclass(kw_only=True, eq=False)
+class Chunked(Stored):
+    folder: str
+    """The array's own, at or below `path`."""
+    spec: Mapping[str, Any]
+    gzip_folder: str = ""
+    """Where its chunks are, if they are files ending in .gz, as CloudVolume leaves them on a disk.
+
+    TensorStore would not find those, and would read zeros.
+    """
+
+    @functools.cached_property
+    def _store(self) -> Any:
+        return _open(self.spec, storage.key_value_spec(self.folder), str(self))
+
+    def _with_inflated_chunks(self, region: Region) -> Any:
+        memory = import_tensorstore().KvStore.open("memory://").result()
+        memory["info"] = storage.read_bytes(storage.join(self.folder, "info"))
+        origin, most = self._store.domain.origin, 64 * math.prod(self.chunks) + (1 << 20)
+        for corner, _, _ in chunks_in(region, self.chunks):
+            edges = zip(origin[:3], corner, self.chunks, self.shape, strict=False)
+            name = "_".join(
+                f"{at + low}-{at + min(low + side, end)}" for at, low, side, end in edges
+            )
+            key = f"{self.gzip_folder}/{name}"
+            try:
+                if storage.stat(path := storage.join(self.folder, key)):
+                    memory[key] = storage.read_bytes(path)
+                elif storage.stat(f"{path}.gz"):
+                    with storage.open_file(f"{path}.gz") as file, igzip.open(file) as inflated:
+                        memory[key] = inflated.read(most)
+            except GZIP_ERRORS as error:
+                reason = f"its chunk {key}.gz is damaged ({error})."
+                raise InputError(str(self), reason, COPY_AGAIN) from error
+        return _open(self.spec, memory, str(self))
+
+    def read(self, region: Region) -> NDArray[Any]:
+        store = self._with_inflated_chunks(region) if self.gzip_folder else self._store
+        with _explained(str(self), "a chunk is damaged"):
+            # In the order of the chunks, which is the quickest.
+            order = "F" if self.is_x_first else "C"
+            return np.asarray(store.translate_to[0][region].read(order=order).result())
+
+    def files(self) -> list[FileInfo]:
+        """An OME image's axes and spacing lie beside its levels."""
+        node = node_at(self.folder)
+        parent = found[0].path if node and (found := image_of(node)) else self.folder
+        beside = (storage.stat(storage.join(parent, name)) for name in ("zarr.json", ".zattrs"))
+        return list(filter(None, [folder_info(self.folder), *beside]))
+
+    def attributes(self, prefix: str) -> Mapping[str, Any]:
+        stated = node.attributes if (node := node_at(self.folder)) else {}
+        return {name: value for name, value in stated.items() if name.startswith(prefix)}
+
+    def lacks_chunks(self) -> bool:
+        if self.gzip_folder:
+            return False
+        with _explained(str(self), "it is damaged"):
+            return not self._store.storage_statistics(query_fully_stored=True).result().fully_stored
+
+
+def _open(spec: Mapping[str, Any], kvstore: Any, place: str) -> Any:
+    tensorstore = import_tensorstore()
+    with _explained(place, "its description cannot be used"):
+        context = tensorstore.Context(_CONTEXT)
+        kvstore = tensorstore.KvStore.Spec(kvstore) if isinstance(kvstore, dict) else kvstore
+        return tensorstore.open(dict(spec), kvstore=kvstore, read=True, context=context).result()
+
+
+def _from_ome(image: Node, level: Mapping[str, Any], count: int) -> dict[str, Any]:
+    multiscale = image.ome["multiscales"][0]
+    # Before version 0.4 they are bare names, and before 0.3 always these five.
+    stated = multiscale.get("axes", "tczyx"[-count:])
+    axes = [each if isinstance(each, dict) else {"name": each} for each in stated]
+    letters = axis_letters(
+        each["type"] if each.get("type") in ("channel", "time") else each["name"] for each in axes
+    )
+    steps = [*level.get("coordinateTransformations", ())]
+    steps += multiscale.get("coordinateTransformations", ())
+    scales = np.prod([[1.0] * count, *(each["scale"] for each in steps if "scale" in each)], axis=0)
+    units = [each.get("unit") for each in axes]
+    # The standard demands a scale, and has 1 for one that is not known.
+    is_known = any(units) or (scales != 1).any()
+    channels = image.ome.get("omero", {}).get("channels", ())
+    return {
+        "axes": letters,
+        "spacing": Spacing.of(zip(letters, scales, units, strict=True) if is_known else ()),
+        "channel_names": [str(each.get("label", "")) for each in channels],
+    }
+
+
+def _from_attributes(node: Node, store: Any, is_x_first: bool) -> dict[str, Any]:
+    stated, count = node.attributes, store.ndim
+    names = stated.get("_ARRAY_DIMENSIONS") or stated.get("axis_names") or store.domain.labels
+    letters = axis_letters(names) if len(names) == count else ""
+    customary = "xyz"[:count] if is_x_first else "zyx"[-count:]
+    spatial = "".join(each for each in letters if each in "zyx") or customary
+    if any(units := store.dimension_units):
+        axes = letters if letters.strip(UNNAMED) else customary
+        pairs = zip(axes, units, strict=False)
+        sizes = [(axis, each.multiplier, each.base_unit) for axis, each in pairs if each]
+    else:
+        given = stated.get(
+            "pixelResolution", stated.get("voxel_size", stated.get("resolution", []))
+        )
+        unit = given.get("unit") if isinstance(given, dict) else (stated.get("units") or [""])[0]
+        given = given.get("dimensions", []) if isinstance(given, dict) else given
+        fits = isinstance(given, list) and len(given) == len(spatial)
+        sizes = (
+            [(axis, size, unit) for axis, size in zip(spatial, given, strict=True)] if fits else []
+        )
+    return {"axes": letters, "spacing": Spacing.of(sizes)}
+
+
+def _scale(node: Node, name: str) -> tuple[int, str]:
+    """Returns the number of a precomputed volume's level, and its folder if that holds .gz."""
+    keys = [str(each["key"]) for each in node.metadata["scales"]]
+    if name not in keys and name.isdecimal() and int(name) < len(keys):
+        name = keys[int(name)]
+    key, endings = chosen(node.path, name or keys[0], keys, "level"), set()
+    for file in storage.list_files(storage.join(node.path, key)):
+        if found := _CHUNK_NAME.fullmatch(storage.split(file.path)[1]):
+            endings.add(found[1] or "")
+    if others := endings - {"", ".gz"}:
+        reason = f"its chunks are files ending in {min(others)}, which cannot be read."
+        raise InputError(node.path, reason, "Save it with gzip, or without compression.")
+    return keys.index(key), key if ".gz" in endings else ""
+
+
+def open_chunked(path: str, name: str) -> Chunked:
+    root, more = node_at(path), dict[str, Any]()
+    if root and root.driver == _PRECOMPUTED and root.is_array:
+        node, (level, more["gzip_folder"]) = root, _scale(root, name)
+        spec = {"driver": node.driver, "scale_index": level}
+    else:
+        node = find_array(path, name)
+        if node.driver == _PRECOMPUTED:
+            return open_chunked(node.path, "")
+        spec = {"driver": node.driver}
+    store = _open(spec, storage.key_value_spec(node.path), place_of(path, name))
+    is_x_first, image = node.driver in ("n5", _PRECOMPUTED), image_of(node)
+    if image and not is_x_first:
+        more |= _from_ome(*image, store.ndim)
+    else:
+        more |= _from_attributes(node, store, is_x_first)
+    if any(store.domain.origin):
+        more["remarks"] = [
+            "Positions count from the volume's own corner, without its voxel_offset."
+        ]
+    array = Chunked(
+        path=path,
+        name=name,
+        shape=tuple(store.shape),
+        dtype=store.dtype.numpy_dtype,
+        chunks=tuple(store.chunk_layout.read_chunk.shape or ()),
+        is_x_first=is_x_first,
+        folder=node.path,
+        spec=spec,
+        **more,
+    )
+    array._store = store
+    return array

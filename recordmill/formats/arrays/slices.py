@@ -1,0 +1,139 @@
+"""A folder of slices, in natural order."""
+
+import fnmatch
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.errors import InputError, some_of
+from recordmill.formats import storage
+from recordmill.formats.arrays.stored import (
+    UNNAMED,
+    Region,
+    Stored,
+    chosen,
+    place_of,
+    region_shape,
+)
+from recordmill.formats.files import blaming
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.storage.base import is_hidden
+
+_NUMBER = re.compile(r"\d+")
+
+
+def _pattern(name: str) -> str:
+    return _NUMBER.sub("*", name.lower())
+
+
+def slice_files(folder: str, suffixes: tuple[str, ...], glob: str = "") -> dict[str, FileInfo]:
+    named = ((storage.split(file.path)[1], file) for file in storage.list_files(folder))
+    return {
+        name: file
+        for name, file in named
+        if name.lower().endswith(suffixes)
+        and not is_hidden(name)
+        and fnmatch.fnmatchcase(name.lower(), glob.lower() or "*")
+    }
+
+
+def in_order(folder: str, glob: str, names: Sequence[str]) -> list[str]:
+    """Refuses names that make two series, or one with a gap."""
+    if not any(map(_NUMBER.search, names)):
+        return sorted(names, key=str.casefold)
+    place = place_of(folder, glob)
+    if len(patterns := Counter(map(_pattern, names))) > 1:
+        if not glob:
+            chosen(folder, "", [pattern for pattern, _ in patterns.most_common()], "stack")
+        reason = f"its names follow several patterns: {some_of(sorted(patterns), 10)}."
+        raise InputError(place, reason, "Narrow the glob, or move the other files away.")
+    numbered = sorted((tuple(map(int, _NUMBER.findall(name))), name) for name in names)
+    columns = list(zip(*(numbers for numbers, _ in numbered), strict=True))
+    column = next((at for at, each in enumerate(columns) if len(set(each)) > 1), 0)
+    counts, ordered = columns[column], [name for _, name in numbered]
+    steps = [high - low for low, high in itertools.pairwise(counts)]
+    if 0 in steps:
+        first, second = ordered[steps.index(0) :][:2]
+        remedy = f"Pick one stack by a glob after a colon, as in {folder}:*_ch0.tif"
+        raise InputError(place, f"{first} and {second} have the same place in the stack.", remedy)
+    if gaps := [at for at, step in enumerate(steps) if step != min(steps)]:
+        reason = (
+            f"slice {counts[gaps[0]] + min(steps):,} is missing, between {ordered[gaps[0]]} and "
+            f"{ordered[gaps[0] + 1]}" + f", and there are {len(gaps):,} gaps" * (len(gaps) > 1)
+        )
+        raise InputError(place, f"{reason}.", "Restore it, or number the slices without a gap.")
+    return ordered
+
+
+@dataclass(kw_only=True, eq=False)
+class Slices(Stored):
+    suffixes: tuple[str, ...]
+    open_slice: Callable[[str], Stored]
+
+    @classmethod
+    def open(
+        cls, folder: str, glob: str, suffixes: tuple[str, ...], open_slice: Callable[[str], Stored]
+    ) -> "Slices":
+        if not (names := in_order(folder, glob, list(slice_files(folder, suffixes, glob)))):
+            reason = "it is a folder, but neither of slices nor Zarr, N5 or precomputed."
+            raise InputError(place_of(folder, glob), reason, "Check the path.")
+        first = open_slice(storage.join(folder, names[0]))
+        axes = first.axes or {2: "yx"}.get(len(first.shape), UNNAMED * len(first.shape))
+        if any(size > 1 and axis in "zt" for axis, size in zip(axes, first.shape, strict=True)):
+            reason = f"its file {names[0]} is a stack of shape {first.shape}, not a slice."
+            raise InputError(folder, reason, "Give the path of one file.")
+        slices = cls(
+            path=folder,
+            name=glob,
+            shape=(len(names), *first.shape),
+            dtype=first.dtype,
+            chunks=(1, *first.chunks),
+            axes="z" + axes.replace("z", UNNAMED),
+            # How far apart the slices are, none of them says.
+            spacing=first.spacing._replace(
+                sizes={axis: size for axis, size in first.spacing.sizes.items() if axis != "z"}
+            ),
+            orientation=first.orientation,
+            colouring=first.colouring,
+            remarks=first.remarks,
+            suffixes=suffixes,
+            open_slice=open_slice,
+        )
+        slices._names = names
+        return slices
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        names = list(slice_files(self.path, self.suffixes, self.name))
+        return in_order(self.path, self.name, names)
+
+    def _slice(self, name: str) -> Stored:
+        with blaming(path := storage.join(self.path, name)):
+            one = self.open_slice(path)
+        if one.shape != self.shape[1:] or one.dtype != self.dtype:
+            reason = (
+                f"its slice {name} is {one.dtype} of shape {one.shape}, but {self._names[0]} is "
+                f"{self.dtype} of shape {self.shape[1:]}."
+            )
+            raise InputError(str(self), reason, "Export it like the others.")
+        if one.colouring and self.colouring and not one.colouring.is_like(self.colouring):
+            reason = f"its slice {name} has another palette or colour model than {self._names[0]}."
+            raise InputError(str(self), reason, "Export all slices as grey or as RGB.")
+        return one
+
+    def check(self) -> None:
+        for name in self._names:
+            self._slice(name)
+
+    def read(self, region: Region) -> NDArray[Any]:
+        values = np.empty(region_shape(region), self.dtype)
+        for plane, name in zip(values, self._names[region[0]], strict=True):
+            plane[...] = self._slice(name).read(region[1:])
+        return values

@@ -1,0 +1,221 @@
+"""From the flags to sources: each an image in one or more files, and perhaps its mask."""
+
+import contextlib
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from recordmill.engine.books import Tally
+from recordmill.engine.inputs import link_notes, matches_glob, quick_reject
+from recordmill.engine.units import Input
+from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
+from recordmill.formats import arrays, storage
+from recordmill.formats.arrays.stores import DRIVERS, node_at
+from recordmill.formats.files import folder_info, stat_input
+from recordmill.formats.storage import FileInfo
+from recordmill.jobs.pairs.hints import endings_found
+from recordmill.jobs.pairs.pairing import Naming
+from recordmill.jobs.pairs.plan import naming_of, pair_files, with_links
+from recordmill.schemas.pairs import PairsConfig
+from recordmill.schemas.patches import PatchesConfig
+from recordmill.schemas.volumes import Volume
+
+Files = dict[str, FileInfo]
+
+
+def volumes_of(source: Input) -> tuple[str, list[Volume], Volume | None]:
+    """Returns the name that its records have, its image's arrays, and its mask."""
+    row: Any = source.row
+    return row["name"], row["images"], row["mask"]
+
+
+def _source(name: str, images: Sequence[Volume], mask: Volume | None, files: Files) -> Input:
+    """`files` are those listed so far, by path."""
+    own = list[FileInfo]()
+    for volume in filter(None, [*images, mask]):
+        own.append(file := files.get(volume.path) or stat_input(volume.path, or_folder=True))
+        if reject := quick_reject(file):
+            raise InputError(reject.path, reject.reason, reject.remedy)
+        # It may keep values or its description in other files. Its faults show when it is read.
+        if volume.path.lower().endswith(arrays.HDF5_SUFFIXES) or not files:
+            with contextlib.suppress(InputError):
+                own += arrays.open_stored(volume, as_labels=True).files()
+    row = {"name": name, "images": list(images), "mask": mask}
+    return Input(name, tuple(dict.fromkeys(own)), row=row, place=str(images[0]))
+
+
+def _with_dataset(volume: Volume, dataset: str | None) -> Volume:
+    return Volume(path=volume.path, dataset=volume.dataset or dataset or "")
+
+
+def _only_source(config: PatchesConfig) -> Input:
+    images = [_with_dataset(each, config.image_dataset) for each in config.image]
+    mask = config.mask or (Volume(path=images[0].path) if config.mask_dataset else None)
+    mask = mask and _with_dataset(mask, config.mask_dataset)
+    return _source(storage.split(images[0].path)[1], images, mask, {})
+
+
+def _folders(name: str) -> Iterator[str]:
+    return (name[:at] for at, char in enumerate(name) if char == "/")
+
+
+def _with_stores(root: str, files: Files, glob: str | None) -> Files:
+    """Puts one entry in the place of the files in a store, or in a folder that `glob` matches."""
+    wanted = posixpath.normpath(glob.lower()).split("/") if glob else ["**"]
+    described = {posixpath.dirname(name) for name in files if posixpath.basename(name) in DRIVERS}
+    verdicts, entries = dict[str, bool](), Files()
+
+    def is_one(folder: str) -> bool:
+        if folder not in verdicts:
+            verdicts[folder] = (
+                folder.lower().endswith(arrays.FOLDER_SUFFIXES)
+                or (folder in described and bool(node_at(storage.join(root, folder))))
+                or ("**" not in wanted[-2:] and matches_glob(folder.lower().split("/"), wanted))
+            )
+            if verdicts[folder] and (info := folder_info(storage.join(root, folder))):
+                entries[folder] = info
+        return verdicts[folder]
+
+    for name, file in files.items():
+        if not any(map(is_one, _folders(name))):
+            entries[name] = file
+    return entries
+
+
+def _ending(name: str) -> str:
+    return max(filter(name.lower().endswith, arrays.SUFFIXES), key=len, default="")
+
+
+def _image_suffix(entries: Files, config: PatchesConfig) -> str:
+    if given := config.image_suffix or next(iter(config.channel_suffixes), ""):
+        return given
+    naming = naming_of(_pairing_flags(config, ""))
+    names = [name for name in entries if naming.is_image(name)]
+    if config.has_mask_files and (config.mask_suffix or config.mask_pattern):
+        in_place = ((name, naming.as_mask_name(name)) for name in names)
+        names = [
+            name for name, own in in_place if not (own and naming.looks_like_a_mask(own))
+        ] or names
+    endings = Counter(filter(None, map(_ending, names)))
+    if len(endings) == 1 or (config.image_glob and not endings):
+        return next(iter(endings), "")
+    held = endings_found(entries) if entries else "nothing"
+    raise RecordmillError(
+        f"{config.image_dir} holds {held}. Say which are the images, with --image_suffix or "
+        "--image_glob. For one volume, such as a store or a folder of slices, give --image."
+    )
+
+
+def _pairing_flags(config: PatchesConfig, suffix: str) -> PairsConfig:
+    shared = {"image_dir", "image_glob", "mask_dir", "mask_pattern", "max_rejects"}
+    # A rule that fits no name, where there are no masks to tell from the images.
+    mask_suffix = (
+        (config.mask_suffix or _ending(suffix) or suffix) if config.has_mask_files else "\0"
+    )
+    return PairsConfig.model_validate(
+        config.model_dump(include=shared)
+        | {
+            "image_suffix": suffix,
+            "mask_suffix": mask_suffix,
+            "train_size": 1,
+            "validation_size": 0,
+        }
+    )
+
+
+def _mask_entries(images: Files, all_files: Files, naming: Naming, config: PatchesConfig) -> Files:
+    """A mask may be a folder of any name, such as the labels within an image's own store."""
+    root = config.mask_dir or str(config.image_dir)
+    files = with_links(storage.walk(root), root) if root != config.image_dir else all_files
+    entries = _with_stores(root, files, None) if root != config.image_dir else dict(images)
+    sought = {naming.mask_of(name) for name in images if naming.is_image(name)} - entries.keys()
+    folders = {name: info for name in sought if (info := folder_info(storage.join(root, name)))}
+    own = {
+        name: file for name, file in entries.items() if folders.keys().isdisjoint(_folders(name))
+    }
+    return own | folders
+
+
+def _paired(
+    files: Files, entries: Files, flags: PairsConfig, config: PatchesConfig, tally: Tally
+) -> Mapping[str, FileInfo | None]:
+    """Returns each image's mask."""
+    naming = naming_of(flags)
+    if not config.has_mask_files:
+        if not (names := sorted(filter(naming.is_image, entries))):
+            raise RecordmillError(
+                f"{config.image_dir} holds {endings_found(entries) or 'nothing'}, and no image "
+                "that the flags ask for. Check --image_dir, and --image_suffix or --image_glob."
+            )
+        others = [name for name in entries.keys() - names if _ending(name)]
+        if others and not (config.image_glob or config.channel_suffixes):
+            tally.notes.append(f"Passed over, by their endings: {some_of(sorted(others))}.")
+        return dict.fromkeys(names)
+    masks = _mask_entries(entries, files, naming, config)
+    others = [each.lower() for each in config.channel_suffixes[1:]]
+    firsts = {name: file for name, file in entries.items() if not name.lower().endswith((*others,))}
+    pairing, tally.rejects, notes = pair_files(flags, firsts, masks)
+    tally.rejected = [as_text(name) for name in (*pairing.unmatched, *pairing.contested)]
+    tally.notes += notes
+    return {name: masks[mask] for name, mask in pairing.masks.items()}
+
+
+def _channel_files(
+    name: str, entries: Files, folded: Mapping[str, str], config: PatchesConfig
+) -> list[FileInfo]:
+    first, *others = config.channel_suffixes or [""]
+    files = [entries[name]]
+    for other in (name[: -len(first)] + suffix for suffix in others):
+        if not (file := entries.get(other) or entries.get(folded.get(other.lower(), ""))):
+            remedy = "Add it, or move the other channels away."
+            raise InputError(files[0].path, f"its channel {other} is missing.", remedy)
+        files.append(file)
+    return files
+
+
+def _lone_channels(
+    entries: Files, folded: Mapping[str, str], config: PatchesConfig
+) -> Iterator[tuple[str, Reject]]:
+    first, *others = config.channel_suffixes or [""]
+    for name, file in sorted(entries.items()):
+        for suffix in (each for each in others if name.lower().endswith(each.lower())):
+            if (wanted := name[: -len(suffix)] + first).lower() not in folded:
+                remedy = "Add it, or move the other channels away."
+                yield wanted, Reject(file.path, f"its channel {wanted} is missing.", remedy)
+
+
+def _many_sources(config: PatchesConfig, tally: Tally) -> Iterator[Input]:
+    tree = storage.walk(root := str(config.image_dir))
+    if (node := node_at(root)) and (node.is_array or node.levels):
+        raise RecordmillError(f"{root} is one volume. Give it as --image, not as --image_dir.")
+    entries = _with_stores(root, tree.files, config.image_glob)
+    flags = _pairing_flags(config, _image_suffix(entries, config))
+    masks = _paired(with_links(tree, root), entries, flags, config, tally)
+    tally.notes += link_notes(tree)
+    folded = {name.lower(): name for name in entries} if config.channel_suffixes else {}
+    for name, reject in dict(_lone_channels(entries, folded, config)).items():
+        tally.reject(name, reject)
+    for name, mask_file in masks.items():
+        try:
+            files = _channel_files(name, entries, folded, config)
+            images = [Volume(path=each.path, dataset=config.image_dataset or "") for each in files]
+            mask_file = mask_file or (files[0] if config.mask_dataset else None)
+            mask = (
+                Volume(path=mask_file.path, dataset=config.mask_dataset or "")
+                if mask_file
+                else None
+            )
+            listed = {each.path: each for each in filter(None, [*files, mask_file])}
+            yield _source(name, images, mask, listed)
+        except InputError as error:
+            tally.reject(as_text(name), error.reject)
+
+
+def find_sources(config: PatchesConfig, tally: Tally) -> list[Input]:
+    if config.image_dir:
+        return list(_many_sources(config, tally))
+    try:
+        return [_only_source(config)]
+    except InputError as error:
+        raise RecordmillError("The input is not usable.", [error.reject]) from error

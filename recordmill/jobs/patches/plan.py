@@ -1,0 +1,301 @@
+"""From sources to units of work, and from the results to the manifest."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recordmill.engine import shares
+from recordmill.engine.books import Tally
+from recordmill.engine.catalogue import History
+from recordmill.engine.job import Findings
+from recordmill.engine.layout import Series
+from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.run import Run
+from recordmill.engine.samples import Samples, kept_features, with_columns
+from recordmill.engine.splits import input_cost, split_destination, split_details, split_inputs
+from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.errors import RecordmillError, Reject, UsageError, some_of
+from recordmill.formats import storage
+from recordmill.formats.arrays.sweep import Origins
+from recordmill.formats.files import stat_input
+from recordmill.jobs.pairs.review import class_rows
+from recordmill.jobs.patches import statistics
+from recordmill.jobs.patches.choosing import check_count, choose_origins
+from recordmill.jobs.patches.cutting import Work, divide
+from recordmill.jobs.patches.finding import find_sources
+from recordmill.jobs.patches.records import NAMES, Layout, patch_features
+from recordmill.jobs.patches.sources import Source, open_source
+from recordmill.schemas.config import MAX_SHARDS
+from recordmill.schemas.example import MAX_RECORD_BYTES
+from recordmill.schemas.manifest import Details
+from recordmill.schemas.patches import PatchesConfig
+
+_BYTES_PER_WORKER = 4 << 20
+_BYTES_PER_INSPECTION = 8 << 20
+_BYTES_PER_SHARD = 256 << 20
+_UNIT_BYTES = 8 << 20, 256 << 20
+_LEAST_UNITS = 32
+_RECORD_OVERHEAD = 120
+_NO_PATCH = "Sources in which no patch has --min_foreground, and which so gave none."
+
+
+class Chosen(NamedTuple):
+    source: Source
+    origins: Origins
+    dropped: int
+
+
+def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
+    return [
+        each._replace(name=f"{each.name} ({split})", split=split, about=f"in its {split} region, ")
+        for split, share in config.shares.items()
+        for each in (sources if share else ())
+    ]
+
+
+def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
+    tally, classes = Tally(), list[str]()
+    if taken := set(config.keep_columns).intersection(NAMES):
+        raise UsageError(
+            f"--keep_columns: the records have '{min(taken)}' already. Rename that column."
+        )
+    history = History(split_destination(config.output_dir, config, ()))
+    found = find_sources(config, tally)
+    files = [file for each in found for file in each.files]
+    # So that mending one of them ends "up to date".
+    files += filter(None, (storage.stat(each.path) for each in tally.rejects))
+    if config.samples and found:
+        files.append(stat_input(config.samples))
+        folder = config.image_dir or storage.split(config.image[0].path)[0]
+        samples = Samples.matched([each.name for each in found], folder, config, tally)
+        found, classes = with_columns(found, samples, config, history.classes, tally)
+    if config.split_axis:
+        inputs = _regions(found, config)
+    else:
+        inputs = split_inputs(found, config, history, tally, "sources")
+        if config.image and config.train_size < 1:
+            tally.notes.append("To divide one source among the splits, pass --split_axis.")
+    inputs = [each._replace(number=number) for number, each in enumerate(inputs)]
+    splits = dict.fromkeys(each.split for each in inputs)
+    series = [Series(split, shards=config.shards or 1) for split in splits]
+    destination = split_destination(config.output_dir, config, series)
+    plan = Plan(config, destination, files, inputs, len(inputs) + len(tally.rejects), tally)
+    plan.workers, plan.classes = sum(map(input_cost, inputs)) // _BYTES_PER_WORKER, classes
+    return plan
+
+
+def inspections(plan: Plan[PatchesConfig]) -> Iterator[Unit]:
+    batches = runs_of(plan.inputs, input_cost, _BYTES_PER_INSPECTION)
+    return (Unit(some, size=len(some)) for some in batches)
+
+
+def _check_size(size: int, config: PatchesConfig) -> None:
+    if size > min(config.max_block_mb * 10**6, MAX_RECORD_BYTES):
+        raise RecordmillError(
+            f"A patch takes {size / 1e6:,.0f} MB; the limit is {config.max_block_mb:,}. Use a "
+            "smaller --patch_size, or raise --max_block_mb, up to 2,000."
+        )
+
+
+def inspect_source(each: Input, config: PatchesConfig) -> Chosen:
+    source = open_source(each, config)
+    _check_size(math.prod(config.patch_size) * source.voxel_bytes, config)
+    origins, dropped = choose_origins(source, each.name, config)
+    # A copy is without what it has decoded.
+    return Chosen(copy.deepcopy(source), origins, dropped)
+
+
+def _holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
+    """NumPy calls it safe to make floats of 64-bit integers, which rounds them."""
+    is_rounded = narrow.kind in "iu" and narrow.itemsize == 8 and wide.kind not in "iu"
+    return bool(np.can_cast(narrow, wide)) and not is_rounded
+
+
+def _common_dtype(what: str, dtypes: Mapping[int, Sequence[Any]], plan: Plan[Any]) -> str:
+    """Takes the type of most, widened to hold the others' values. Rejects what no type can hold."""
+    counts = Counter(dtype for own in dtypes.values() for dtype in own)
+    held = list[Any]()
+    for dtype, _ in counts.most_common():
+        if all(_holds(np.result_type(*held, dtype), each) for each in [*held, dtype]):
+            held.append(dtype)
+    common = np.result_type(*held)
+    for number, own in dtypes.items():
+        each = plan.inputs[number]
+        if odd := [dtype for dtype in own if dtype not in held]:
+            reason = (
+                f"its {what} holds {odd[0]}, and no type holds both that and the others' {common}."
+            )
+            plan.tally.reject(each.name, Reject(each.path, reason, "Save them with one type."))
+        elif narrow := [dtype for dtype in own if dtype != common]:
+            text = f"Types differ: {what}s of {narrow[0]} are stored as {common}, values unchanged."
+            plan.tally.remark(text, each.name)
+    return str(common.name)
+
+
+def _without_rejects(chosen: dict[int, Chosen], plan: Plan[Any]) -> dict[int, Chosen]:
+    plan.check_rejects()
+    rejected = set(plan.tally.rejected)
+    return {at: each for at, each in chosen.items() if plan.inputs[at].name not in rejected}
+
+
+def _layout(chosen: dict[int, Chosen], plan: Plan[PatchesConfig]) -> Layout:
+    config, mask = plan.config, None
+    counts = Counter(len(each.source.channels) for each in chosen.values())
+    channels = max(counts, key=lambda count: (counts[count], -count))
+    for number, (source, *_) in chosen.items():
+        if len(source.channels) != channels:
+            each = plan.inputs[number]
+            reason = f"it has {len(source.channels)} channels, but most images have {channels}."
+            remedy = "Pick those that all have, such as --channels 0."
+            plan.tally.reject(each.name, Reject(each.path, reason, remedy))
+    sources = {at: each.source for at, each in _without_rejects(chosen, plan).items()}
+    image = _common_dtype("image", {at: each.dtypes for at, each in sources.items()}, plan)
+    if config.has_masks:
+        usable = _without_rejects(chosen, plan)
+        mask = _common_dtype("mask", {at: [sources[at].mask_dtype(config)] for at in usable}, plan)
+    _check_size(
+        (layout := Layout(patch_features(config, channels, image, mask))).array_bytes, config
+    )
+    return layout
+
+
+def _difference_notes(chosen: Sequence[Chosen]) -> Iterator[str]:
+    """What records of one shape hide."""
+    kinds = {
+        "units of spacing": {each.source.images[0].unit: each for each in chosen},
+        "orientations": {
+            image.orientation: each
+            for each in chosen
+            if (image := each.source.images[0].stored).affine is not None
+        },
+        "channels' names": {
+            ", ".join(each.source.channel_names): each
+            for each in chosen
+            if any(each.source.channel_names)
+        },
+    }
+    for what, found in kinds.items():
+        if len(found.keys() - {""}) > 1:
+            listed = [f"{value} in {each.source.name}" for value, each in found.items() if value]
+            yield f"The sources' {what} differ, and each is stored as it is: {some_of(listed, 5)}."
+
+
+def _units(
+    number: int, members: Sequence[tuple[Input, Chosen]], budget: float, plan: Plan[PatchesConfig]
+) -> Iterator[Unit]:
+    config, layout = plan.config, plan.context.layout
+    counts = [(each.name, len(found.origins)) for each, found in members]
+    own, cost, inputs = dict[str, shares.Share](), 0, list[Input]()
+
+    def unit() -> Unit:
+        return Unit(inputs, number, part=own, size=sum(len(each.keys) for each in own.values()))
+
+    for (each, (source, origins, _)), keys in zip(
+        members, shares.series_keys(counts, config), strict=True
+    ):
+        for numbers in divide(source, origins, config, budget):
+            if cost >= budget or each.name in own:
+                yield unit()
+                own, cost, inputs = {}, 0, []
+            sizes = layout.sizes(source, origins[numbers], config)
+            sizes = sizes if sizes is None else sizes + len(each.extra)
+            own[each.name] = shares.Share(Work(source, origins[numbers]), keys[numbers], sizes)
+            inputs.append(each)
+            cost += max(
+                len(numbers) * layout.array_bytes, each.size * len(numbers) // max(len(origins), 1)
+            )
+    yield unit()
+
+
+def _split_rows(plan: Plan[PatchesConfig], patches: Mapping[str, int]) -> Details:
+    """`patches` are by input."""
+    inputs, by_split = [each for each in plan.inputs if each.name in patches], Counter[Any]()
+    for each in inputs:
+        by_split[each.split] += patches[each.name]
+    details = split_details(plan, inputs, "regions" if plan.config.split_axis else "sources")
+    rows = [row | {"patches": by_split[row["split"]]} for row in details.tables["splits"]]
+    notes = [f"The {row['split']} split has no patch." for row in rows if not row["patches"]]
+    return Details(tables=details.tables | {"splits": rows}, notes=[*details.notes, *notes])
+
+
+def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
+    config = plan.config
+    layout = _layout(_without_rejects(chosen, plan), plan)
+    chosen = dict(sorted(_without_rejects(chosen, plan).items()))
+    check_count(records := sum(len(each.origins) for each in chosen.values()), config)
+    if dropped := sum(each.dropped for each in chosen.values()):
+        plan.tally.notes.append(
+            f"--min_foreground dropped {dropped:,} of {dropped + records:,} patches."
+        )
+    if not records:
+        raise RecordmillError(
+            "No patch has --min_foreground. Check it and the masks. Nothing was written."
+        )
+    members = [(plan.inputs[number], found) for number, found in chosen.items()]
+    for each, (source, origins, _) in members:
+        for remark in {*source.remarks, *[_NO_PATCH] * (not len(origins))}:
+            plan.tally.remark(remark, each.name)
+        source.remarks = []
+    plan.tally.notes += _difference_notes(list(chosen.values()))
+    if any(np.greater(config.stride_zyx, config.size_zyx)):
+        plan.tally.notes.append("--stride is longer than a patch, so some voxels are in none.")
+
+    voxels = sum(
+        len(found.origins) * math.prod(found.source.extent(config))
+        for each, found in members
+        if statistics.is_training(each.split)
+    )
+    first = members[0][1].source
+    sampled = min(statistics.SAMPLED_VOXELS, statistics.SAMPLED_VALUES // len(first.channels))
+    plan.context = statistics.Context(layout, min(sampled / max(voxels, 1), 1))
+    plan.for_review = first.channel_names, first.images[0].unit
+    plan.features = layout.features | kept_features(config)
+    regions = config.shares if config.split_axis else None
+    plan.conditions = repr((sorted(map(str, layout.features.items())), regions))
+
+    each_bytes = layout.array_bytes + _RECORD_OVERHEAD
+    budget = np.clip(records * each_bytes / _LEAST_UNITS, *_UNIT_BYTES)
+    units, series = list[Unit](), []
+    for number, own in enumerate(plan.destination.series):
+        in_split = [(each, found) for each, found in members if each.split == own.stem]
+        units += _units(number, in_split, budget, plan) if in_split else ()
+        size = sum(len(found.origins) for _, found in in_split) * each_bytes
+        series.append(
+            replace(own, shards=config.shards or min(size // _BYTES_PER_SHARD + 1, MAX_SHARDS))
+        )
+    plan.units, plan.destination = units, replace(plan.destination, series=tuple(series))
+    plan.stages = {"Cutting": (records, "patches")}
+    details = _split_rows(plan, {each.name: len(found.origins) for each, found in members})
+    rows: Any = [{"feature": name, "type": str(each)} for name, each in plan.features.items()]
+    plan.tally.tables["features"] = rows
+    scratch = 0 if shares.can_be_placed(plan) else records * each_bytes
+    plan.forecast = Forecast(records, records * each_bytes, scratch, details=details)
+
+
+def review_patches(plan: Plan[PatchesConfig], run: Run, books: Tally) -> None:
+    details = _split_rows(plan, {name: entry.records for name, entry in books.entries.items()})
+    books.tables |= details.tables
+    books.notes += details.notes
+    splits, (names, unit) = [each.stem for each in plan.destination.series], plan.for_review
+    results = [(splits[series], result) for series, result in shares.seen(books)]
+    training = (result for split, result in results if statistics.is_training(split))
+    books.tables["channels"] = rows = list(statistics.channel_rows(training, names))
+    if flat := [str(row["channel"]) for row in rows if row["std"] == 0]:
+        books.notes.append(f"Channels with one value throughout: {some_of(flat, 10)}.")
+    if "not finite" in rows[0]:
+        books.notes.append(
+            "The images hold NaN or infinite values, which the statistics leave out."
+        )
+    if unit:
+        books.notes.append(f"The spacing is in {unit}.")
+    if counts := statistics.class_counts(results):
+        books.tables["classes"] = class_rows(counts, splits, "voxels", plan.config.class_names)
+        if len(books.tables["classes"]) == 1:
+            books.notes.append(
+                "Every mask has one class throughout. Check that these are the masks."
+            )

@@ -1,0 +1,171 @@
+"""What the manifest says of the patches as they are stored: their channels, and their classes."""
+
+import base64
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.engine.plan import Plan
+from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.jobs.patches.choosing import scrambled
+from recordmill.jobs.patches.records import Layout
+from recordmill.schemas.manifest import Row
+from recordmill.schemas.patches import PatchesConfig
+
+SAMPLED_VALUES = 1 << 22
+SAMPLED_VOXELS = 1 << 20
+_PERCENTILES = (0.5, 1, 5, 25, 50, 75, 95, 99, 99.5)
+# As float64, so many stay in a core's cache.
+_PIECE_VALUES = 1 << 16
+_MOST_CLASSES = 1000
+_OTHERS = "all but 0"
+
+
+class Context(NamedTuple):
+    layout: Layout
+    sampled_share: float
+    """Of the training voxels, for the percentiles."""
+
+
+def is_training(split: str) -> bool:
+    return split not in ("val", "test")
+
+
+class Moments:
+    """For each channel, over its finite values. Pieces are merged as Chan, Golub and LeVeque do."""
+
+    def __init__(self, channels: int) -> None:
+        self.rows = np.zeros((5, channels))
+        """The count, the mean, the sum of squared deviations, the least and the greatest."""
+        self.rows[3:] = [[np.inf], [-np.inf]]
+
+    def merge(self, other: Any, channels: slice = slice(None)) -> None:
+        count, mean, squares, least, most = self.rows[:, channels]
+        share, step = other[0] / np.maximum(count + other[0], 1), other[1] - mean
+        squares += other[2] + step**2 * count * share
+        mean += step * share
+        count += other[0]
+        np.minimum(least, other[3], out=least)
+        np.maximum(most, other[4], out=most)
+
+    def add(self, planes: NDArray[Any], channels: slice = slice(None)) -> None:
+        """Takes (channels, voxels)."""
+        least, most = planes.min(axis=1), planes.max(axis=1)
+        if planes.dtype.kind == "f" and not np.isfinite([least, most]).all():
+            for at, plane in enumerate(planes):
+                if len(finite := plane[np.isfinite(plane)]):
+                    self.add(finite[None], slice(at, at + 1))
+            return
+        count, step = planes.shape[1], max(_PIECE_VALUES // len(planes), 1)
+        # Sums of small whole numbers are exact. Others are taken near 0, where they lose least.
+        is_exact = planes.dtype.kind != "f" and planes.itemsize <= 2
+        shift = np.zeros(len(planes)) if is_exact else planes[:, 0].astype(np.float64)
+        sums, squares, ones = (
+            np.zeros(len(planes)),
+            np.zeros(len(planes)),
+            np.ones(min(step, count)),
+        )
+        for start in range(0, count, step):
+            piece = planes[:, start : start + step].astype(np.float64)
+            if not is_exact:
+                piece -= shift[:, None]
+            sums += piece @ ones[: piece.shape[1]]
+            squares += (piece[:, None] @ piece[:, :, None]).ravel()
+        deviations = np.maximum(squares - sums**2 / count, 0)
+        self.merge((count, shift + sums / count, deviations, least, most), channels)
+
+
+def _collapsed(counts: Counter[Any]) -> Counter[Any]:
+    """Instances are too many to list."""
+    if len(counts) <= _MOST_CLASSES and _OTHERS not in counts:
+        return counts
+    return Counter({0: counts[0], _OTHERS: counts.total() - counts[0]})
+
+
+class Watcher:
+    def __init__(self, plan: Plan[PatchesConfig], series: int) -> None:
+        self._layout, self._share = plan.context
+        self._is_training = is_training(plan.destination.series[series].stem)
+        self._moments = Moments(self._layout.features["image"].shape[-1])
+        self._waiting: list[list[NDArray[Any]]] = []
+        self._classes, self._sample = Counter[Any](), bytearray()
+        self._voxels = self._waiting_voxels = 0
+
+    def add(self, key: int, payload: Bytes) -> None:
+        image, *mask = self._layout.arrays(payload)
+        image = abs(image) if image.dtype.kind == "c" else image
+        self._waiting.append([image, *mask])
+        self._waiting_voxels += len(image)
+        if self._is_training and (count := int(len(image) * self._share + key % 65521 / 65521)):
+            places = scrambled(np.arange(count), key) % np.uint64(len(image))
+            self._sample += (image if self._share >= 1 else image[places]).astype("<f8").tobytes()
+        if self._waiting_voxels >= _PIECE_VALUES:
+            self._count()
+
+    def _count(self) -> None:
+        columns = zip(*self._waiting, strict=True)
+        image, *masks = (each[0] if len(each) == 1 else np.concatenate(each) for each in columns)
+        self._voxels += len(image)
+        self._waiting, self._waiting_voxels = [], 0
+        if self._is_training:
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._moments.add(np.ascontiguousarray(image.T))
+        for mask in (each.ravel() for each in masks):
+            # By runs, of which a mask has few.
+            starts = np.flatnonzero(np.append(True, mask[1:] != mask[:-1]))
+            values, which = np.unique(mask[starts], return_inverse=True)
+            counts = np.bincount(which, np.diff(starts, append=len(mask))).astype(np.int64)
+            labels = [each if math.isfinite(each) else str(each) for each in values.tolist()]
+            self._classes.update(dict(zip(labels, counts.tolist(), strict=True)))
+            self._classes = _collapsed(self._classes)
+
+    def result(self) -> Any:
+        if self._waiting:
+            self._count()
+        sample = base64.b64encode(self._sample).decode()
+        return self._voxels, self._moments.rows.tolist(), sample, list(self._classes.items())
+
+
+def _rounded(value: float, digits: int = 9) -> float | str:
+    """The last digits depend on the order of the sums, and so on the runner."""
+    return float(f"{value:.{digits}g}") if math.isfinite(value) else "none"
+
+
+def channel_rows(results: Iterable[Any], names: Sequence[str]) -> Iterator[Row]:
+    moments, sample, voxels = Moments(len(names)), bytearray(), 0
+    for own_voxels, rows, own_sample, _ in results:
+        moments.merge(np.array(rows))
+        sample += base64.b64decode(own_sample)
+        voxels += own_voxels
+    sampled = np.frombuffer(sample, "<f8").reshape(-1, len(names))
+    for at, (count, mean, squares, least, most) in enumerate(moments.rows.T.tolist()):
+        finite = sampled[np.isfinite(sampled[:, at]), at]
+        found = (
+            np.percentile(finite, _PERCENTILES) if len(finite) else [math.nan] * len(_PERCENTILES)
+        )
+        row: Row = {"channel": at} | ({"name": names[at]} if any(names) else {})
+        row["mean"] = _rounded(mean if count else math.nan)
+        row["std"] = _rounded(math.sqrt(squares / count) if count else math.nan)
+        row["min"], row["max"] = _rounded(least, 17), _rounded(most, 17)
+        row |= {
+            f"p{rank:g}": _rounded(each) for rank, each in zip(_PERCENTILES, found, strict=True)
+        }
+        yield row | ({"not finite": voxels - int(count)} if moments.rows[0].min() < voxels else {})
+
+
+def class_counts(results: Iterable[tuple[str, Any]]) -> Counter[tuple[Any, str]]:
+    """From each result and its split, returns the voxels by class and split."""
+    by_split: dict[str, Counter[Any]] = {}
+    for split, (*_, classes) in results:
+        by_split.setdefault(split, Counter()).update(dict(map(tuple, classes)))
+    if _OTHERS in _collapsed(sum(by_split.values(), Counter[Any]())):
+        by_split = {
+            split: _collapsed(Counter({_OTHERS: 0, **own})) for split, own in by_split.items()
+        }
+    return Counter(
+        {(label, split): count for split, own in by_split.items() for label, count in own.items()}
+    )

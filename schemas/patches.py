@@ -1,0 +1,159 @@
+"""The patches job's config."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from recordmill.schemas.config import (
+    AnyPath,
+    Cumulative,
+    ImageJobConfig,
+    Limit,
+    Shards,
+    Share,
+    Words,
+    count_or,
+    lower_case,
+    split_list,
+)
+from recordmill.schemas.pairs import MaskConfig
+from recordmill.schemas.splits import SplitConfig
+from recordmill.schemas.volumes import Axes, Volume, VolumeJobConfig
+
+DEFAULT_IGNORE_LABEL = 255
+
+
+def _sides(value: object) -> object:
+    numbers = split_list(value.lower().replace("x", ",") if isinstance(value, str) else value)
+    if isinstance(numbers, list | tuple) and len(numbers) not in (2, 3):
+        raise ValueError("expected y,x or z,y,x, such as 256,256 or 32,128,128")
+    return numbers
+
+
+def _volumes(value: object) -> object:
+    if isinstance(value, str):
+        return [each for each in value.split(",") if each.strip()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Sides = Annotated[tuple[Annotated[int, Field(gt=0, lt=2**31)], ...], BeforeValidator(_sides)]
+
+
+class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig):
+    """Cut images or volumes, with or without masks, into shuffled records of one size."""
+
+    job = "patches"
+    placing = SplitConfig.placing | {"class_names"}
+
+    patch_size: Sides
+    """y,x for images, or z,y,x for volumes. 1,y,x cuts a volume's slices."""
+    output_dir: AnyPath
+    """Where train-, val- and test-SSSSS-of-NNNNN go."""
+    image: Annotated[tuple[Volume, ...], BeforeValidator(_volumes), Cumulative] = ()
+    """One image or volume in any format, as PATH[:DATASET]. Several are its channels."""
+    mask: Volume | None = None
+    """Its mask, likewise."""
+    image_dir: AnyPath | None = None
+    """Or a folder of many. Its subfolders are searched too."""
+    image_suffix: str | None = None
+    """How the images' names end, in any letter case, if the folder holds several kinds."""
+    channel_suffixes: Words = ()
+    """Or, with a file for each channel, how those end, such as _0000.nii.gz,_0001.nii.gz."""
+    mask_suffix: str | None = None
+    """What follows the stem in a mask's name. With --mask_dir it is the images' by default."""
+    image_dataset: str | None = None
+    """The array to take from each image's file, if that holds several."""
+    mask_dataset: str | None = None
+    """Likewise for masks. Without another flag for masks, it is in the image's own file."""
+    mask_axes: Axes | None = None
+    """As --axes, for masks that differ from their images."""
+    channels: Words = ()
+    """The channels to keep, in this order: numbers from 0, or the names that the file gives."""
+    stride: Sides | None = None
+    """The grid's step, if not the patch's size."""
+    pad: bool = False
+    """Fill up a source that is smaller than a patch: with 0, and its mask with --ignore_label."""
+    ignore_label: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    """The class id that is no foreground: that of padding (255 without this flag), and of values
+    that --class_ids lacks (rejects without it)."""
+    patches_per_source: Annotated[int | None, count_or()] = None
+    """Draw this many patches from each source at random, in place of the grid."""
+    foreground_share: Share | None = None
+    """Centre this share of them, such as 0.5, on a voxel of foreground."""
+    balance_classes: bool = False
+    """Centre as many on each class of a source; with --foreground_share, each but 0."""
+    min_foreground: Share | None = None
+    """Drop patches in which less than this share is foreground."""
+    split_axis: Annotated[Literal["z", "y", "x"] | None, BeforeValidator(lower_case)] = None
+    """Split each source itself along this axis, into a region for each split."""
+    train_size: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the sources for training, such as 0.8."""
+    validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share for validation. The rest is the test set."""
+    shards: Shards | None = None
+    """N shards per split, or with auto as many as the runner likes, through WriteToTFRecord.
+    Without it, one for every 256 MB."""
+    shuffle: Annotated[
+        bool | Literal["records"],
+        AfterValidator(lambda value: value and "records"),
+        Field(validate_default=True),
+    ] = True
+    """Split in a seeded random order, and mix each split's patches across its sources."""
+    max_pixels: Limit = 1 << 30
+    """Refuse a PNG, JPEG or other image that is decoded whole, if it has more pixels than this."""
+    max_records: Limit = 5 * 10**7
+    """Refuse to cut more patches than this."""
+
+    @property
+    def has_masks(self) -> bool:
+        return any([self.mask, self.mask_dataset, self.has_mask_files])
+
+    @property
+    def has_mask_files(self) -> bool:
+        return any([self.mask_dir, self.mask_suffix, self.mask_pattern])
+
+    @property
+    def size_zyx(self) -> tuple[int, ...]:
+        return (1, *self.patch_size)[-3:]
+
+    @property
+    def stride_zyx(self) -> tuple[int, ...]:
+        return (1, *(self.stride or self.patch_size))[-3:]
+
+    @property
+    def padding_label(self) -> int:
+        return DEFAULT_IGNORE_LABEL if self.ignore_label is None else self.ignore_label
+
+    def _refuse(self, names: str, why: str) -> None:
+        for name in names.split():
+            if getattr(self, name) not in (None, (), False, {}):
+                raise ValueError(f"--{name} {why}")
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if bool(self.image) == bool(self.image_dir):
+            raise ValueError("give one of --image and --image_dir")
+        if self.image:
+            names = "image_suffix channel_suffixes image_glob mask_dir mask_suffix mask_pattern"
+            self._refuse(names, "needs --image_dir. With --image, give --mask")
+        else:
+            self._refuse("mask", "needs --image. With --image_dir, give --mask_dir")
+        if self.channel_suffixes:
+            self._refuse("image_suffix", "and --channel_suffixes exclude each other")
+        if not self.has_masks:
+            names = "class_ids class_names ignore_label mask_axes"
+            self._refuse(f"{names} foreground_share balance_classes min_foreground", "needs masks")
+        if self.patches_per_source:
+            self._refuse("stride", "and --patches_per_source exclude each other")
+        else:
+            self._refuse("foreground_share balance_classes", "needs --patches_per_source")
+        if self.stride and len(self.stride) != len(self.patch_size):
+            raise ValueError("--stride needs as many numbers as --patch_size")
+        if self.split_axis:
+            names = "group_by group_column stratify_column split_by split_column"
+            self._refuse(names, "and --split_axis exclude each other")
+            if sum(map(bool, self.shares.values())) < 2:
+                raise ValueError("--split_axis needs a --train_size below 1, or --folds")
+        if self.class_ids and self.padding_label >= 1 << 16:
+            raise ValueError("with --class_ids, --ignore_label must be below 65,536")
+        return self
