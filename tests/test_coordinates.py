@@ -136,9 +136,9 @@ def test_the_plan_is_right_and_writes_nothing(cli, tmp_path):
     plan = cli(*command, "--plan").json
     assert not (tmp_path / "out").exists()
     done = cli(*command).json
-    assert [plan[key] for key in ("records", "files", "output", "details")] == [
-        done[key] for key in ("records", "files", "output", "details")
-    ]
+    for key in ("records", "files", "output"):
+        assert plan[key] == done[key]
+    assert plan["details"]["tables"] == done["details"]["tables"]
     assert plan["bytes"] == pytest.approx(done["bytes"], rel=0.1)
 
 

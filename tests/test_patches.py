@@ -1,6 +1,7 @@
 """Patches, read back by TensorFlow and held against their sources."""
 
 import os
+import runpy
 from collections import Counter
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from recordmill.jobs.patches import cutting, plan
 from recordmill.jobs.patches.demo import make_stack, write_stacks
 from tests import array_files as save
 from tests.array_files import SAVERS
-from tests.helpers import REAL_DATA, needs_real_data, read_payloads
+from tests.helpers import REAL_DATA, ROOT, needs_real_data, read_payloads
 
 IMAGE, MASK = make_stack((20, 50, 70), 0)
 GREY = IMAGE[:, 0]
@@ -508,3 +509,16 @@ def test_the_ct_and_the_micrographs_equal_their_sources(patches):
         assert_cut_from(
             [record], *(np.asarray(Image.open(nist / each / name)) for each in ("images", "masks"))
         )
+
+
+@pytest.mark.parametrize("source", ["demo", pytest.param("ct", marks=needs_real_data)])
+def test_the_example_unet_learns(source, patches, request):
+    import keras
+
+    if source == "ct":
+        image, mask = (REAL_DATA / f"arrays/{name}.nii.gz" for name in ("ct", "ct_mask"))
+        patches(f"--image={image}", f"--mask={mask}", "--patch_size=8,16,16")
+    folder = "out" if source == "ct" else request.getfixturevalue("demo") / "patches"
+    keras.utils.set_random_seed(0)
+    losses = runpy.run_path(str(ROOT / "examples/unet3d.py"))["train"](folder, 20)
+    assert losses[-1] < losses[0]

@@ -26,14 +26,13 @@ from recordmill.formats.arrays.stored import (
     chunks_in,
     place_of,
 )
-from recordmill.formats.arrays.stores import Node, find_array, image_of, node_at
-from recordmill.formats.files import folder_info
+from recordmill.formats.arrays.stores import Node, find_array, image_of, node_at, store_files
 from recordmill.formats.storage import FileInfo
 
 _PRECOMPUTED = "neuroglancer_precomputed"
 _OF_THE_CONTENT = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE")
 # There is a worker for each core already.
-_CONTEXT = {"data_copy_concurrency": {"limit": 2}}
+_CONTEXT = {"data_copy_concurrency": {"limit": 1}, "file_io_concurrency": {"limit": 2}}
 _CHUNK_NAME = re.compile(r"(?:-?\d+--?\d+_?){3}(\..+)?")
 
 
@@ -99,11 +98,7 @@ class Chunked(Stored):
             return np.asarray(store.translate_to[0][region].read(order=order).result())
 
     def files(self) -> list[FileInfo]:
-        """An OME image's axes and spacing lie beside its levels."""
-        node = node_at(self.folder)
-        parent = found[0].path if node and (found := image_of(node)) else self.folder
-        beside = (storage.stat(storage.join(parent, name)) for name in ("zarr.json", ".zattrs"))
-        return list(filter(None, [folder_info(self.folder), *beside]))
+        return store_files(self.folder)
 
     def attributes(self, prefix: str) -> Mapping[str, Any]:
         stated = node.attributes if (node := node_at(self.folder)) else {}

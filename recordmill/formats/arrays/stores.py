@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.arrays.stored import COPY_AGAIN, chosen
+from recordmill.formats.files import folder_info
+from recordmill.formats.storage import FileInfo
 
 DRIVERS = {
     "zarr.json": "zarr3",
@@ -108,3 +110,11 @@ def image_of(node: Node) -> tuple[Node, Mapping[str, Any]] | None:
                 if parent and storage.join(folder, str(level["path"])) == node.path:
                     return parent, level
     return None
+
+
+def store_files(folder: str) -> list[FileInfo]:
+    """An OME image's axes and spacing lie beside its levels."""
+    found = (node := node_at(folder)) and image_of(node)
+    parent = found[0].path if found else folder
+    beside = (storage.stat(storage.join(parent, name)) for name in ("zarr.json", ".zattrs"))
+    return list(filter(None, [folder_info(folder), *beside]))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from recordmill.formats.arrays.stored import chunks_in
 from recordmill.formats.boxes import Box, Zyx, zyx
 
-HELD_BYTES = 128 << 20
+HELD_BYTES = 96 << 20
 _CELL_BYTES = 4 << 20
 
 Origins = NDArray[np.integer[Any]]

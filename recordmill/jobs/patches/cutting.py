@@ -58,8 +58,8 @@ def _tile(source: Source, count: int, config: PatchesConfig, most_bytes: float) 
     ]:
         sides = list(map(min, tile, shape))
         share = math.prod(sides) / source.region.voxels
-        sides[along] = min(sides[along], size[along] + chunks[along])
-        if math.prod(sides) * voxel > sweep.HELD_BYTES and axes != [along]:
+        sides[along] = min(sides[along], 2 * (size[along] + chunks[along]))
+        if math.prod(sides) * voxel > sweep.HELD_BYTES / 2 and axes != [along]:
             axes = [at for at in axes if at != along]
         elif share * count * math.prod(size) * voxel <= most_bytes:
             break

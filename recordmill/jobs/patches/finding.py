@@ -11,7 +11,7 @@ from recordmill.engine.inputs import link_notes, matches_glob, quick_reject
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
 from recordmill.formats import arrays, storage
-from recordmill.formats.arrays.stores import DRIVERS, node_at
+from recordmill.formats.arrays.stores import DRIVERS, node_at, store_files
 from recordmill.formats.files import folder_info, stat_input
 from recordmill.formats.storage import FileInfo
 from recordmill.jobs.pairs.hints import endings_found
@@ -34,11 +34,12 @@ def _source(name: str, images: Sequence[Volume], mask: Volume | None, files: Fil
     """`files` are those listed so far, by path."""
     own = list[FileInfo]()
     for volume in filter(None, [*images, mask]):
-        own.append(file := files.get(volume.path) or stat_input(volume.path, or_folder=True))
-        if reject := quick_reject(file):
+        listed = files.get(volume.path) or storage.stat(volume.path)
+        own += [listed] if listed else store_files(volume.path) or [stat_input(volume.path)]
+        if reject := quick_reject(own[-1]):
             raise InputError(reject.path, reject.reason, reject.remedy)
-        # It may keep values or its description in other files. Its faults show when it is read.
-        if volume.path.lower().endswith(arrays.HDF5_SUFFIXES) or not files:
+        if volume.path.lower().endswith(arrays.HDF5_SUFFIXES):
+            # It may keep its values in other files. Its faults show when it is read.
             with contextlib.suppress(InputError):
                 own += arrays.open_stored(volume, as_labels=True).files()
     row = {"name": name, "images": list(images), "mask": mask}

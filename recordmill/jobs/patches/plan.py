@@ -284,7 +284,9 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, books: Tally) -> None:
     splits, (names, unit) = [each.stem for each in plan.destination.series], plan.for_review
     results = [(splits[series], result) for series, result in shares.seen(books)]
     training = (result for split, result in results if statistics.is_training(split))
-    books.tables["channels"] = rows = list(statistics.channel_rows(training, names))
+    books.tables["channels"] = rows = list(
+        statistics.channel_rows(training, names, plan.context.layout.image_dtype)
+    )
     if flat := [str(row["channel"]) for row in rows if row["std"] == 0]:
         books.notes.append(f"Channels with one value throughout: {some_of(flat, 10)}.")
     if "not finite" in rows[0]:

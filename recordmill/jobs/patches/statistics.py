@@ -20,7 +20,8 @@ SAMPLED_VALUES = 1 << 22
 SAMPLED_VOXELS = 1 << 20
 _PERCENTILES = (0.5, 1, 5, 25, 50, 75, 95, 99, 99.5)
 # As float64, so many stay in a core's cache.
-_PIECE_VALUES = 1 << 16
+_PIECE_VALUES = 1 << 15
+_ONES = np.ones(_PIECE_VALUES)
 _MOST_CLASSES = 1000
 _OTHERS = "all but 0"
 
@@ -64,16 +65,12 @@ class Moments:
         # Sums of small whole numbers are exact. Others are taken near 0, where they lose least.
         is_exact = planes.dtype.kind != "f" and planes.itemsize <= 2
         shift = np.zeros(len(planes)) if is_exact else planes[:, 0].astype(np.float64)
-        sums, squares, ones = (
-            np.zeros(len(planes)),
-            np.zeros(len(planes)),
-            np.ones(min(step, count)),
-        )
+        sums, squares = np.zeros((2, len(planes)))
         for start in range(0, count, step):
             piece = planes[:, start : start + step].astype(np.float64)
             if not is_exact:
                 piece -= shift[:, None]
-            sums += piece @ ones[: piece.shape[1]]
+            sums += piece @ _ONES[: piece.shape[1]]
             squares += (piece[:, None] @ piece[:, :, None]).ravel()
         deviations = np.maximum(squares - sums**2 / count, 0)
         self.merge((count, shift + sums / count, deviations, least, most), channels)
@@ -102,7 +99,7 @@ class Watcher:
         self._waiting_voxels += len(image)
         if self._is_training and (count := int(len(image) * self._share + key % 65521 / 65521)):
             places = scrambled(np.arange(count), key) % np.uint64(len(image))
-            self._sample += (image if self._share >= 1 else image[places]).astype("<f8").tobytes()
+            self._sample += (image if self._share >= 1 else image[places]).tobytes()
         if self._waiting_voxels >= _PIECE_VALUES:
             self._count()
 
@@ -135,15 +132,15 @@ def _rounded(value: float, digits: int = 9) -> float | str:
     return float(f"{value:.{digits}g}") if math.isfinite(value) else "none"
 
 
-def channel_rows(results: Iterable[Any], names: Sequence[str]) -> Iterator[Row]:
+def channel_rows(results: Iterable[Any], names: Sequence[str], dtype: Any) -> Iterator[Row]:
     moments, sample, voxels = Moments(len(names)), bytearray(), 0
     for own_voxels, rows, own_sample, _ in results:
         moments.merge(np.array(rows))
         sample += base64.b64decode(own_sample)
         voxels += own_voxels
-    sampled = np.frombuffer(sample, "<f8").reshape(-1, len(names))
+    sampled = np.frombuffer(sample, np.zeros(0, dtype).real.dtype).reshape(-1, len(names))
     for at, (count, mean, squares, least, most) in enumerate(moments.rows.T.tolist()):
-        finite = sampled[np.isfinite(sampled[:, at]), at]
+        finite = sampled[np.isfinite(sampled[:, at]), at].astype(np.float64)
         found = (
             np.percentile(finite, _PERCENTILES) if len(finite) else [math.nan] * len(_PERCENTILES)
         )
