@@ -39,7 +39,7 @@ def main() -> None:
         floor = median_of(arguments.runs, [*baselines, "floor", volume, out], output=out)
         print(f"floor: {floor}")
         for side in (CHUNK, 96):
-            loop = median_of(arguments.runs, [*baselines, "loop", volume, out, side], output=out)
+            loop = median_of(1, [*baselines, "loop", volume, out, side], output=out)
             command = [*RECORDMILL, "patches", "--image", volume, "--output_dir", out, "--json"]
             command += ["--patch_size", f"{side},{side},{side}"]
             ours = median_of(arguments.runs, command, output=out)

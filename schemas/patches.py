@@ -73,7 +73,7 @@ class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig):
     """The grid's step, if not the patch's size."""
     pad: bool = False
     """Fill up a source that is smaller than a patch: with 0, and its mask with --ignore_label."""
-    ignore_label: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    ignore_label: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     """The class id that is no foreground: that of padding (255 without this flag), and of values
     that --class_ids lacks (rejects without it)."""
     patches_per_source: Annotated[int | None, count_or()] = None
@@ -154,6 +154,6 @@ class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig):
             self._refuse(names, "and --split_axis exclude each other")
             if sum(map(bool, self.shares.values())) < 2:
                 raise ValueError("--split_axis needs a --train_size below 1, or --folds")
-        if self.class_ids and self.padding_label >= 1 << 16:
-            raise ValueError("with --class_ids, --ignore_label must be below 65,536")
+        if self.class_ids and not 0 <= self.padding_label < 1 << 16:
+            raise ValueError("with --class_ids, --ignore_label must be from 0 to 65,535")
         return self

@@ -60,7 +60,8 @@ def _members(name, thing):
             or dataclasses.is_dataclass(thing)
             or "__init__" in vars(thing)
         )
-        if is_made and not inspect.isabstract(thing):
+        # Only open_array makes an Array.
+        if is_made and not inspect.isabstract(thing) and name != "recordmill.Array":
             yield from _parameters(name, thing)
         for key in sorted({key for each in ours for key in vars(each) if re.match("[a-z]", key)}):
             if key not in ("default_type_hints", "expand") and not any(

@@ -240,3 +240,52 @@ def test_pyramids_and_facies_take_any_format(form, cli, tmp_path):
         for at, each in enumerate([path, "models.npy"])
     ]
     assert summaries[0]["fingerprint"] == summaries[1]["fingerprint"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda at: f"2024-01-01_{100000 + at * at + 7 * at}_slice_{at:04}.png",
+        lambda at: f"z{at / 2}um.png",
+        lambda at: f"run{at // 7}_{at * 5}.png",
+    ],
+)
+def test_slices_are_ordered_by_the_number_that_counts(name, tmp_path):
+    for at, plane in enumerate(VOLUME):
+        Image.fromarray(plane).save(tmp_path / name(at))
+    assert np.array_equal(open_array(tmp_path).read()[..., 0], VOLUME)
+
+
+def test_channels_that_take_turns_are_not_taken_for_slices(tmp_path):
+    for at, plane in enumerate(VOLUME):
+        Image.fromarray(plane).save(tmp_path / f"img{at}_z{at // 2}_ch{at % 2}.png")
+    assert "Pick one stack" in refusal(tmp_path)
+    assert np.array_equal(open_array(f"{tmp_path}:*ch1.png").read()[..., 0], VOLUME[1::2])
+
+
+def test_an_ome_image_in_several_files(tmp_path):
+    planes = "".join(
+        f'<TiffData FirstC="{c}" IFD="0" PlaneCount="6"><UUID FileName="c{c}.ome.tif">{c}</UUID>'
+        "</TiffData>"
+        for c in range(2)
+    )
+    sizes = 'SizeX="50" SizeY="37" SizeZ="6" SizeC="2" SizeT="1"'
+    for c in range(2):
+        described = (
+            f'<?xml version="1.0"?><OME xmlns="ome" UUID="{c}"><Image ID="Image:0"><Pixels '
+            f'DimensionOrder="XYZCT" Type="uint16" {sizes}>{planes}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(tmp_path / f"c{c}.ome.tif", CZYX[c], description=described, metadata=None)
+    array = pickle.loads(pickle.dumps(open_array(tmp_path / "c0.ome.tif")))
+    assert np.array_equal(array.read(), np.moveaxis(CZYX[:2], 0, 3))
+    assert len(array.stored.files()) == 2
+    assert "whose first is c0.ome.tif" in refusal(tmp_path / "c1.ome.tif")
+    (tmp_path / "c1.ome.tif").unlink()
+    assert "c1.ome.tif: there is no such file" in refusal(tmp_path / "c0.ome.tif")
+
+
+@pytest.mark.parametrize("units", ["mm", ["mm"] * 3])
+def test_a_stores_own_spacing(units, tmp_path):
+    stated = {"voxel_size": [3, 2, 1], "units": units}
+    array = open_array(save.zarr_array(tmp_path / "v", VOLUME, attributes=stated), "zyx")
+    assert (array.spacing, array.unit) == ((3, 2, 1), "mm")

@@ -522,3 +522,47 @@ def test_the_example_unet_learns(source, patches, request):
     keras.utils.set_random_seed(0)
     losses = runpy.run_path(str(ROOT / "examples/unet3d.py"))["train"](folder, 20)
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("form", ["precomputed", "precomputed-gz", "zarr2", "n5"])
+def test_a_lost_chunk_earns_a_note(form, patches, tmp_path):
+    path = SAVERS[form](tmp_path / "v", GREY)
+    assert not patches(f"--image={path}", "--patch_size=8,32,32")["details"]["notes"]
+    assert_cut_from(records(), GREY)
+    max(each for each in path.rglob("[0-9]*") if each.is_file()).unlink()
+    assert "lack some chunks" in str(patches(f"--image={path}", "--patch_size=8,32,32"))
+
+
+def test_a_mask_of_another_format_is_not_transposed_by_axes(patches, tmp_path):
+    image = save.nifti(tmp_path / "i", GREY[:, :20, :20])
+    np.save("m.npy", MASK[:, :20, :20].T)
+    flags = f"--image={image}", "--mask=m.npy", "--patch_size=8,8,8"
+    assert "--mask_axes" in reason(patches(*flags, "--axes=xyz", expect=1))
+    patches(*flags, "--mask_axes=xyz")
+    assert_cut_from(records(), GREY, MASK)
+
+
+def test_a_mask_that_nibabel_stretched_gives_its_ids(patches, arrays):
+    nibabel.save(nibabel.Nifti1Image(MASK.T * 1.0, np.eye(4), dtype=np.uint8), "m.nii")
+    assert set(np.unique(nibabel.load("m.nii").get_fdata())) != {0, 1, 2}
+    patches(arrays[0], "--mask=m.nii", "--patch_size=24,50,70", "--pad", "--ignore_label=-1")
+    assert np.array_equal(
+        records()[0]["mask"][..., 0], np.concatenate([MASK, -np.ones((4, 50, 70))])
+    )
+
+
+def test_remedies_name_the_flag_that_gives_the_right_data(patches, tmp_path):
+    for folder in ("images", "labels"):
+        os.mkdir(folder)
+    for name in ("images/a_0000", "images/a_0001", "labels/a"):
+        save.nifti(tmp_path / name, MASK)
+    error = patches("--image_dir=images", "--mask_dir=labels", "--patch_size=8,8,8", expect=1)[
+        "error"
+    ]
+    assert "--channel_suffixes _0000.nii.gz,_0001.nii.gz" in error
+    tifffile.imwrite("ij.tif", GREY, imagej=True)
+    assert "pass --axes zyx" in reason(patches("--image=ij.tif", "--patch_size=8,8,8", expect=1))
+    save.slices(tmp_path / "planes", GREY)
+    assert "give it as --image" in str(
+        patches("--image_dir=planes", "--patch_size=8,8,8", expect=1)
+    )

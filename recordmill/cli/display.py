@@ -18,6 +18,7 @@ from recordmill.errors import RecordmillError, Reject
 from recordmill.schemas.manifest import Row, shown_cell
 from recordmill.schemas.summary import Changes, Summary
 
+_MOST_COLUMNS = 8
 _MOST_ROWS = 40
 _SECONDS_BETWEEN_LINES = 10
 
@@ -82,6 +83,14 @@ def progress() -> contextlib.AbstractContextManager[ProgressCallback]:
 
 
 def print_table(rows: Sequence[Row], most_rows: int = _MOST_ROWS) -> None:
+    first, *others = rows[0]
+    if len(others) > _MOST_COLUMNS and not any(
+        isinstance(rows[0][each], str) for each in others[1:]
+    ):
+        # Numbers would be folded to fit a terminal.
+        for some in others[: len(others) // 2], others[len(others) // 2 :]:
+            print_table([{name: row[name] for name in (first, *some)} for row in rows], most_rows)
+        return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name, value in rows[0].items():
         is_text = isinstance(value, str)

@@ -81,4 +81,8 @@ def read_slabs(info: VolumeInfo, box: Box) -> Iterator[tuple[Box, NDArray[Any]]]
     _, height, width = box.shape
     depth = info.chunks[0] * max(1, _SLAB_VOXELS // (info.chunks[0] * height * width))
     for slab in box.blocks((depth, *info.shape[1:])):
-        yield slab, read_box(info, slab)
+        try:
+            values = read_box(info, slab)
+        except InputError as error:
+            raise RecordmillError("The input is not usable.", [error.reject]) from error
+        yield slab, values

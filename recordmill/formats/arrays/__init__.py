@@ -22,6 +22,8 @@ __all__ = ["Array", "Limits", "Stored", "open_array", "open_stored", "resolve_ax
 
 FOLDER_SUFFIXES = (".zarr", ".n5")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+# These may keep values in other files.
+LINKING_SUFFIXES = (*HDF5_SUFFIXES, ".ome.tif", ".ome.tiff")
 _MRC_SUFFIXES = (".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
 _SLICE_SUFFIXES = (*images.SUFFIXES, ".npy", ".mrc", ".btf", ".tf8")
 SUFFIXES = (
@@ -47,14 +49,18 @@ def _open_folder(path: str, name: str, limits: Limits, as_labels: bool) -> Store
         not slice_files(path, _SLICE_SUFFIXES) and stores.arrays_below(path)
     ):
         return open_chunked(path, name)
-    open_slice = functools.partial(_open_file, name="", limits=limits, as_labels=as_labels)
+    open_slice = functools.partial(
+        _open_file, name="", limits=limits, as_labels=as_labels, is_slice=True
+    )
     return Slices.open(path, name, _SLICE_SUFFIXES, open_slice)
 
 
-def _open_file(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
+def _open_file(
+    path: str, name: str, limits: Limits, as_labels: bool, is_slice: bool = False
+) -> Stored:
     (start, is_gzip), lower = _start_of(path), path.lower().removesuffix(".gz")
     if start.startswith(Tiff.starts) and not is_gzip:
-        return open_tiff(path, name, limits, as_labels)
+        return open_tiff(path, name, limits, as_labels, is_slice)
     if start.startswith(hdf5.SIGNATURE) or lower.endswith(HDF5_SUFFIXES):
         return hdf5.Hdf5.open(path, name, limits)
     stored: Stored

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,13 +42,13 @@ def import_tensorstore() -> Any:
 
 
 @contextlib.contextmanager
-def _explained(place: str, fault: str) -> Iterator[None]:
+def _explained(place: str, fault: str, remedy: str = COPY_AGAIN) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         status, _, cause = str(error).partition(" [")[0].partition(": ")
         if status in _OF_THE_CONTENT:
-            raise InputError(place, f"{fault}: {cause[:500]}.", COPY_AGAIN) from error
+            raise InputError(place, f"{fault}: {cause[:500]}.", remedy) from error
         if storage.is_url(place):
             message = f"{place}: {cause[:500]}. Check the credentials, permissions and network."
             raise RecordmillError(message, code="storage") from error
@@ -59,6 +60,8 @@ class Chunked(Stored):
     folder: str
     """The array's own, at or below `path`."""
     spec: Mapping[str, Any]
+    chunk_files: int | None = None
+    """How many a precomputed volume has, unless it is sharded."""
     gzip_folder: str = ""
     """Where its chunks are, if they are files ending in .gz, as CloudVolume leaves them on a disk.
 
@@ -105,15 +108,18 @@ class Chunked(Stored):
         return {name: value for name, value in stated.items() if name.startswith(prefix)}
 
     def lacks_chunks(self) -> bool:
-        if self.gzip_folder:
-            return False
-        with _explained(str(self), "it is damaged"):
+        if self.spec["driver"] == _PRECOMPUTED:
+            grid = (-(-size // side) for size, side in zip(self.shape, self.chunks, strict=True))
+            return self.chunk_files is not None and self.chunk_files < math.prod(grid)
+        with contextlib.suppress(ValueError, NotImplementedError):
             return not self._store.storage_statistics(query_fully_stored=True).result().fully_stored
+        return False
 
 
 def _open(spec: Mapping[str, Any], kvstore: Any, place: str) -> Any:
     tensorstore = import_tensorstore()
-    with _explained(place, "its description cannot be used"):
+    remedy = "If it is sound, save it without filters, and with Blosc, gzip or plain Zstandard."
+    with _explained(place, "its description cannot be used", remedy):
         context = tensorstore.Context(_CONTEXT)
         kvstore = tensorstore.KvStore.Spec(kvstore) if isinstance(kvstore, dict) else kvstore
         return tensorstore.open(dict(spec), kvstore=kvstore, read=True, context=context).result()
@@ -155,7 +161,9 @@ def _from_attributes(node: Node, store: Any, is_x_first: bool) -> dict[str, Any]
         given = stated.get(
             "pixelResolution", stated.get("voxel_size", stated.get("resolution", []))
         )
-        unit = given.get("unit") if isinstance(given, dict) else (stated.get("units") or [""])[0]
+        unit = (
+            given.get("unit") if isinstance(given, dict) else np.ravel(stated.get("units") or "")[0]
+        )
         given = given.get("dimensions", []) if isinstance(given, dict) else given
         fits = isinstance(given, list) and len(given) == len(spatial)
         sizes = (
@@ -164,25 +172,29 @@ def _from_attributes(node: Node, store: Any, is_x_first: bool) -> dict[str, Any]
     return {"axes": letters, "spacing": Spacing.of(sizes)}
 
 
-def _scale(node: Node, name: str) -> tuple[int, str]:
-    """Returns the number of a precomputed volume's level, and its folder if that holds .gz."""
+def _scale(node: Node, name: str) -> tuple[int, dict[str, Any]]:
+    """Returns the number of a precomputed volume's level, and what its files show."""
     keys = [str(each["key"]) for each in node.metadata["scales"]]
     if name not in keys and name.isdecimal() and int(name) < len(keys):
         name = keys[int(name)]
-    key, endings = chosen(node.path, name or keys[0], keys, "level"), set()
+    key, endings = chosen(node.path, name or keys[0], keys, "level"), Counter[str]()
     for file in storage.list_files(storage.join(node.path, key)):
         if found := _CHUNK_NAME.fullmatch(storage.split(file.path)[1]):
-            endings.add(found[1] or "")
-    if others := endings - {"", ".gz"}:
+            endings[found[1] or ""] += 1
+    if others := endings.keys() - {"", ".gz"}:
         reason = f"its chunks are files ending in {min(others)}, which cannot be read."
         raise InputError(node.path, reason, "Save it with gzip, or without compression.")
-    return keys.index(key), key if ".gz" in endings else ""
+    is_sharded = node.metadata["scales"][keys.index(key)].get("sharding")
+    return keys.index(key), {
+        "gzip_folder": key if ".gz" in endings else "",
+        "chunk_files": None if is_sharded else endings.total(),
+    }
 
 
 def open_chunked(path: str, name: str) -> Chunked:
     root, more = node_at(path), dict[str, Any]()
     if root and root.driver == _PRECOMPUTED and root.is_array:
-        node, (level, more["gzip_folder"]) = root, _scale(root, name)
+        node, (level, more) = root, _scale(root, name)
         spec = {"driver": node.driver, "scale_index": level}
     else:
         node = find_array(path, name)

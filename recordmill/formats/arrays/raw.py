@@ -202,7 +202,13 @@ def open_mrc(path: str, start: bytes, is_gzip: bool) -> Raw:
         header = interpreter.MrcInterpreter(file, permissive=True, header_only=True).header
         dtype = utils.data_dtype_from_header(header)
         stamp, flags = struct.unpack_from(f"{header.mode.dtype.str[0]}ii", start, _IMOD_STAMP_AT)
-        if dtype == np.int8 and stamp == _IMOD_STAMP and not flags & _IMOD_SIGNED:
+        # The standard has signed bytes, but older programs and IMOD write unsigned ones.
+        is_unsigned = (
+            not flags & _IMOD_SIGNED
+            if stamp == _IMOD_STAMP
+            else header.dmin >= 0 and header.dmax > 127
+        )
+        if dtype == np.int8 and is_unsigned:
             dtype = np.dtype(np.uint8)
         order = int(header.maps), int(header.mapr), int(header.mapc)
         axes = "".join("xyz"[at - 1] for at in order) if sorted(order) == [1, 2, 3] else "zyx"

@@ -5,8 +5,9 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ from recordmill.formats.files import blaming
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.storage.base import is_hidden
 
-_NUMBER = re.compile(r"\d+")
+_NUMBER, _DECIMAL = re.compile(r"\d+"), re.compile(r"\d+(?:\.\d+)?")
+_MOST_CHANNELS = 16
 
 
 def _pattern(name: str) -> str:
@@ -44,6 +46,18 @@ def slice_files(folder: str, suffixes: tuple[str, ...], glob: str = "") -> dict[
     }
 
 
+def _unevenness(numbers: Mapping[str, Decimal]) -> tuple[int, int]:
+    steps = Counter(high - low for low, high in itertools.pairwise(sorted(numbers.values())))
+    return steps[Decimal(0)], steps.total() - steps[min(steps, default=Decimal(0))]
+
+
+def _takes_turns(numbers: Sequence[Decimal]) -> bool:
+    """As a channel's number does."""
+    period = len(set(numbers))
+    repeats = all(a == b for a, b in zip(numbers, numbers[period:], strict=False))
+    return 1 < period <= min(_MOST_CHANNELS, len(numbers) // 2) and repeats
+
+
 def in_order(folder: str, glob: str, names: Sequence[str]) -> list[str]:
     """Refuses names that make two series, or one with a gap."""
     if not any(map(_NUMBER.search, names)):
@@ -54,20 +68,24 @@ def in_order(folder: str, glob: str, names: Sequence[str]) -> list[str]:
             chosen(folder, "", [pattern for pattern, _ in patterns.most_common()], "stack")
         reason = f"its names follow several patterns: {some_of(sorted(patterns), 10)}."
         raise InputError(place, reason, "Narrow the glob, or move the other files away.")
-    numbered = sorted((tuple(map(int, _NUMBER.findall(name))), name) for name in names)
-    columns = list(zip(*(numbers for numbers, _ in numbered), strict=True))
-    column = next((at for at, each in enumerate(columns) if len(set(each)) > 1), 0)
-    counts, ordered = columns[column], [name for _, name in numbered]
-    steps = [high - low for low, high in itertools.pairwise(counts)]
-    if 0 in steps:
-        first, second = ordered[steps.index(0) :][:2]
+    # The slices' own number may stand among others, such as a time, and may have decimals.
+    columns = [
+        dict(zip(names, map(Decimal, column), strict=True))
+        for number in (_NUMBER, _DECIMAL)
+        for column in zip(*map(number.findall, names), strict=False)
+    ]
+    counts = min(columns, key=_unevenness)
+    ordered = sorted(sorted(names), key=counts.__getitem__)
+    steps = [counts[high] - counts[low] for low, high in itertools.pairwise(ordered)]
+    others = [] if any(step % 1 for step in steps) else columns
+    if 0 in steps or any(_takes_turns([each[name] for name in ordered]) for each in others):
+        first, second = ordered[steps.index(Decimal(0)) if 0 in steps else 0 :][:2]
         remedy = f"Pick one stack by a glob after a colon, as in {folder}:*_ch0.tif"
         raise InputError(place, f"{first} and {second} have the same place in the stack.", remedy)
     if gaps := [at for at, step in enumerate(steps) if step != min(steps)]:
-        reason = (
-            f"slice {counts[gaps[0]] + min(steps):,} is missing, between {ordered[gaps[0]]} and "
-            f"{ordered[gaps[0] + 1]}" + f", and there are {len(gaps):,} gaps" * (len(gaps) > 1)
-        )
+        before, after = ordered[gaps[0] :][:2]
+        reason = f"slice {counts[before] + min(steps)} is missing, between {before} and {after}"
+        reason += f", and there are {len(gaps):,} gaps" * (len(gaps) > 1)
         raise InputError(place, f"{reason}.", "Restore it, or number the slices without a gap.")
     return ordered
 

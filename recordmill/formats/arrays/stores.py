@@ -87,6 +87,9 @@ def arrays_below(folder: str) -> list[str]:
 
 
 def find_array(path: str, name: str) -> Node:
+    levels = root.levels if name.isdecimal() and (root := node_at(path)) else []
+    if levels and int(name) < len(levels) and not node_at(storage.join(path, name)):
+        name = str(levels[int(name)]["path"])
     node = node_at(place := storage.join(path, name).rstrip("/"))
     if node and node.is_array:
         return node

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ from recordmill.formats.arrays.stored import (
 from recordmill.formats.files import stat_input
 from recordmill.formats.images.picture import decoding
 from recordmill.formats.images.tiff import TiffPage, announces_another_page, is_smaller_copy
-from recordmill.formats.storage import ReadAt
+from recordmill.formats.storage import FileInfo
 
 _INDICES = "TIFF files with a colour table were taken as their stored values, not as its colours."
 
@@ -46,15 +47,42 @@ class _Series(NamedTuple):
     number: int = 0
 
 
+def _other_files(path: str, tiff: Any) -> list[str]:
+    """Returns those in which an OME image keeps some of its planes."""
+    if not tiff.is_ome:
+        return []
+    root, (folder, own) = ElementTree.fromstring(tiff.ome_metadata), storage.split(path)
+    if (elsewhere := root.find("{*}BinaryOnly")) is not None:
+        reason = f"it is part of an image that {elsewhere.get('MetadataFile')} describes."
+        raise InputError(path, reason, "Give that file if it is a TIFF, or export one OME-TIFF.")
+    files = {
+        each.text: each.get("FileName", own) for each in root.iterfind(".//{*}TiffData/{*}UUID")
+    }
+    if len(names := list(dict.fromkeys(files.values()))) < 2:
+        return []
+    reason = f"it is one of the {len(names):,} files of an image, whose first is {names[0]}."
+    if storage.is_url(path) or any(name != os.path.basename(name) for name in names):
+        raise InputError(path, reason, "Put them in one folder on a disk, or export one OME-TIFF.")
+    # Else each would be a source with the whole image, and those might go to different splits.
+    if own != names[0]:
+        raise InputError(path, reason, "Give that one alone, as with --image_glob.")
+    return [stat_input(storage.join(folder, name)).path for name in names[1:]]
+
+
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[Any]:
-    # An OME description may name other files, which are not this input.
-    with (
-        storage.open_file(path) as file,
-        decoding(path),
-        tifffile.TiffFile(file, name=storage.split(path)[1], _multifile=False) as tiff,
-    ):
-        yield tiff
+def _opened(path: str, is_slice: bool) -> Iterator[tuple[Any, list[str]]]:
+    """A slice is read by itself, whatever its description says of the others."""
+    flags: dict[str, Any] = {"is_ome": False, "is_mmstack": False} if is_slice else {}
+    name = storage.split(path)[1]
+    with storage.open_file(path) as file, decoding(path):
+        with tifffile.TiffFile(file, name=name, _multifile=False, **flags) as tiff:
+            if not (others := _other_files(path, tiff)):
+                yield tiff, others
+                return
+        with tifffile.TiffFile(path, is_mmstack=False) as tiff:
+            if tiff.series[0].kind != "ome":
+                raise ValueError("its description does not fit its files")
+            yield tiff, others
 
 
 def _as_slices(path: str, pages: Sequence[Any]) -> _Series:
@@ -111,6 +139,7 @@ def _calibration(tiff: Any, series: _Series) -> tuple[Spacing, list[str]]:
 
 
 class _Page(NamedTuple):
+    path: str
     keyframe: Any
     offsets: NDArray[np.int64]
     sizes: NDArray[np.int64]
@@ -128,18 +157,26 @@ def _page_chunks(page: Any) -> tuple[int, ...]:
 class Pages(Stored):
     layout: tuple[int, ...]
     """The axes across its pages, and then the five within one. Only axes of length 1 differ."""
+    is_slice: bool
+    others: Sequence[str]
+
+    def files(self) -> list[FileInfo]:
+        return list(map(stat_input, [self.path, *self.others]))
 
     @functools.cached_property
     def _pages(self) -> list[_Page]:
-        with _opened(self.path) as tiff:
-            return _checked_pages(self.path, _series(self.path, tiff, self.name), self.layout)
+        with _opened(self.path, self.is_slice) as (tiff, others):
+            return _checked_pages(
+                self.path, _series(self.path, tiff, self.name), self.layout, others
+            )
 
-    def _read_page(self, read_at: ReadAt, number: int, region: Region, into: Any) -> None:
-        keyframe, offsets, sizes, tables = self._pages[number]
+    def _read_page(self, number: int, region: Region, into: Any) -> None:
+        path, keyframe, offsets, sizes, tables = self._pages[number]
+        read_at = storage.open_at_random(path)
         shape, chunks = self.layout[-5:], _page_chunks(keyframe)
         if keyframe.is_final and (offsets[1:] == (offsets + sizes)[:-1]).all():
             dtype = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
-            into[...] = read_region(read_at, self.path, int(offsets[0]), shape, dtype, region)
+            into[...] = read_region(read_at, path, int(offsets[0]), shape, dtype, region)
             return
         grid = [-(-extent // side) for extent, side in zip(shape, chunks, strict=True)]
         for corner, in_chunk, in_region in chunks_in(region, chunks):
@@ -157,20 +194,19 @@ class Pages(Stored):
     def read(self, region: Region) -> NDArray[Any]:
         long_axes = (each for each, size in zip(region, self.shape, strict=True) if size > 1)
         whole = tuple(next(long_axes) if size > 1 else slice(0, 1) for size in self.layout)
-        values, read_at = (
-            np.empty(region_shape(whole), self.dtype),
-            storage.open_at_random(self.path),
-        )
+        values = np.empty(region_shape(whole), self.dtype)
         for place in np.ndindex(values.shape[:-5]):
             index = [each.start + at for each, at in zip(whole, place, strict=False)]
             number = int(np.ravel_multi_index(index, self.layout[:-5]))
-            self._read_page(read_at, number, whole[-5:], values[place])
+            self._read_page(number, whole[-5:], values[place])
         return values.reshape(region_shape(region))
 
 
-def _checked_pages(path: str, series: _Series, layout: tuple[int, ...]) -> list[_Page]:
+def _checked_pages(
+    path: str, series: _Series, layout: tuple[int, ...], others: Sequence[str]
+) -> list[_Page]:
     """tifffile would read whatever is missing as zeros."""
-    pages, size, count = [], stat_input(path).size, math.prod(layout[:-5])
+    pages, count = [], math.prod(layout[:-5])
     for number in range(count):
         if number >= len(series.pages) or not (page := series.pages[number]):
             reason = f"its plane {number + 1:,} of {count:,} is missing, or is in another file."
@@ -182,9 +218,17 @@ def _checked_pages(path: str, series: _Series, layout: tuple[int, ...]) -> list[
             np.array(page.databytecounts, np.int64),
         )
         is_short = min(len(offsets), len(sizes)) < math.prod(page.keyframe.chunked)
-        if is_short or (offsets + sizes).max() > size or not sizes.any():
+        if is_short or (offsets + sizes).max() > page.parent.filehandle.size or not sizes.any():
             raise InputError(path, f"its page {number + 1:,} is cut off.", COPY_AGAIN)
-        pages.append(_Page(page.keyframe, offsets, sizes, page.jpegtables))
+        pages.append(
+            _Page(
+                page.parent.filehandle.path if others else path,
+                page.keyframe,
+                offsets,
+                sizes,
+                page.jpegtables,
+            )
+        )
     return pages
 
 
@@ -203,8 +247,8 @@ def _letters(series: _Series) -> str:
     return axis_letters(series.axes.replace("S", UNNAMED if has_channels else "C"))
 
 
-def open_tiff(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
-    with _opened(path) as tiff:
+def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: bool) -> Stored:
+    with _opened(path, is_slice) as (tiff, others):
         series = _series(path, tiff, name)
         page = next(filter(None, series.pages)).keyframe
         if (look := TiffPage(path, page)).needs_libtiff:
@@ -219,7 +263,7 @@ def open_tiff(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
             "colouring": look.colouring(),
             "remarks": [_INDICES] * (look.model == "palette" and not as_labels),
         }
-        if series.offset is not None and page.is_final:
+        if series.offset is not None and page.is_final and not others:
             on_disk = page.dtype.newbyteorder(tiff.byteorder)
             return Raw.of(path, series.shape, on_disk, offset=series.offset, **header)
         layout = _layout(series, page)
@@ -230,7 +274,14 @@ def open_tiff(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
         chunks = tuple(next(long_axes) if size > 1 else 1 for size in series.shape)
         dtype = np.dtype(np.uint8) if page.dtype == bool else page.dtype.newbyteorder("=")
         stack = Pages(
-            path=path, shape=series.shape, dtype=dtype, chunks=chunks, layout=layout, **header
+            path=path,
+            shape=series.shape,
+            dtype=dtype,
+            chunks=chunks,
+            layout=layout,
+            is_slice=is_slice,
+            others=others,
+            **header,
         )
-        stack._pages = _checked_pages(path, series, layout)
+        stack._pages = _checked_pages(path, series, layout, others)
         return stack

@@ -4,6 +4,8 @@ import urllib.parse
 from collections.abc import Iterator
 
 from recordmill.formats import storage
+from recordmill.formats.volumes import inspect_volume
+from recordmill.jobs.coordinates.regions import allowed_centres
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.coordinates import SEGMENTATION_FIELDS, CoordinatesConfig
 from recordmill.schemas.partitions import PartitionsConfig
@@ -28,6 +30,9 @@ def earlier_configs(config: CoordinatesConfig) -> Iterator[JobConfig]:
     given = {name: getattr(config, name) for name in SEGMENTATION_FIELDS}
     settings = {"thresholds": FFN_THRESHOLDS} | shared
     settings |= {name: value for name, value in given.items() if value is not None}
+    # So that a wrong box does not show only after all partitions are made.
+    for each in config.segmentations if config.bounding_boxes or config.holdout_boxes else ():
+        allowed_centres(each.name, inspect_volume(each, config, config.axes), config)
     for each in config.segmentations:
         source, made = (
             Volume(path=volume.path, dataset=volume.dataset)

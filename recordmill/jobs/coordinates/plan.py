@@ -55,11 +55,18 @@ def _check_whole(source: Source) -> None:
             raise InputError(str(source.info.volume), reason, "Run the partitions job again.")
 
 
-def _margin_notes(source: Source, config: CoordinatesConfig) -> Iterator[str]:
+def _notes(source: Source, config: CoordinatesConfig) -> Iterator[str]:
     made = read_output(*storage.split(source.info.volume.path)).document
     radius = made.config.get("lom_radius", ()) if made else ()
     if config.margin:
         yield from swap_notes("--margin", config.margin, "zyx", source.info, radius[::-1])
+    place = _destination(config)
+    last = read_output(place.folder, place.name).document
+    if last and (earlier := last.config.get("validation_output")) not in (
+        None,
+        config.validation_output,
+    ):
+        yield f"{earlier} is from an earlier run, and its regions may be training data now."
     if config.holdout_boxes and not all(config.margin_zyx):
         yield "--margin has a 0, so along that axis fields of view reach into --holdout_boxes."
 
@@ -88,7 +95,7 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     plan.tally.rejected = sorted({each.name for each in volumes} - {each.name for each in sources})
     plan.tally.notes += (note for each in sources for note in each.info.notes)
     with contextlib.suppress(storage.AccessDenied, PermissionError):
-        plan.tally.notes += _margin_notes(sources[0], config) if sources else ()
+        plan.tally.notes += _notes(sources[0], config) if sources else ()
     plan.context, plan.workers, plan.shared_files = Volumes(sources), workers, files
     return plan
 

@@ -44,7 +44,9 @@ def _boxes(given: Sequence[NamedBox], flag: str, name: str, info: VolumeInfo) ->
         if box.overlap(info.box) != box:
             reason = f"the box {each} of {flag} leaves its size of x, y, z = {info.shape[::-1]}."
             raise InputError(
-                str(info.volume), reason, "Give its start and then its size, as x,y,z."
+                str(info.volume),
+                reason,
+                "Give its start, from the volume's own corner, and then its size, as x,y,z.",
             )
     return boxes
 

@@ -148,7 +148,7 @@ def _zarr_destination(config: PartitionsConfig) -> Destination:
         theirs = storage.join(volume.path, volume.dataset, "")
         if theirs.startswith(inside) or (inside.startswith(theirs) and not volume.dataset):
             raise UsageError(
-                f"{volume} is an input, and holds the output or lies in it. Choose another output."
+                f"{volume} is an input, and overlaps the output. Choose another output."
             )
     for file in storage.list_files(output.path, recursive=True):
         if "/" in file.path.removeprefix(inside):

@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -38,8 +39,8 @@ def _source(name: str, images: Sequence[Volume], mask: Volume | None, files: Fil
         own += [listed] if listed else store_files(volume.path) or [stat_input(volume.path)]
         if reject := quick_reject(own[-1]):
             raise InputError(reject.path, reject.reason, reject.remedy)
-        if volume.path.lower().endswith(arrays.HDF5_SUFFIXES):
-            # It may keep its values in other files. Its faults show when it is read.
+        if volume.path.lower().endswith(arrays.LINKING_SUFFIXES):
+            # Its faults show when it is read.
             with contextlib.suppress(InputError):
                 own += arrays.open_stored(volume, as_labels=True).files()
     row = {"name": name, "images": list(images), "mask": mask}
@@ -156,7 +157,17 @@ def _paired(
     masks = _mask_entries(entries, files, naming, config)
     others = [each.lower() for each in config.channel_suffixes[1:]]
     firsts = {name: file for name, file in entries.items() if not name.lower().endswith((*others,))}
-    pairing, tally.rejects, notes = pair_files(flags, firsts, masks)
+    try:
+        pairing, tally.rejects, notes = pair_files(flags, firsts, masks)
+    except RecordmillError as error:
+        # As nnU-Net names them. The usual hint would pair one channel and pass over the others.
+        endings = {found[0] for name in entries if (found := re.search(r"_00\d\d\.[a-z.]+$", name))}
+        if config.channel_suffixes or not min(endings, default="").startswith("_0000"):
+            raise
+        raise RecordmillError(
+            f"The images in {config.image_dir} have no masks of their names. If each file is a "
+            f"channel, pass --channel_suffixes {','.join(sorted(endings))}"
+        ) from error
     tally.rejected = [as_text(name) for name in (*pairing.unmatched, *pairing.contested)]
     tally.notes += notes
     return {name: masks[mask] for name, mask in pairing.masks.items()}

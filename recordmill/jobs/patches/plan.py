@@ -294,7 +294,7 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, books: Tally) -> None:
             "The images hold NaN or infinite values, which the statistics leave out."
         )
     if unit:
-        books.notes.append(f"The spacing is in {unit}.")
+        books.tables["spacing"] = [{"unit of spacing": unit}]
     if counts := statistics.class_counts(results):
         books.tables["classes"] = class_rows(counts, splits, "voxels", plan.config.class_names)
         if len(books.tables["classes"]) == 1:

@@ -119,7 +119,7 @@ class Layout:
         )
         fixed = self.array_bytes + len(self._of_source(source, config))
         bodies = (fixed + len(entry_head("origin", "int64_list", n)) + n for n in range(28))
-        return np.array([len(field_head(1, body)) + body for body in bodies]).take(lengths)
+        return np.asarray(np.take([len(field_head(1, body)) + body for body in bodies], lengths))
 
     def arrays(self, payload: Bytes) -> list[NDArray[Any]]:
         """Returns the image and any mask without their padding, as (voxels, channels)."""

@@ -66,12 +66,21 @@ class Source:
             dtype = np.min_scalar_type(max(config.class_ids.values()))
         elif config.class_ids:
             dtype = np.dtype(np.uint8 if dtype.itemsize == 1 else np.uint16)
+        elif self._scaling:
+            dtype = np.dtype(np.int32)
         label = (
             config.padding_label if config.pad else config.ignore_label if config.class_ids else 0
         )
-        with np.errstate(over="ignore"):
-            fits = int(np.array(label or 0, np.uint64).astype(dtype)) == (label or 0)
-        return dtype if fits else np.result_type(dtype, np.min_scalar_type(label or 0))
+        if not label or dtype.kind == "f" or np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
+            return dtype
+        if (wide := np.result_type(dtype, np.min_scalar_type(label))).kind == "f":
+            reason = f"no type holds both its {dtype} and the label {label}."
+            raise InputError(str(self.mask), reason, "Choose another --ignore_label.")
+        return wide
+
+    @property
+    def _scaling(self) -> tuple[float, float] | None:
+        return getattr(self.mask and self.mask.stored, "scaling", None)
 
     def read_image(self, box: Box, dtype: Any) -> NDArray[Any]:
         pieces = []
@@ -89,6 +98,16 @@ class Source:
     def read_mask(self, box: Box, config: PatchesConfig, dtype: Any) -> NDArray[Any]:
         assert self.mask
         values, place = self.mask.read(*box), str(self.mask)
+        if self._scaling:
+            # nibabel stretches a mask of floats over the whole type that it is told to save.
+            whole = np.rint(values)
+            if (
+                np.abs(values - whole).max() > min(abs(self._scaling[0]), 0.1)
+                or abs(whole).max() >= 2**31
+            ):
+                reason = "with its header's slope and intercept, its values are no class ids."
+                raise InputError(place, reason, "Save it as whole numbers.")
+            values = whole.astype(np.int32)
         colouring = self.mask.stored.colouring or Colouring(place, "bands", 8 * values.itemsize)
         colouring = colouring._replace(path=place)
         if config.class_ids:
@@ -108,13 +127,15 @@ def _mask_axes(mask: Stored, image: Array, config: PatchesConfig) -> str:
     given = config.mask_axes
     is_like_image = mask.axes == image.stored.axes
     if not given and config.axes and (is_like_image or UNNAMED in mask.axes or not mask.axes):
-        way = 1 if mask.is_x_first == image.stored.is_x_first else -1
+        if mask.is_x_first != image.stored.is_x_first:
+            reason = f"it has shape {mask.shape}, and its format orders axes unlike its image's."
+            raise InputError(str(mask), reason, "Name its axes in that order, with --mask_axes.")
         options = (
             config.axes,
             config.axes.replace("c", ""),
             config.axes.replace("c", "").replace("t", ""),
         )
-        given = next((each[::way] for each in options if len(each) == len(mask.shape)), None)
+        given = next((each for each in options if len(each) == len(mask.shape)), None)
     return resolve_axes(mask, given, "zyx" if image.shape[0] > 1 else "yx", "--mask_axes")
 
 
@@ -177,6 +198,15 @@ def _picked(
     return [held[at] for at in numbers], [names[at] for at in numbers]
 
 
+def _one_plane(image: Array, config: PatchesConfig) -> str:
+    """Says what may be meant, where patches with depth are asked of an image without."""
+    if image.shape[0] > 1 or config.size_zyx[0] == 1:
+        return ""
+    if image.shape[3] > 1 and (axes := image.stored.axes).count("c") == 1 and "z" not in axes:
+        return f"If its {image.shape[3]} channels are planes, pass --axes {axes.replace('c', 'z')}."
+    return "If a folder of slices is one volume, give it as --image, or by --image_glob."
+
+
 def _region(image: Array, split: str, config: PatchesConfig) -> Box:
     start, stop = [0, 0, 0], list(image.shape[:3])
     if config.split_axis:
@@ -193,7 +223,8 @@ def _region(image: Array, split: str, config: PatchesConfig) -> Box:
     ):
         axes, shape = ", ".join("zyx"[-count:]), region.shape[-count:]
         reason = f"its shape is {axes} = {shape}, and a patch takes {config.patch_size}."
-        raise InputError(str(image), reason, "Pass --pad, or a smaller --patch_size.")
+        remedy = "Pass --pad, or a smaller --patch_size."
+        raise InputError(str(image), reason, _one_plane(image, config) or remedy)
     return region
 
 
@@ -218,6 +249,10 @@ def open_source(each: Input, config: PatchesConfig) -> Source:
     check_voxel_limit(math.prod(images[0].shape[:3]), config)
     region = _region(images[0], each.split, config)
     source = Source(name, images, *_picked(images, config), mask, region, remarks)
+    if hint := _one_plane(images[0], config):
+        remarks.append(f"Images of one plane were padded along z. {hint}")
+    if mask:
+        source.mask_dtype(config)
     for array in source.arrays:
         remarks += [*_check_grid(array, images[0]), *array.stored.remarks]
         array.stored.check()
