@@ -198,8 +198,8 @@ def arrange_blocks(plan: Plan[PartitionsConfig], _: Findings) -> None:
     plan.stages |= dict.fromkeys(stages, (task.interior.voxels, "voxels"))
     size = round(task.interior.voxels * _OUTPUT_BYTES_PER_VOXEL)
     note = (
-        f"Of the shape z, y, x = {task.segmentation.shape}, the interior {task.interior.shape} gets "
-        f"partitions. Blocks: {task.block_count:,}. The size depends on the segments."
+        f"Of the shape z, y, x = {task.segmentation.shape}, the interior {task.interior.shape} "
+        f"gets partitions. Blocks: {task.block_count:,}. The size depends on the segments."
     )
     radius = f"--lom_radius reaches, to either side, {in_words(plan.config.lom_radius, 'xyz')}."
     plan.forecast = Forecast(0, size, size, details=Details(notes=[radius, note]))
