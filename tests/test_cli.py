@@ -58,7 +58,7 @@ def test_wrong_usage(flags, message, cli, tmp_path):
 
 
 def test_missing_flags_and_unknown_commands(cli):
-    assert "--margin is required" in cli("coordinates", expect=2).err
+    assert "--coordinate_output is required" in cli("coordinates", expect=2).err
     assert "Did you mean coordinates?" in cli("cordinates", expect=2).err
 
 

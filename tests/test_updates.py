@@ -166,6 +166,7 @@ def test_a_run_that_failed_on_rejects_keeps_its_work(case, cli, tmp_path, monkey
 def test_a_killed_run_goes_on_from_its_finished_units(case, cli, tmp_path, monkeypatch):
     make_inputs(tmp_path / "in", is_small=True)
     monkeypatch.setattr(partitions_plan, "OUTPUT_CHUNK", 8)
+    monkeypatch.setattr("recordmill.jobs.partitions.zarr_output.OUTPUT_CHUNK", 8)
     monkeypatch.setattr(partitions_plan, "_BLOCK_SIDE", 24)
     command, written = [*CASES[case]("in", "out"), "--direct_num_workers=1", "--json"], []
 
@@ -185,7 +186,8 @@ def test_a_killed_run_goes_on_from_its_finished_units(case, cli, tmp_path, monke
         resumed = cli(*command).json
     assert len(written) == units - done
     assert resumed["fingerprint"] == fresh["fingerprint"]
-    assert resumed["changes"]["reused"] == planned > 0
+    # For patches, the plan counts the finished units, and the run the sources that they complete.
+    assert resumed["changes"]["reused"] == (2 if case == "patches" else planned) >= planned > 0
     assert not list(Path("out").rglob("*.staging"))
 
 
