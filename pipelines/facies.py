@@ -7,7 +7,7 @@ from recordmill.engine.job import Job
 from recordmill.engine.run import Run
 from recordmill.jobs.facies import convert, demo, plan
 from recordmill.jobs.pyramids.pictures import pyramid_sections
-from recordmill.schemas.facies import FaciesConfig
+from recordmill.schemas.facies import SETS, FaciesConfig
 from recordmill.schemas.pyramids import decode_level
 
 
@@ -25,5 +25,6 @@ JOB = Job(
     decode=decode_level,
     pictures=pyramid_sections,
     demo=demo.facies_commands,
+    split_names=dict(zip(SETS, ("train", "test"), strict=True)),
     copies_records=False,
 )

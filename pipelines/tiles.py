@@ -5,7 +5,6 @@ from typing import Any
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.formats.slide import import_openslide
 from recordmill.jobs.tiles import demo, locate, pictures, plan, publishing
 from recordmill.schemas.tiles import TilesConfig
 
@@ -20,7 +19,7 @@ JOB = Job(
     config=TilesConfig,
     revision=plan.REVISION,
     find=plan.find_uncut,
-    load_on_worker=lambda _: import_openslide(),
+    load_on_worker=lambda found: plan.import_libraries(found.config),
     arrange=plan.arrange_slides,
     forecast=plan.forecast_tiles,
     steps=steps,

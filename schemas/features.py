@@ -1,5 +1,6 @@
 """Anyone's `Example` or `SequenceExample` as NumPy arrays."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -42,3 +43,15 @@ def decode_features(payload: bytes) -> dict[str, Any]:
     features, lists = parse_message(payload)
     decoded: dict[str, Any] = {name: feature_values(features[name]) for name in sorted(features)}
     return decoded | {name: list(map(feature_values, steps)) for name, steps in lists.items()}
+
+
+def single_values(payload: bytes, but: Collection[str]) -> dict[str, str | int]:
+    """Returns the texts and numbers that a record has beside its schema's own features."""
+    features = parse_message(payload)[0]
+    firsts = {
+        name: feature_values(features[name])[0] for name in sorted(features) if name not in but
+    }
+    return {
+        name: value.decode() if isinstance(value, bytes) else int(value)
+        for name, value in firsts.items()
+    }

@@ -112,3 +112,9 @@ class CatalogueHeader(Stored):
     """Where each of them waits, if the run failed before it could publish them."""
     memo: dict[str, Any] = {}
     """What the job wants to know again in its next run."""
+    classes: list[str] = []
+    """What each class number stands for, in a job that has no manifest to say so."""
+    details: Details = Details()
+    """Likewise."""
+    places: dict[str, tuple[str, str]] = {}
+    """Likewise: by its name, each file's split and group."""

@@ -1,5 +1,6 @@
 """The proteins job's config, and the record that the ISSEC detector reads."""
 
+import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -7,13 +8,16 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from recordmill.errors import import_tensorflow
-from recordmill.schemas.config import AnyPath, JobConfig, Limit, Name, Shards, TextLimit, lower_case
+from recordmill.schemas.config import AnyPath, FilePath, Limit, Name, Shards, lower_case
 from recordmill.schemas.example import MAX_RECORD_BYTES, Example, encode_example
+from recordmill.schemas.features import single_values
+from recordmill.schemas.splits import OptionalSplits
 
 KINDS = ("fasta", "ccmpred", "ss3", "pdb")
 CHANNELS = 7
 _NUMBERS = ("image/height", "image/width", "label/num_instances")
 _BYTES = ("image/img_id", "image/encoded", "label/gt_boxes", "label/gt_masks", "label/encoded")
+FEATURES = _NUMBERS + _BYTES
 
 
 def record_bytes(length: int, boxes: int) -> int:
@@ -82,25 +86,60 @@ class Protein(NamedTuple):
 
 
 def decode_protein(payload: bytes) -> dict[str, Any]:
-    return Protein.decode(payload)._asdict()
+    return Protein.decode(payload)._asdict() | single_values(payload, FEATURES)
 
 
-class ProteinsConfig(JobConfig, TextLimit):
+def _first_and_last(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"\s*(\d+)\s*[-,]\s*(\d+)\s*", value)):
+        raise ValueError("expected the first and the last bin, such as 1-12")
+    return found.groups()
+
+
+class ProteinsConfig(OptionalSplits):
     """Turn protein contact maps and structures into detection records."""
 
     job = "proteins"
-    placing = JobConfig.placing | {"names"}
+    placing = OptionalSplits.placing | {"names", "clusters", "seed", "fasta"}
 
     data_dir: AnyPath | None = None
     """The folder that holds ccmpred/, ss3/, pdb/ and fasta/."""
-    ccmpred_dir: AnyPath | None = None
-    """The predicted contacts, NAME.ccmpred, if they are not under --data_dir."""
+    ccmpred_dir: Annotated[
+        AnyPath | None, Field(validation_alias=AliasChoices("ccmpred_dir", "contacts_dir"))
+    ] = None
+    """The predicted contacts, such as NAME.ccmpred, .npy, .npz or .rr, if they are not under
+    --data_dir. --contacts_dir is the same."""
     ss3_dir: AnyPath | None = None
-    """The predicted secondary structure, NAME.ss3, likewise."""
+    """The predicted secondary structure, NAME.ss3 or NAME.ss2, likewise."""
     pdb_dir: AnyPath | None = None
     """The structures, NAME.pdb or NAME.cif, likewise."""
     fasta_dir: AnyPath | None = None
     """The sequences, NAME.fasta, likewise."""
+    fasta: FilePath | None = None
+    """One FASTA file of all the sequences, in place of a folder."""
+    seqres: bool = False
+    """Take each full sequence from its structure's file, in place of FASTA."""
+    ss3: bool = True
+    """Read predicted secondary structure. With --no-ss3, its six channels are 0."""
+    chain: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """The chain for names that carry none, such as A for AlphaFold's."""
+    min_plddt: Annotated[float, Field(gt=0, le=100)] | None = None
+    """Treat a predicted model's residues as unobserved if their pLDDT is below this, such as 70."""
+    contact_key: str | None = None
+    """The array to take from a .npz file of several."""
+    contact_bins: Annotated[tuple[int, int] | None, BeforeValidator(_first_and_last)] = None
+    """The bins of a distogram whose probabilities add up to a contact, from 0, such as 1-12."""
+    strip_tokens: Annotated[Literal["both", "start", "end"] | None, BeforeValidator(lower_case)] = (
+        None
+    )
+    """Cut the rows and columns of a language model's tokens from a matrix that has them."""
+    first_residue: Annotated[int, Field(ge=0, le=1)] | None = None
+    """The number of the first residue in rows of i, j and score, if they do not show it."""
+    clusters: FilePath | None = None
+    """MMseqs2's cluster table or CD-HIT's .clstr file. Each cluster stays in one split."""
+    shuffle: bool = True
+    """With splits: split and write in a seeded random order, and not in name order."""
     names: AnyPath | None = None
     """A file of names such as 1jjhA or 1jjh_A, which end in the chain. Without it, all found."""
     output_dir: Annotated[
@@ -108,7 +147,7 @@ class ProteinsConfig(JobConfig, TextLimit):
     ]
     """The files go into its records/ folder. --dataset_dir is the same."""
     prefix: Name = "new_train_ss3"
-    """The files are PREFIX_K.tfrecord."""
+    """The files are PREFIX_K.tfrecord, or with splits SPLIT-PREFIX_K.tfrecord."""
     shards: Shards = "auto"
     """N shards in the order of the names, or with auto as many as the runner likes, through
     WriteToTFRecord."""
@@ -124,10 +163,26 @@ class ProteinsConfig(JobConfig, TextLimit):
     def folder(self, kind: str) -> str:
         return str(getattr(self, f"{kind}_dir") or f"{str(self.data_dir).rstrip('/')}/{kind}")
 
+    @property
+    def kinds(self) -> list[str]:
+        """Those of which each protein has a file."""
+        unused = {"fasta": self.fasta or self.seqres, "ss3": not self.ss3}
+        return [kind for kind in KINDS if not unused.get(kind)]
+
+    @property
+    def is_grouped(self) -> bool:
+        return super().is_grouped or bool(self.clusters)
+
     @model_validator(mode="after")
     def _has_every_folder(self) -> Self:
-        if not self.data_dir and not all(getattr(self, f"{kind}_dir") for kind in KINDS):
-            raise ValueError(
-                "give --data_dir, or all of --ccmpred_dir, --ss3_dir, --pdb_dir and --fasta_dir"
-            )
+        if not self.data_dir and not all(getattr(self, f"{kind}_dir") for kind in self.kinds):
+            flags = ", ".join(f"--{kind}_dir" for kind in self.kinds)
+            raise ValueError(f"give --data_dir, or all of {flags}")
+        for names in ("fasta_dir", "fasta", "seqres"), ("clusters", "group_by", "group_column"):
+            if len(given := [f"--{name}" for name in names if getattr(self, name)]) > 1:
+                raise ValueError(f"give only one of {' and '.join(given)}")
+        if self.ss3_dir and not self.ss3:
+            raise ValueError("give only one of --ss3_dir and --no-ss3")
+        if self.contact_bins and not 0 <= self.contact_bins[0] <= self.contact_bins[1]:
+            raise ValueError("--contact_bins: the first bin must not come after the last")
         return self

@@ -119,3 +119,23 @@ class SplitConfig(JobConfig, TextLimit):
         if odd := set(self.freeze) - self.shares.keys():
             raise ValueError(f"--freeze: '{min(odd)}' is not one of {', '.join(self.shares)}")
         return self
+
+
+class OptionalSplits(SplitConfig):
+    """For a job that leaves its inputs undivided unless it is asked."""
+
+    train_size: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the inputs for training, such as 0.8. At 1 there are no splits."""
+    validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share for validation. The rest is the test set."""
+
+    @property
+    def is_split(self) -> bool:
+        return self.train_size < 1 or bool(self.folds or self.split_by or self.split_column)
+
+    @model_validator(mode="after")
+    def _has_splits_to_steer(self) -> Self:
+        steers = self.is_grouped, self.stratify_column, self.freeze, self.split_mode != "exact"
+        if any(steers) and not self.is_split:
+            raise ValueError("there are no splits to steer: give --train_size under 1, or --folds")
+        return self

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from recordmill.errors import import_tensorflow
 from recordmill.schemas.config import (
@@ -13,11 +13,16 @@ from recordmill.schemas.config import (
     Prunes,
     Seed,
     SeveralPaths,
+    Share,
+    Words,
+    count_or,
     lower_case,
 )
 from recordmill.schemas.example import Example, encode_example
+from recordmill.schemas.splits import OptionalSplits
 
-Share = Annotated[float, Field(ge=0, le=1)]
+ROI_LABEL = "roi_label"
+Mpp = Annotated[float, Field(gt=1e-3, lt=1e3)]
 
 
 class Tile(NamedTuple):
@@ -61,11 +66,19 @@ def _microns_or_power(value: object) -> object:
     return f"{float(found[1]):g}x" if found[2] == "x" else float(found[1])
 
 
+def _centre_or_share(value: object) -> object:
+    if (word := str(value).strip().lower()) in ("center", "centre"):
+        return "center"
+    if not re.fullmatch(r"\d*\.?\d+%?", word):
+        raise ValueError("expected center, or a share such as 0.5")
+    return float(word[:-1]) / 100 if word.endswith("%") else float(word)
+
+
 def _image_format(value: object) -> object:
     return "jpg" if lower_case(value) == "jpeg" else lower_case(value)
 
 
-class TilesConfig(ImageJobConfig, Prunes):
+class TilesConfig(OptionalSplits, ImageJobConfig, Prunes):
     """Cut whole slides into Slideflow's tile records."""
 
     job = "tiles"
@@ -80,8 +93,39 @@ class TilesConfig(ImageJobConfig, Prunes):
     """Where SLIDE.tfrecords and manifest.json go."""
     stride_div: Annotated[float, Field(gt=0, le=64)] = 1
     """Step by a tile's side over this, so 2 overlaps tiles by half."""
-    mpp: Annotated[float, Field(gt=1e-3, lt=1e3)] | None = None
+    mpp: Mpp | None = None
     """Microns per pixel, for slides that state none, or none that can be trusted."""
+    mpp_column: str | None = None
+    """The column of --samples whose microns per pixel, where filled in, override a slide's own."""
+    roi_dir: AnyPath | None = None
+    """The regions: SLIDE.geojson from QuPath, Slideflow's SLIDE.csv, or ASAP's or ImageScope's
+    SLIDE.xml."""
+    roi_method: Annotated[
+        Literal["inside", "outside", "auto", "ignore"], BeforeValidator(lower_case)
+    ] = "inside"
+    """Where tiles are kept. auto is inside, but cuts all of a slide that has no regions."""
+    roi_filter_method: Annotated[
+        Annotated[float, Field(gt=0, le=1)] | Literal["center"], BeforeValidator(_centre_or_share)
+    ] = "center"
+    """Judge a tile by its center, or ask for this share of its area, such as 0.5."""
+    roi_classes: Words = ()
+    """Count only the regions of these classes."""
+    artifact_labels: Words = ()
+    """Keep no tile in the regions of these classes."""
+    roi_label: bool = False
+    """Write the class of each tile's region into its record."""
+    qc: Annotated[Literal["otsu", "blur", "both"] | None, BeforeValidator(lower_case)] = None
+    """Drop the tiles that Otsu's threshold finds to be glass, or that are out of focus."""
+    qc_filter_threshold: Share = 0.6
+    """Drop a tile if more than this share of it fails --qc."""
+    qc_blur_threshold: Share = 0.02
+    """A place is blurred if its smoothed Laplacian, of grey from 0 to 1, is at most this."""
+    qc_blur_radius: Annotated[float, Field(gt=0, le=64)] = 3
+    """The deviation of that smoothing, in pixels at --qc_mpp."""
+    qc_mpp: Mpp | None = None
+    """The microns per pixel at which blur is judged, if not four times the tiles'."""
+    tiles_per_slide: Annotated[int | None, count_or()] = None
+    """Keep at most this many, drawn by --seed from the tiles that pass all filters."""
     img_format: Annotated[Literal["jpg", "png"], BeforeValidator(_image_format)] = "jpg"
     """How tiles are encoded."""
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95
@@ -95,8 +139,28 @@ class TilesConfig(ImageJobConfig, Prunes):
     whitespace_threshold: Annotated[float, Field(ge=0, le=255)] = 230
     """A pixel is white if its mean RGB value is above this."""
     shuffle: bool = True
-    """Write each slide's tiles in a seeded random order, and not row by row."""
+    """Write each slide's tiles in a seeded random order, and not row by row. Without it, slides are
+    also split in name order."""
     seed: Seed = 0
-    """Decides the order."""
+    """Decides the splits, the order, and which tiles --tiles_per_slide keeps."""
     max_tiles: Limit = 10**7
     """Refuse a slide with more grid positions than this."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [*super().columns, *filter(None, [self.mpp_column])]
+
+    @property
+    def uses_regions(self) -> bool:
+        return bool(self.roi_dir) and self.roi_method != "ignore"
+
+    @model_validator(mode="after")
+    def _regions_agree(self) -> Self:
+        for name in ("roi_filter_method", "roi_classes", "artifact_labels", "roi_label"):
+            if not self.roi_dir and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"--{name} needs --roi_dir")
+        if self.roi_method == "outside" and not self.roi_dir:
+            raise ValueError("--roi_method outside needs --roi_dir")
+        if self.roi_label and self.roi_method in ("outside", "ignore"):
+            raise ValueError(f"with --roi_method {self.roi_method}, tiles have no --roi_label")
+        return self

@@ -16,7 +16,7 @@ from recordmill.jobs.pairs.demo import write_pairs
 from recordmill.jobs.patches.demo import write_stacks
 from recordmill.jobs.proteins.demo import write_protein
 from recordmill.jobs.pyramids.demo import write_classes
-from recordmill.jobs.tiles.demo import write_slide
+from recordmill.jobs.tiles.demo import write_cohort, write_slide
 from tests.helpers import random_partitions, save_volume
 
 WINDOWS = """
@@ -60,6 +60,7 @@ def make_inputs(folder, *, is_small=False):
     np.save(folder / "models.npy", make_channels(12, 32)[0])
     for name in ("slide", "other"):
         write_slide(folder / f"slides/{name}.tif", *((600, 500) if is_small else (1500, 1100)))
+    write_cohort(folder / "cohort", 4, 400, 300)
     tiles = frame_records(make_tiles("slide", 50, 3000)).data
     (folder / "records/slide.tfrecords").write_bytes(tiles)
     (folder / "records/train-00000-of-00001.gz").write_bytes(gzip.compress(tiles))
@@ -119,6 +120,7 @@ CASES = {
     ),
     "proteins": lambda inputs, out: proteins(inputs, out, "--shards=2", "--compression=gzip"),
     "proteins-auto": proteins,
+    "proteins-split": lambda inputs, out: proteins(inputs, out, "--shards=1", "--train_size=0.6"),
     "pyramids": lambda inputs, out: [
         *("pyramids", f"--image_dir={inputs}/stains", "--folder_labels", "--prefix=stains"),
         f"--output_dir={out}",
@@ -130,6 +132,12 @@ CASES = {
     ],
     "tiles": lambda inputs, out: [
         *("tiles", f"--slides={inputs}/slides", "--tile_px=32", "--tile_um=40"),
+        f"--output_dir={out}",
+    ],
+    "tiles-cohort": lambda inputs, out: [
+        *("tiles", f"--slides={inputs}/cohort/slides", "--tile_px=32", "--tile_um=16"),
+        *(f"--roi_dir={inputs}/cohort/regions", "--roi_label", "--qc=otsu", "--train_size=0.5"),
+        *(f"--samples={inputs}/cohort/patients.csv", "--group_column=patient"),
         f"--output_dir={out}",
     ],
     "build": lambda inputs, out: build(

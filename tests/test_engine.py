@@ -99,10 +99,10 @@ def test_a_worker_keeps_its_latest_files_open():
 
 
 def test_a_slide_is_published_before_the_next_is_cut(inputs, cli, tmp_path, monkeypatch):
-    def cut_or_fail(path, *arguments, cut_share=publishing.cut_share):
-        if path.endswith("slide.tif"):
+    def cut_or_fail(slide, *arguments, cut_share=publishing.cut_share):
+        if slide.name == "slide.tif":
             raise OSError(28, "No space left on device")
-        return cut_share(path, *arguments)
+        return cut_share(slide, *arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(publishing, "cut_share", cut_or_fail)

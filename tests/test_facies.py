@@ -179,3 +179,9 @@ def test_the_real_training_image(rule, cli, tmp_path):
     assert (
         cli(*changed(*FACIES, f"--models={folder}/ti_strebelle.sgems", *flags)).json["inputs"] == 9
     )
+
+
+def test_the_sets_are_splits(cli):
+    cli(*FACIES)
+    for split, folder in ("train", "out/TrainingData"), ("test", "out/TestData"):
+        assert RecordReader("out", split=split).paths == RecordReader(folder).paths

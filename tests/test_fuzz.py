@@ -19,7 +19,9 @@ from recordmill.formats.tfrecord.index_files import encode_index, read_index
 from recordmill.jobs.facies.gslib import read_gslib
 from recordmill.jobs.facies.labels import facies_labels
 from recordmill.jobs.proteins.demo import write_protein
-from recordmill.jobs.proteins.files import read_matrix, read_names, read_sequence
+from recordmill.jobs.proteins.files import read_names
+from recordmill.jobs.proteins.sequences import read_sequence
+from recordmill.jobs.proteins.ss3 import read_ss3
 from recordmill.jobs.pyramids.labels import from_table
 from recordmill.jobs.pyramids.prepare import picture_planes
 from recordmill.schemas.reading import ReadLimits
@@ -93,7 +95,7 @@ CASES = {
     "fasta": (b">a\nACDEF\nGHIK\n", lambda path: read_sequence(path, PROTEINS)),
     "matrix": (
         b"H E C\n0.1 0.2 0.7\n1e-1 0 .9\n",
-        lambda path: read_matrix(path, (2, 3), PROTEINS),
+        lambda path: read_ss3(path, "AC", PROTEINS),
     ),
     "labels": (b"file,kind,age\na.png,cat,1.5\nb.png,dog,2\n", label_table),
     "parameters": (b"orientation,width,amplitude,wavelength\n1,2,3,4\n5,6,7,8\n", parameters),

@@ -5,13 +5,14 @@ any input that a job would reject raises `RecordmillError`.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
 
-from recordmill.engine.books import check_rejects
+from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.entries import Entry
 from recordmill.engine.inputs import quick_reject
 from recordmill.engine.plan import Plan
@@ -19,15 +20,16 @@ from recordmill.engine.units import Input, Unit
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import blaming
-from recordmill.formats.slide import open_slide
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.pairs.convert import read_pair
 from recordmill.jobs.pairs.plan import find_pairs
 from recordmill.jobs.proteins.convert import read_protein
 from recordmill.jobs.proteins.plan import find_proteins
-from recordmill.jobs.tiles.cutting import no_tiles, share_tiles
-from recordmill.jobs.tiles.grid import scale_remark
-from recordmill.jobs.tiles.plan import find_slides, shares_of
+from recordmill.jobs.tiles.cohort import find_cohort
+from recordmill.jobs.tiles.cutting import no_tiles, open_grid, share_tiles
+from recordmill.jobs.tiles.grid import Fate
+from recordmill.jobs.tiles.plan import shares_of
+from recordmill.jobs.tiles.surveys import count_fates
 from recordmill.reading.promises import find_checked
 from recordmill.schemas.config import JobConfig, absolute_path
 from recordmill.schemas.pairs import PairsConfig
@@ -109,7 +111,7 @@ class ReadPairs(Transform):
 
 @dataclass
 class ReadProteins(Transform):
-    """A `Protein`, with its labels, for each chain."""
+    """A `Protein`, with its labels, for each chain. With splits, it is `(split, Protein)`."""
 
     config: ProteinsConfig
 
@@ -119,35 +121,38 @@ class ReadProteins(Transform):
 
 @dataclass
 class ReadTiles(Transform):
-    """A `Tile` for each grid position that passes the background filters, in no promised order."""
+    """A `Tile` for each grid position that passes the filters, in no promised order.
+
+    With splits, it is `(split, Tile)`.
+    """
 
     config: TilesConfig
 
     def expand(self, pipeline: Any) -> Any:
         config = self.config
-        slides, missing, notes = find_slides(config.slides)
-        check_rejects(
-            [*missing, *filter(None, map(quick_reject, slides))], len(slides) + len(missing), 0
-        )
-        _log(notes)
+        slides = find_cohort(config, tally := Tally()).slides
+        empty = filter(None, (quick_reject(file) for slide in slides for file in slide.files))
+        check_rejects([*tally.rejects, *empty], len(slides) + len(tally.rejects), 0)
+        _log(tally.notes)
 
         def cut(unit: Unit) -> Iterator[Any]:
             (each,), tiles = unit.inputs, 0
-            with blaming(each.path, each.files), open_slide(each.path) as slide:
-                _log_once(filter(None, [scale_remark(slide, config)]), each.path)
-                for tile in share_tiles(slide, unit.part, config):
+            with blaming(each.path, each.files), open_grid(each, config) as grid:
+                _log_once((text for text, _ in grid.remarks()), each.path)
+                for tile in share_tiles(grid, unit.part, fates := grid.new_fates()):
                     tiles += 1
-                    yield tile
-            yield beam.pvalue.TaggedOutput("counts", (each.path, tiles))
+                    yield (each.split, tile) if each.split else tile
+            counts = Counter(count_fates(fates[fates > 0]) | {Fate.KEPT.meaning: tiles})
+            yield beam.pvalue.TaggedOutput("counts", (each.path, counts))
 
-        def insist(path: str, tiles: int) -> None:
-            if not tiles:
-                raise RecordmillError(str(reject := no_tiles(path)), [reject])
+        def insist(path: str, counts: Counter[str]) -> None:
+            if not counts[Fate.KEPT.meaning]:
+                raise RecordmillError(str(reject := no_tiles(path, +counts)), [reject])
 
         tiles, counts = (
             pipeline
-            | beam.Create(shares_of([Input(slide.path, (slide,)) for slide in slides]))
+            | beam.Create(shares_of(slides, config))
             | beam.FlatMap(cut).with_outputs("counts", main="tiles")
         )
-        counts | beam.CombinePerKey(sum) | beam.MapTuple(insist)
+        counts | beam.CombinePerKey(lambda shares: sum(shares, Counter())) | beam.MapTuple(insist)
         return tiles

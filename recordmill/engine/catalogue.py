@@ -4,6 +4,7 @@ It is gzipped JSON lines, so that a million rows are compared without being held
 """
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from recordmill.engine.published import Place
 from recordmill.engine.units import runs_of
 from recordmill.errors import InputError
 from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import FORMAT_VERSION, CatalogueHeader, Manifest
 
 CONVERTED, REJECTED, GONE = "converted", "rejected", "gone"
@@ -88,6 +90,17 @@ def vouched_catalogue(output: Output) -> Catalogue | None:
     return None
 
 
+@functools.lru_cache(maxsize=8)
+def _header(file: FileInfo) -> CatalogueHeader:
+    return Catalogue.read(file.path).header
+
+
+def lone_header(folder: str, job: str) -> CatalogueHeader:
+    """For a job that publishes file by file. It is empty if there is no catalogue."""
+    file = storage.stat(Destination(folder, job, (), (), "").catalogue_path)
+    return _header(file) if file else CatalogueHeader(signature="", files=[])
+
+
 class History:
     """What the last run on an output left."""
 
@@ -107,8 +120,10 @@ class History:
 
     @property
     def classes(self) -> list[str]:
-        if not self.manifest or self.manifest.classes:
-            return self.manifest.classes if self.manifest else []
+        if not self.manifest:
+            return self.catalogue.header.classes if self.catalogue else []
+        if self.manifest.classes:
+            return self.manifest.classes
         # Format version 1 has them only here, and in lower case.
         return [str(row["meaning"]) for row in self.manifest.details.tables.get("labels", ())]
 

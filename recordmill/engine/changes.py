@@ -123,7 +123,8 @@ def compare_files(plan: Plan[Any]) -> Changes:
     changed = sum(each.path in earlier for each in plan.inputs)
     check_shrink(len(gone), len(earlier) + len(gone), plan.config, gone)
     reused = len(plan.tally.receipts)
-    return Changes(new=len(plan.inputs) - changed, changed=changed, gone=len(gone), reused=reused)
+    new = len(plan.inputs) - changed
+    return Changes(new=new, changed=changed, gone=len(gone), moved=known.moved, reused=reused)
 
 
 def stale_index_notes(place: Place, now: Manifest) -> list[str]:

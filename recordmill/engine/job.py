@@ -2,8 +2,8 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from recordmill.engine.books import Tally
@@ -63,6 +63,8 @@ class Job:
     """Tells whether the manifest's earlier revision gave the same records for these inputs."""
     splits_in_records: SplitsInRecords | None = None
     """Finds the splits of a dataset that has no readable catalogue."""
+    split_names: Mapping[str, str] = field(default_factory=dict)
+    """What the starts of its files' names stand for, if they are not the splits' own names."""
     copies_records: bool = True
     """False if an input's records depend on the other inputs."""
 

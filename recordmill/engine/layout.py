@@ -26,6 +26,10 @@ class Series:
     numbering: str = "-{shard:05d}-of-{count:05d}"
 
     @property
+    def split(self) -> str:
+        return self.stem.partition("-")[0]
+
+    @property
     def file_count(self) -> int | None:
         return None if self.shards == "auto" else self.shards or 1
 

@@ -29,7 +29,8 @@ class NameFinder:
         for number, parts in enumerate(map(_parts, names)):
             for table, key in (self._by_path, "/".join(parts)), (self._by_name, parts[-1]):
                 table[key].add(number)
-                table[posixpath.splitext(key)[0]].add(number)
+                table[stem := posixpath.splitext(key)[0]].add(number)
+                table[stem.removesuffix(".ome")].add(number)
 
     def find(self, cell: str) -> tuple[set[int], int]:
         """Returns the inputs that fit, and how many further folders of the cell's path agree."""

@@ -166,9 +166,9 @@ def protect_inputs(destination: Destination, inputs: Iterable[FileInfo]) -> None
 
 
 def is_current(
-    receipt: Receipt, config: dict[str, Any], source: FileInfo, output: FileInfo
+    receipt: Receipt, config: dict[str, Any], sources: Iterable[FileInfo], output: FileInfo
 ) -> bool:
     """For a job that publishes file by file."""
-    if (receipt.config, receipt.fingerprint) != (config, fingerprint([source])):
+    if (receipt.config, receipt.fingerprint) != (config, fingerprint(sources)):
         return False
     return not mismatch(output.path, output.size, receipt.file)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +10,7 @@ from recordmill.engine.books import Tally
 from recordmill.engine.inputs import map_inputs
 from recordmill.engine.name_column import NameFinder, headings_of, rows_by_input
 from recordmill.engine.units import Input
-from recordmill.errors import InputError, Reject, some_of
+from recordmill.errors import InputError, Reject, UsageError, some_of
 from recordmill.formats import storage
 from recordmill.formats.class_names import class_name, class_order, lookalike_notes
 from recordmill.formats.files import stat_input
@@ -171,6 +171,13 @@ def kept_features(config: SplitConfig) -> Features:
         if column.casefold() == (config.stratify_column or "").casefold():
             features[column + CLASS_ID_SUFFIX] = Feature.of("int64", ())
     return features
+
+
+def refuse_kept(config: SplitConfig, own_features: Collection[str]) -> None:
+    if taken := set(config.keep_columns).intersection(own_features):
+        raise UsageError(
+            f"--keep_columns: the records have '{min(taken)}' already. Rename that column."
+        )
 
 
 def with_columns(

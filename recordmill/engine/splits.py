@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from recordmill.engine import assignment
@@ -23,6 +23,7 @@ _SPELLINGS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+MOST_LEAKS = 1000
 _FREE = ""
 # What opening an input's files costs, in bytes that could be converted meanwhile.
 _BYTES_PER_INPUT = 50_000
@@ -41,9 +42,9 @@ def keeps_splits(config: JobConfig) -> bool:
     return isinstance(config, SplitConfig) and (config.split_mode == "keep" or bool(config.freeze))
 
 
-def _dictated(each: Input, config: SplitConfig) -> str:
+def _dictated(each: Input, path: str, config: SplitConfig) -> str:
     """Returns the split that the path or the table gives, or `_FREE`."""
-    spelt = (group_of(each.name, config.split_by) or "") if config.split_by else each.split
+    spelt = (group_of(path, config.split_by) or "") if config.split_by else each.split
     word = spelt.strip("\0/\\_-. ").casefold()
     split = _SPELLINGS.get(word, f"fold{int(word)}" if word.isdecimal() else word)
     if split in config.shares:
@@ -53,7 +54,7 @@ def _dictated(each: Input, config: SplitConfig) -> str:
     ):
         return split if split in SPLITS else _FREE
     where = (
-        f"--split_by finds '{spelt}' in '{each.name}'"
+        f"--split_by finds '{spelt}' in '{path}'"
         if config.split_by
         else f"its {config.split_column} is '{spelt}'"
     )
@@ -62,16 +63,19 @@ def _dictated(each: Input, config: SplitConfig) -> str:
     )
 
 
-def _with_groups(inputs: Iterable[Input], config: SplitConfig, tally: Tally) -> Iterator[Input]:
+def _with_groups(
+    inputs: Iterable[Input], path_of: Callable[[Input], str], config: SplitConfig, tally: Tally
+) -> Iterator[Input]:
     for each in inputs:
+        path = path_of(each)
         try:
             if config.group_by:
-                if (group := group_of(each.name, config.group_by)) is None:
-                    reason = f"--group_by finds nothing in '{each.name}'."
+                if (group := group_of(path, config.group_by)) is None:
+                    reason = f"--group_by finds nothing in '{path}'."
                     raise InputError(each.path, reason, "Widen the expression, or rename it.")
                 each = each._replace(group=group)
             yield (
-                each._replace(split=_dictated(each, config))
+                each._replace(split=_dictated(each, path, config))
                 if config.split_by or config.split_column
                 else each
             )
@@ -166,10 +170,18 @@ def _ordered(keys: Iterable[str], config: SplitConfig) -> list[str]:
 
 
 def split_inputs(
-    found: list[Input], config: SplitConfig, history: History, tally: Tally, noun: str
+    found: list[Input],
+    config: SplitConfig,
+    history: History,
+    tally: Tally,
+    noun: str,
+    path_of: Callable[[Input], str] = lambda each: each.name,
 ) -> list[Input]:
-    """Returns them with their splits, in the order in which they are written. Empties `found`."""
-    inputs = list(_with_groups(found, config, tally))
+    """Returns them with their splits, in the order in which they are written. Empties `found`.
+
+    `path_of` gives what `--group_by` and `--split_by` search.
+    """
+    inputs = list(_with_groups(found, path_of, config, tally))
     found.clear()
     inputs.sort(
         key=lambda each: assignment.draw(config.seed, each.name) if config.shuffle else each.name
@@ -219,7 +231,10 @@ def split_inputs(
 
 def split_details(plan: Plan[Any], inputs: Iterable[Input], noun: str) -> Details:
     """Returns the inputs, groups and classes of each split."""
-    splits = [series.stem for series in plan.destination.series]
+    present = {each.split for each in plan.inputs}
+    splits = [series.split for series in plan.destination.series] or [
+        split for split in plan.config.shares if split in present
+    ]
     counts, groups = Counter[tuple[str, str]](), {split: set[str]() for split in splits}
     for each in inputs:
         counts[each.split, each.label] += 1
@@ -242,6 +257,19 @@ def split_details(plan: Plan[Any], inputs: Iterable[Input], noun: str) -> Detail
     return Details(tables=tables, notes=[note] * bool(absent))
 
 
+def leak_rows(digests: Iterable[tuple[Input, Hashable]], noun: str) -> Iterator[Row]:
+    """Yields each input that has the digest of one in an earlier split."""
+    first_seen: dict[Hashable, Input] = {}
+    for each, digest in digests:
+        if (twin := first_seen.setdefault(digest, each)).split != each.split:
+            yield {
+                f"leaked {noun}": each.name,
+                "in": each.split,
+                "same as": twin.name,
+                "from": twin.split,
+            }
+
+
 def split_destination(folder: str, config: SplitConfig, series: Sequence[Series]) -> Destination:
     globs = tuple(f"{split}-*" for split in dict.fromkeys([*SPLITS, *config.shares]))
     return Destination(
@@ -256,5 +284,5 @@ def input_cost(each: Input) -> int:
 def split_units(plan: Plan[Any]) -> Iterator[Unit]:
     budget = min(_BYTES_PER_UNIT, sum(map(input_cost, plan.inputs)) / _LEAST_UNITS)
     for number, series in enumerate(plan.destination.series):
-        members = [each for each in plan.inputs if each.split == series.stem]
+        members = [each for each in plan.inputs if each.split == series.split]
         yield from series_units(number, members, series.file_count or 1, input_cost, budget)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from recordmill.engine.plan import Plan
+from recordmill.engine.plan import FileByFile, Plan
 from recordmill.errors import Reject, some_of
 from recordmill.schemas.manifest import Details, Manifest, OutputFile
 from recordmill.schemas.summary import Changes, Status, Summary
@@ -62,7 +62,7 @@ def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> S
         files=files if forecast.files is None else forecast.files,
         bytes=forecast.bytes,
         scratch_bytes=forecast.scratch_bytes,
-        splits=split_counts(plan),
+        splits=dict(plan.file_by_file.splits) if plan.file_by_file else split_counts(plan),
         rejects=sorted([*plan.tally.rejects, *forecast.rejects]),
         details=Details(
             tables=details.tables | forecast.details.tables,
@@ -89,7 +89,8 @@ def of_receipts(plan: Plan[Any], status: Status) -> Summary:
     """Counts the outputs that were current already together with the new ones."""
     books, notes = plan.tally, []
     files, rejects = [receipt.file for receipt in books.receipts.values()], sorted(books.rejects)
-    earlier = plan.file_by_file.earlier_outputs if plan.file_by_file else {}
+    known = plan.file_by_file or FileByFile()
+    earlier = known.earlier_outputs
     if stale := [earlier[each.path] for each in rejects if each.path in earlier]:
         notes.append(
             f"An earlier run's {some_of(stale, 10)} stays in the folder, although its input is "
@@ -97,4 +98,5 @@ def of_receipts(plan: Plan[Any], status: Status) -> Summary:
         )
     if 0 < (new := sum(each.path in books.receipts for each in plan.inputs)) < len(files):
         notes.append(f"Written: {new:,}. Up to date already: {len(files) - new:,}.")
-    return _of_files(plan, status, files, rejects, books.details(), notes)
+    summary = _of_files(plan, status, files, rejects, books.details(), notes)
+    return summary.model_copy(update={"splits": dict(known.splits)})

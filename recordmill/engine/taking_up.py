@@ -75,7 +75,7 @@ def _keep_whole_files(
             members[spans[0].file].append(each)
     least = min(_LEAST_KEPT_BYTES, _LEAST_KEPT_SHARE * sum(file.bytes for file in files.values()))
     numbers, whole = {each.split: 0 for each in plan.inputs}, []
-    numbers |= {each.stem: number for number, each in enumerate(series)}
+    numbers |= {each.split: number for number, each in enumerate(series)}
     for source in members.keys() & files.keys():
         spans = sorted(earlier[each.name].spans[0] for each in members[source])
         edges = [0, *itertools.accumulate(span.records for span in spans)]

@@ -40,12 +40,25 @@ MOST_MPP = 50
 _DEFAULT_DPI = (600, 720, 800, 1200, 2400, 3200, 4800, 6400, 9600)
 _MICRONS_PER_INCH = 25_400
 _MOST_ANISOTROPY = 0.02
+_SERIES_TAG = 0x0020000E
+_WHOLE_SLIDE_CLASS = "1.2.840.10008.5.1.4.1.1.77.1.6"
 _CACHE_BYTES = 64 << 20
 _BLOCK_PIXELS = 2048
 
 
 def import_openslide() -> Any:
     return import_extra("openslide", "slides", "Reading whole slides")
+
+
+def dicom_series(path: str) -> str | None:
+    """Returns what all files of one DICOM slide share, or None for any other DICOM file."""
+    reader = import_extra("pydicom.filereader", "slides", "Finding DICOM slides")
+    try:
+        with open(path, "rb") as file:
+            head = reader.read_partial(file, lambda tag, *_: tag > _SERIES_TAG)
+        return str(head.SeriesInstanceUID) if head.SOPClassUID == _WHOLE_SLIDE_CLASS else None
+    except Exception as error:
+        raise InputError(path, "it is not DICOM, or is damaged.", "Copy it again.") from error
 
 
 def slide_stem(path: str) -> str:
@@ -107,6 +120,8 @@ class Slide:
         )
         if is_generic:
             _check_samples(path, local_path or path)
+        self.origin = tuple(int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        """The corner of the scanned area, in formats whose canvas is the whole glass."""
         self._background = background or "#" + properties.get(
             "openslide.background-color", "ffffff"
         )

@@ -15,6 +15,7 @@ from recordmill.errors import InputError, did_you_mean
 from recordmill.formats.text import is_number, read_text
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")
+_WORKBOOKS = (".xlsx", ".xlsm", ".ods", ".numbers")
 _SAMPLE_CHARACTERS = 1 << 16
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -58,6 +59,8 @@ class Table:
 
         A mark may be in every row and still be part of the cells, as in `a.png,cat;dog`.
         """
+        if path.lower().endswith(_WORKBOOKS):
+            raise InputError(path, "it is a workbook.", "Save its sheet as CSV, in UTF-8.")
         text = read_text(path, max_text_mb)
         try:
             evenness = {each: _evenness(text, each) for each in _DELIMITERS}

@@ -18,27 +18,16 @@ from recordmill.formats import storage
 from recordmill.formats.files import read_input, stat_input
 from recordmill.formats.images import open_picture
 from recordmill.formats.slide import Slide
+from recordmill.formats.thresholds import LEAST_CONTRAST, otsu
 
 Background = Literal["bright", "dark"]
 Mask = NDArray[np.bool_]
 
 _MASK_SIDE = 2000
 _BLUR_RADIUS = 10
-# Otsu's rule splits even an empty slide in two, but then the halves hardly differ.
-_LEAST_CONTRAST = 5
 _LEAST_TISSUE = 1 / 3
 _MOST_MASK_PIXELS = 1 << 26
 _MADE_FROM = "recordmill"
-
-
-def otsu(values: NDArray[np.uint8]) -> tuple[int, float]:
-    """Returns the threshold, which is the lower class's last value, and the classes' distance."""
-    counts = np.bincount(values.ravel(), minlength=256).astype(float)
-    below, sums = counts.cumsum(), (counts * np.arange(256)).cumsum()
-    above = below[-1] - below
-    distance = (sums[-1] - sums) / np.maximum(above, 1) - sums / np.maximum(below, 1)
-    threshold = int(np.argmax(below * above * distance**2))
-    return threshold, float(distance[threshold]) * bool(below[threshold] * above[threshold])
 
 
 def find_tissue(slide: Slide, background: Background) -> Mask:
@@ -47,7 +36,7 @@ def find_tissue(slide: Slide, background: Background) -> Mask:
     values = blurred[..., 0] if background == "bright" else blurred.max(axis=2)
     threshold, contrast = otsu(values)
     tissue = values <= threshold if background == "bright" else values > threshold
-    return np.asarray(ndimage.maximum_filter(tissue & (contrast >= _LEAST_CONTRAST), 5))
+    return np.asarray(ndimage.maximum_filter(tissue & (contrast >= LEAST_CONTRAST), 5))
 
 
 def _mask_paths(path: str, mask_dir: str | None) -> list[str]:

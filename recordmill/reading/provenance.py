@@ -4,7 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from recordmill.engine.catalogue import CONVERTED, REJECTED, Catalogue, vouched_catalogue
+from recordmill.engine.catalogue import (
+    CONVERTED,
+    REJECTED,
+    Catalogue,
+    lone_header,
+    vouched_catalogue,
+)
 from recordmill.engine.documents import read_rejects
 from recordmill.engine.mixing import shard_owners
 from recordmill.engine.outputs import Output, outputs_in, owners_of
@@ -45,9 +51,10 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
 
     if isinstance(receipt := output.document, Receipt) and not output.fault:
         name, last = receipt.source or receipt.file.name, receipt.file.records - 1
-        yield Origin(
-            name, "", "", CONVERTED, shown(receipt.file.name), *((0, last) if last >= 0 else ())
-        )
+        places = lone_header(output.destination.folder, receipt.job).places
+        split, group = places.get(receipt.file.name, ("", ""))
+        start = name, group.replace("\0", ", "), split, CONVERTED
+        yield Origin(*start, shown(receipt.file.name), *((0, last) if last >= 0 else ()))
         return
     catalogue = _catalogue(output)
     files = [shown(file.name) for file in catalogue.header.files]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self, SupportsIndex
 
+from recordmill.engine.catalogue import lone_header
 from recordmill.engine.job import Decoder, job_names, load_job
 from recordmill.engine.outputs import owners_of
 from recordmill.errors import RecordmillError, Reject, some_of
@@ -21,6 +22,7 @@ from recordmill.reading.described import decode_described, described_features
 from recordmill.reading.promises import REBUILD, find_checked, refuse_broken
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.features import decode_features
+from recordmill.schemas.manifest import Receipt
 from recordmill.schemas.reading import ReadLimits
 
 PathLike = str | os.PathLike[str]
@@ -42,12 +44,29 @@ def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
     )
 
 
+def _splits_of(paths: Sequence[str]) -> list[str]:
+    """Returns an empty text for a file that is in no split."""
+    owners, header = owners_of(paths), functools.cache(lone_header)
+
+    def split_of(path: str) -> str:
+        folder, name = storage.split(path)
+        document = owners[path].document if path in owners else None
+        if isinstance(document, Receipt):
+            return header(folder, document.job).places.get(name, [""])[0]
+        start = name.partition("-")[0] * ("-" in name)
+        if document and document.job in job_names():
+            return load_job(document.job).split_names.get(start, start)
+        return start
+
+    return list(map(split_of, paths))
+
+
 def _of_splits(files: Sequence[FileInfo], wanted: Sequence[str]) -> list[FileInfo]:
-    splits = [storage.split(file.path)[1].partition("-")[0] for file in files]
+    splits = _splits_of([file.path for file in files])
     if absent := [name for name in wanted if name not in splits] or ["(none)"] * (not wanted):
         raise RecordmillError(
             f"{storage.split(files[0].path)[0]} has no split {absent[0]}. It has "
-            f"{some_of(sorted(set(splits)), 12)}."
+            f"{some_of(sorted(set(splits) - {''}), 12) or 'none'}."
         )
     return [file for file, split in zip(files, splits, strict=True) if split in wanted]
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from recordmill.engine.catalogue import Catalogue
 from recordmill.engine.checksums import mismatch
 from recordmill.engine.documents import read_document, read_rejects
 from recordmill.engine.layout import (
@@ -83,6 +84,16 @@ def own_file_problems(output: Output) -> Iterator[Reject]:
         yield error.reject
 
 
+def _lone_catalogue_problems(path: str, manifest_path: str) -> Iterator[Reject]:
+    """That of a job that publishes file by file has no signature, and needs no manifest."""
+    try:
+        if Catalogue.read(path).header.signature:
+            reason = "the dataset's manifest is missing, so nothing proves it whole."
+            yield Reject(manifest_path, reason, "Restore it, or run the job with --overwrite.")
+    except InputError as error:
+        yield error.reject
+
+
 def leftover_problems(paths: Iterable[str]) -> Iterator[Reject]:
     """Looks at every path in a folder that was named, those in `.recordmill` too."""
     present = set(paths)
@@ -92,10 +103,7 @@ def leftover_problems(paths: Iterable[str]) -> Iterator[Reject]:
             yield Reject(path, reason, "Cut that slide again.")
         stem = path.removesuffix(CATALOGUE_SUFFIX)
         if stem != path and present.isdisjoint([stem + MANIFEST_SUFFIX, stem + JOURNAL_SUFFIX]):
-            reason = "the dataset's manifest is missing, so nothing proves it whole."
-            yield Reject(
-                stem + MANIFEST_SUFFIX, reason, "Restore it, or run the job with --overwrite."
-            )
+            yield from _lone_catalogue_problems(path, stem + MANIFEST_SUFFIX)
         if path.endswith(RECEIPT_SUFFIX) and (own := path.removesuffix(RECEIPT_SUFFIX)) in present:
             try:
                 if (receipt := read_document(path, Receipt)) and receipt.is_ours:

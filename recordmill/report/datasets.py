@@ -30,6 +30,8 @@ class Dataset:
     files: list[FileInfo] = field(default_factory=list)
     records: dict[str, int] = field(default_factory=dict)
     """By path, where known."""
+    checksums: dict[str, int] = field(default_factory=dict)
+    """Likewise."""
     config: dict[str, Any] = field(default_factory=dict)
     details: Details = field(default_factory=Details)
     features: Features | None = None
@@ -88,4 +90,5 @@ def sort_into_datasets(
         datasets[key].files.append(file)
         if file.path in owner.files:
             datasets[key].records[file.path] = owner.files[file.path].records
+            datasets[key].checksums[file.path] = owner.files[file.path].crc32
     return list(datasets.values())

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -53,6 +53,8 @@ class Section:
     """Meanings and their colours."""
     table: str = ""
     """The summary's table that it shows, if any."""
+    lines: Sequence[Mapping[str, Figure | int | float | str]] = ()
+    """A table of its own, shown whole."""
 
 
 def rgb(colour: str) -> NDArray[np.uint8]:

@@ -106,7 +106,7 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
     def current_receipt(path: str) -> Receipt | None:
         if config.force or not (present := stat(path)) or not (receipt := read_receipt(path)):
             return None
-        is_right = is_current(receipt, {"format": config.format}, indexes[path], present)
+        is_right = is_current(receipt, {"format": config.format}, [indexes[path]], present)
         return receipt if is_right and (receipt.is_ours or not config.overwrite) else None
 
     receipts = map_inputs(current_receipt, indexes, is_remote=any(map(storage.is_url, indexes)))

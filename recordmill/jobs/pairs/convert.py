@@ -11,7 +11,7 @@ from recordmill.formats import arrays, storage
 from recordmill.formats.files import read_input
 from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, open_picture
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
-from recordmill.schemas.features import decode_features
+from recordmill.schemas.features import single_values
 from recordmill.schemas.pairs import Pair, PairsConfig
 
 _DIGEST_DIGITS = 24
@@ -71,9 +71,4 @@ def convert_pair(pair: Input, plan: Plan[PairsConfig], entry: Entry) -> list[byt
 def decode_pair(payload: bytes) -> dict[str, Any]:
     pair = Pair.decode(payload)
     pixels = {"image": decode_pixels(pair.image), "mask": decode_pixels(pair.mask, as_labels=True)}
-    columns = {
-        name: values[0].decode() if values.dtype == object else int(values[0])
-        for name, values in decode_features(payload).items()
-        if name not in Pair._fields
-    }
-    return pair._asdict() | pixels | columns
+    return pair._asdict() | pixels | single_values(payload, Pair._fields)

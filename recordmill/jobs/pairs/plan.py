@@ -13,7 +13,7 @@ from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.samples import Samples, with_columns
+from recordmill.engine.samples import Samples, refuse_kept, with_columns
 from recordmill.engine.splits import (
     input_cost,
     split_destination,
@@ -22,7 +22,7 @@ from recordmill.engine.splits import (
     split_units,
 )
 from recordmill.engine.units import Input
-from recordmill.errors import InputError, RecordmillError, Reject, UsageError, as_text, some_of
+from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
 from recordmill.formats import arrays, images, storage
 from recordmill.formats.files import stat_input
 from recordmill.formats.storage import FileInfo, Tree
@@ -201,10 +201,7 @@ def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
     pairs, files, count, tally = _listed(config)
     history = History(split_destination(config.output_dir, config, ()), splits_in_records)
     classes = list[str]()
-    if taken := set(config.keep_columns).intersection(Pair._fields):
-        raise UsageError(
-            f"--keep_columns: the records have '{min(taken)}' already. Rename that column."
-        )
+    refuse_kept(config, Pair._fields)
     if config.samples and pairs:
         files.append(stat_input(config.samples))
         samples = Samples.matched([each.name for each in pairs], config.image_dir, config, tally)

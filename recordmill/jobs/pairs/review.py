@@ -8,29 +8,14 @@ from typing import Any
 from recordmill.engine.books import Tally
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
-from recordmill.engine.splits import split_details
-from recordmill.engine.units import Input
+from recordmill.engine.splits import MOST_LEAKS, leak_rows, split_details
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.pairs import PairsConfig
 
-_MOST_LEAKS = 1000
 _ONE_CLASS = (
     "Every mask has one class throughout. Check that these are the masks, that their classes are "
     "not in their transparency, and any --class_ids and --ignore_label."
 )
-
-
-def _leaks(digests: Iterable[tuple[Input, str]]) -> Iterator[Row]:
-    """Yields each image whose bytes are also in an earlier split."""
-    first_seen: dict[str, Input] = {}
-    for each, digest in digests:
-        if (twin := first_seen.setdefault(digest, each)).split != each.split:
-            yield {
-                "leaked image": each.name,
-                "in": each.split,
-                "same as": twin.name,
-                "from": twin.split,
-            }
 
 
 def _palette_notes(colours: Iterable[tuple[int, int, str]]) -> Iterator[str]:
@@ -78,8 +63,8 @@ def review_pairs(plan: Plan[PairsConfig], run: Run, books: Tally) -> None:
     if counts:
         splits = [series.stem for series in plan.destination.series]
         books.tables["classes"] = class_rows(counts, splits, "pixels", plan.config.class_names)
-    if leaks := list(_leaks(zip(pairs, digests, strict=True))):
-        books.tables["leaks"] = leaks[:_MOST_LEAKS]
+    if leaks := list(leak_rows(zip(pairs, digests, strict=True), "image")):
+        books.tables["leaks"] = leaks[:MOST_LEAKS]
         books.notes.append(
             f"LEAK: {len(leaks):,} of the val and test images are byte for byte the same as one in "
             "another split. Remove the copies, or keep them together with --group_by."

@@ -5,19 +5,28 @@ import numpy as np
 from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input
-from recordmill.jobs.proteins.files import chain_ids, read_matrix, read_sequence
+from recordmill.jobs.proteins.contact_maps import looks_like_distances, read_contact_map
+from recordmill.jobs.proteins.files import paths_of
 from recordmill.jobs.proteins.labels import compute_labels
+from recordmill.jobs.proteins.sequences import chain_of, sequence_of
+from recordmill.jobs.proteins.ss3 import read_ss3
 from recordmill.schemas.proteins import CHANNELS, Protein, ProteinsConfig
+
+_DISTANCES = (
+    "Contact maps that look like distances, since neighbours have the lowest values and not the "
+    "highest. They are written as they are."
+)
 
 
 def read_protein(protein: Input, config: ProteinsConfig, entry: Entry) -> Protein:
-    fasta, ccmpred, ss3_path, pdb = (file.path for file in protein.files)
-    length = len(sequence := read_sequence(fasta, config))
-    ss3 = read_matrix(ss3_path, (length, 3), config)
-    labels, remarks = compute_labels(pdb, sequence, chain_ids(protein.name), config)
-    image = np.empty((length, length, CHANNELS))
-    image[..., 0] = read_matrix(ccmpred, (length, length), config)
+    paths, chain = paths_of(protein, config), chain_of(protein, config)
+    sequence, remarks = sequence_of(protein, config, chain)
+    ss3 = read_ss3(paths["ss3"], sequence, config) if config.ss3 else np.zeros((len(sequence), 3))
+    labels, doubts = compute_labels(protein.path, sequence, chain, config)
+    image = np.empty((len(sequence), len(sequence), CHANNELS))
+    image[..., 0] = scores = read_contact_map(paths["ccmpred"], sequence, config)
     image[..., 1:4], image[..., 4:] = ss3[:, None], ss3
+    remarks += doubts + [_DISTANCES] * looks_like_distances(scores)
     for remark in remarks:
         entry.remark(remark, protein.name)
     return Protein(protein.name, image, labels.boxes, labels.masks)

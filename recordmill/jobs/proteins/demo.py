@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -94,9 +95,29 @@ def write_protein(folder: str | os.PathLike[str], name: str, length: int, seed: 
     )
 
 
+def _write_models(folder: Path) -> None:
+    """Predicted models, a language model's contacts, one FASTA file, and MMseqs2's clusters."""
+    names = [f"model{number}" for number in range(10)]
+    (folder / "contacts").mkdir(parents=True)
+    (folder / "pdb").mkdir()
+    with tempfile.TemporaryDirectory() as scratch, open(folder / "all.fasta", "w") as fasta:
+        for seed, name in enumerate(names):
+            write_protein(scratch, "A", 60 + 5 * seed, seed)
+            fasta.write(Path(scratch, "fasta/A.fasta").read_text().replace(">A", f">{name}"))
+            scores = np.loadtxt(Path(scratch, "ccmpred/A.ccmpred"), np.float32)
+            np.save(folder / f"contacts/{name}.npy", np.pad(scores, 1))
+            text = Path(scratch, "pdb/A.pdb").read_text()
+            text = text.replace("  0.00\n", " 41.50\n", 10).replace("  0.00\n", " 92.25\n")
+            (folder / f"pdb/{name}.pdb").write_text(text)
+    rows = (f"{names[at - at % 2]}\t{name}\n" for at, name in enumerate(names))
+    (folder / "clusters.tsv").write_text("".join(rows))
+
+
 def protein_commands(folder: str) -> Iterator[list[str]]:
     import_gemmi()
     if not os.path.exists(chains := os.path.join(folder, "chains")):
         for number in range(6):
             write_protein(chains, f"demo{number}_A", 80 + 15 * number, seed=number)
+    if not (models := Path(folder, "predicted")).exists():
+        _write_models(models)
     yield ["proteins", "--data_dir", chains, "--output_dir", os.path.join(folder, "proteins")]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,8 @@ _AMBIGUOUS = (
     "Structures that fit a repeat in their sequence at several places. Number their residues by "
     "their place in the sequence to settle it."
 )
+_EXPERIMENTAL = "--min_plddt was not applied to experimental structures, which have no pLDDT."
+_DOUBTFUL = "Models in which --min_plddt leaves under two thirds of the residues."
 _NO_BOXES = "Proteins without a box: no helices or strands touch. Check their structures."
 
 
@@ -61,7 +63,7 @@ def check_size(path: str, length: int, boxes: int, config: ProteinsConfig) -> No
         )
 
 
-def _doubts(chain: Chain, placed: Placement, residues_in_file: int, boxes: int) -> Iterator[str]:
+def _doubts(chain: Chain, placed: Placement, residues_in_file: int) -> Iterator[str]:
     present = placed.residues[placed.residues >= 0]
     whole = np.isfinite(chain.atoms[present, :CB]).all(axis=(1, 2)).sum()
     if whole < _LEAST_COVERAGE * len(placed.residues):
@@ -70,15 +72,30 @@ def _doubts(chain: Chain, placed: Placement, residues_in_file: int, boxes: int) 
         yield _LEFT_OUT
     if placed.is_ambiguous:
         yield _AMBIGUOUS
-    if not boxes:
-        yield _NO_BOXES
+
+
+def _confident(chain: Chain, least: float, path: str) -> list[int]:
+    """Returns the places of the residues with this pLDDT. Either may be from 0 to 1, or to 100."""
+    plddt = np.array(chain.b_factors)
+    if not 0 <= plddt.min() <= plddt.max() <= 100 or not plddt.any():
+        reason = f"its B-factors, from {plddt.min():g} to {plddt.max():g}, are no pLDDT."
+        raise InputError(path, reason, "Give the model as it was predicted, or drop --min_plddt.")
+    plddt, least = plddt * (100 if plddt.max() <= 1 else 1), least * (100 if least <= 1 else 1)
+    if not len(places := np.flatnonzero(plddt.round(2) >= round(least, 2))):
+        reason = f"no residue has a pLDDT of {least:g}. The best has {plddt.max():g}."
+        raise InputError(path, reason, "Lower --min_plddt, or leave the protein out.")
+    return list(places.tolist())
+
+
+def _letters_at(chain: Chain, residues: NDArray[np.intp]) -> NDArray[np.str_]:
+    # Index -1, which marks a missing residue, picks what is appended here.
+    return np.array([*chain.letters, "-"])[residues]
 
 
 def compute_labels(
-    path: str, sequence: str, chain_ids: Sequence[str], config: ProteinsConfig
+    path: str, sequence: str, chain: Chain, config: ProteinsConfig
 ) -> tuple[ProteinLabels, list[str]]:
     """Also returns the remarks that the labels earn."""
-    chain = read_chain(read_text(path, config.max_text_mb), path, chain_ids)
     _check_length(path, residues_in_file := len(chain.letters), config)
     placed = place(chain, sequence)
     if (copy := chain.first_copy()) and (
@@ -86,10 +103,7 @@ def compute_labels(
     ).matches >= _LEAST_SHARE_OF_A_COPY * placed.matches:
         chain, placed = copy, alone
     residues = placed.residues
-    # Index -1, which marks a missing residue, picks what is appended here.
-    letters = np.array([*chain.letters, "-"])[residues]
-    atoms = np.append(chain.atoms, chain.atoms[:1] * np.nan, axis=0)[residues]
-    same = int((letters == np.array(list(sequence))).sum())
+    same = int((_letters_at(chain, residues) == np.array(list(sequence))).sum())
     if same < config.min_identity * (most := min(len(chain.letters), len(sequence))):
         raise InputError(
             path,
@@ -97,11 +111,22 @@ def compute_labels(
             f"{chain.letters[:20]}, and the sequence {sequence[:20]}.",
             "Check the chain id and the FASTA file, or lower --min_identity.",
         )
+    doubts = list(_doubts(chain, placed, residues_in_file))
+    if config.min_plddt and chain.is_experimental:
+        doubts.append(_EXPERIMENTAL)
+    elif config.min_plddt:
+        # After the alignment, to which the doubtful residues are as good a guide as any.
+        places = _confident(chain, config.min_plddt, path)
+        moved = np.full(len(chain.letters) + 1, -1)
+        moved[places] = range(len(places))
+        chain, residues = chain[places], moved[residues]
+        doubts += [_DOUBTFUL] * (len(places) < _LEAST_COVERAGE * len(sequence))
+    atoms = np.append(chain.atoms, chain.atoms[:1] * np.nan, axis=0)[residues]
     try:
         ss3 = "".join(np.array([*secondary_structure(chain), "C"])[residues])
     except ValueError as error:
         raise InputError(path, f"{error}.", "Export it again.") from error
-    geometry = Geometry(atoms, letters == "G")
+    geometry = Geometry(atoms, _letters_at(chain, residues) == "G")
     contacts = find_contacts(ss3, geometry)
     check_size(path, len(sequence), len(contacts), config)
     observed = "".join(np.where(residues < 0, "-", list(sequence)))
@@ -109,8 +134,7 @@ def compute_labels(
         contact_boxes(contacts, len(sequence)),
         contact_masks(contacts, geometry, len(sequence)),
     )
-    doubts = list(_doubts(chain, placed, residues_in_file, len(boxes)))
-    return ProteinLabels(ss3, observed, boxes, masks), doubts
+    return ProteinLabels(ss3, observed, boxes, masks), doubts + [_NO_BOXES] * (not len(boxes))
 
 
 def protein_labels(
@@ -125,4 +149,5 @@ def protein_labels(
     config = ProteinsConfig.model_construct(output_dir="", min_identity=min_identity)
     check_size(os.fspath(structure), len(sequence), 0, config)
     with blaming(path := os.fspath(structure)):
-        return compute_labels(path, sequence.upper(), [chain], config)[0]
+        found = read_chain(read_text(path, config.max_text_mb), path, [chain])
+        return compute_labels(path, sequence.upper(), found, config)[0]

@@ -1,29 +1,38 @@
 """From four folders and a list of names to units of work."""
 
 import glob
+import hashlib
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from recordmill.engine.books import Tally
+from recordmill.engine.catalogue import History
 from recordmill.engine.entries import Entry
 from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.units import Input, series_units
+from recordmill.engine.run import Run
+from recordmill.engine.samples import Samples, refuse_kept, with_columns
+from recordmill.engine.splits import MOST_LEAKS, leak_rows, split_details, split_inputs
+from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
+from recordmill.formats.storage import FileInfo
 from recordmill.formats.text import read_text
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
 from recordmill.jobs.proteins.alignment import align, place
+from recordmill.jobs.proteins.clusters import with_clusters
 from recordmill.jobs.proteins.convert import read_protein
-from recordmill.jobs.proteins.files import Folder, chain_ids, entry_key, read_names, read_sequence
+from recordmill.jobs.proteins.files import Folder, every_name, paths_of, read_names
 from recordmill.jobs.proteins.labels import check_size
 from recordmill.jobs.proteins.residues import with_three_letter_names
-from recordmill.jobs.proteins.structure import import_gemmi, read_chain
+from recordmill.jobs.proteins.sequences import chain_of, sequence_of, with_sequences
+from recordmill.jobs.proteins.structure import import_gemmi
 from recordmill.schemas.manifest import Details, Manifest, Row
-from recordmill.schemas.proteins import KINDS, ProteinsConfig, record_bytes
+from recordmill.schemas.proteins import FEATURES, Protein, ProteinsConfig, record_bytes
 
 # Costs are in cells of the contact matrix, at about half a microsecond each.
 _COST_PER_RESIDUE = 150
@@ -32,6 +41,8 @@ _BYTES_PER_WORKER = 24 << 20
 _FORECAST_PROTEINS = 6
 _FORECAST_RESIDUES = 500
 _RESIDUES_PER_BOX = 10
+_WITHOUT_SS3 = "No secondary structure was read, so channels 1 to 6 of each image are 0."
+_UNCLUSTERED = "Homologues may be in different splits. --clusters keeps them together."
 
 
 def _cost(length: int) -> int:
@@ -40,11 +51,11 @@ def _cost(length: int) -> int:
 
 def is_unaffected(plan: Plan[ProteinsConfig], _: Manifest) -> bool:
     """Revision 1 was right for a regular chain that lies where its letters alone would put it."""
+    config = plan.config
 
     def is_plain(protein: Input) -> bool:
-        sequence = read_sequence(protein.files[0].path, plan.config)
-        text = read_text(protein.path, plan.config.max_text_mb)
-        chain = read_chain(text, protein.path, chain_ids(protein.name))
+        text, chain = read_text(protein.path, config.max_text_mb), chain_of(protein, config)
+        sequence = sequence_of(protein, config)[0]
         is_regular = chain.is_regular and with_three_letter_names(text) is text
         return is_regular and np.array_equal(
             place(chain, sequence).residues, align(chain, sequence)
@@ -56,30 +67,24 @@ def is_unaffected(plan: Plan[ProteinsConfig], _: Manifest) -> bool:
         return False
 
 
-def _every_name(folders: list[Folder]) -> list[str]:
-    """A name with any one file counts, so that a missing file is a reject and not a silent loss."""
-    *per_chain, structures = (folder.names() for folder in folders)
-    names = {key: name for each in reversed(per_chain) for key, name in each.items()}
-    entries = set(map(entry_key, names))
-    names = {key: name for key, name in structures.items() if key not in entries} | names
-    return sorted(names.values())
-
-
-def _destination(config: ProteinsConfig) -> Destination:
-    gzip = config.compression == "gzip"
+def _destination(config: ProteinsConfig, splits: Iterable[str] = ()) -> Destination:
+    gzip, prefix = config.compression == "gzip", config.prefix
     suffix = ".tfrecord" + ".gz" * gzip
-    series = Series(f"{config.prefix}_", suffix, config.shards, gzip, numbering="{shard}")
-    globs = tuple(f"{glob.escape(config.prefix)}*.tfrecord{end}" for end in ("", ".gz"))
-    folder = storage.join(config.output_dir, "records")
-    return Destination(folder, config.prefix, (series,), globs, f"{config.prefix}_[0-9]*{suffix}")
+    stems = [f"{split}-{prefix}_" for split in splits] or [f"{prefix}_"]
+    series = tuple(Series(stem, suffix, config.shards, gzip, numbering="{shard}") for stem in stems)
+    starts = ["", *(f"{split}-" for split in (config.shares if config.is_split else ()))]
+    globs = tuple(
+        f"{start}{glob.escape(prefix)}*.tfrecord{end}" for start in starts for end in ("", ".gz")
+    )
+    pattern = ", ".join(f"{stem}[0-9]*{suffix}" for stem in stems)
+    return Destination(storage.join(config.output_dir, "records"), prefix, series, globs, pattern)
 
 
-def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
-    import_gemmi()
-    folders = [Folder(config.folder(kind), kind) for kind in KINDS]
-    names = read_names(config.names, config) if config.names else _every_name(folders)
-    files, proteins = [stat_input(config.names)] if config.names else [], []
-    tally = Tally(notes=[note for folder in folders for note in link_notes(folder.tree)])
+def _listed(config: ProteinsConfig, tally: Tally) -> tuple[list[Input], list[FileInfo], int]:
+    folders = [Folder(kind, config) for kind in config.kinds]
+    names = read_names(config.names, config) if config.names else every_name(folders)
+    tally.notes += [note for folder in folders for note in link_notes(folder.tree)]
+    files, proteins = list[FileInfo](), []
     for number, name in enumerate(names):
         with tally.attempt(Input(name, place=name, about=f"protein {name}: ")):
             spellings, found = zip(*(folder.find(name) for folder in folders), strict=True)
@@ -88,37 +93,95 @@ def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
                 raise InputError(reject.path, reject.reason, reject.remedy)
             about = f"protein {spellings[0]}: "
             proteins.append(Input(spellings[0], found, number, place=found[-1].path, about=about))
+    return proteins, files, len(names)
+
+
+def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
+    import_gemmi()
+    refuse_kept(config, [*FEATURES, *Protein._fields])
+    proteins, files, count = _listed(config, tally := Tally())
+    shared = config.names, config.fasta, config.samples, config.clusters
+    files += map(stat_input, filter(None, shared))
+    tally.notes += [_WITHOUT_SS3] * (not config.ss3)
+    if config.fasta:
+        proteins = with_sequences(proteins, config, tally)
+    classes = list[str]()
+    if proteins and (config.samples or config.is_split):
+        history = History(_destination(config))
+        if config.samples:
+            samples = Samples.matched([each.name for each in proteins], "", config, tally)
+            proteins, classes = with_columns(proteins, samples, config, history.classes, tally)
+        if config.clusters:
+            proteins = with_clusters(proteins, config, tally)
+        if config.is_split:
+            tally.notes += [_UNCLUSTERED] * (not config.is_grouped)
+            proteins = split_inputs(proteins, config, history, tally, "proteins")
+    destination = _destination(config, dict.fromkeys(filter(None, (e.split for e in proteins))))
     workers = sum(each.size for each in proteins) // _BYTES_PER_WORKER
-    return Plan(config, _destination(config), files, proteins, len(names), tally, workers=workers)
+    return Plan(
+        config, destination, files, proteins, count, tally, workers=workers, classes=classes
+    )
 
 
-def sequence_length(protein: Input, config: ProteinsConfig) -> int:
-    length = len(read_sequence(protein.files[0].path, config))
-    check_size(protein.files[0].path, length, 0, config)
-    return length
+def inspect_sequence(protein: Input, config: ProteinsConfig) -> tuple[int, bytes]:
+    """Returns its length and its digest."""
+    sequence = sequence_of(protein, config)[0]
+    check_size(paths_of(protein, config).get("fasta", protein.path), len(sequence), 0, config)
+    return len(sequence), hashlib.blake2b(sequence.encode(), digest_size=12).digest()
 
 
-def arrange_proteins(plan: Plan[ProteinsConfig], lengths: Findings) -> None:
+def _split_details(plan: Plan[ProteinsConfig], proteins: Sequence[Input]) -> Details:
+    if not plan.config.is_split:
+        return Details()
+    details, digests = split_details(plan, proteins, "proteins"), plan.for_review
+    if not (leaks := list(leak_rows(((e, digests[e.number]) for e in proteins), "protein"))):
+        return details
+    note = (
+        f"LEAK: {len(leaks):,} of the proteins have the very sequence of one in another split. "
+        "Remove them, or keep them together with --clusters."
+    )
+    tables = details.tables | {"leaks": leaks[:MOST_LEAKS]}
+    return Details(tables=tables, notes=[*details.notes, note])
+
+
+def review_proteins(plan: Plan[ProteinsConfig], _: Run, books: Tally) -> None:
+    details = _split_details(plan, [each for each in plan.inputs if each.name in books.entries])
+    books.tables |= details.tables
+    books.notes += details.notes
+
+
+def arrange_proteins(plan: Plan[ProteinsConfig], findings: Findings) -> None:
     plan.check_rejects()
+    lengths = {number: length for number, (length, _) in findings.items()}
 
     def cost(protein: Input) -> int:
         return _cost(lengths[protein.number])
 
-    proteins = plan.inputs = [each for each in plan.inputs if each.number in lengths]
-    shards = plan.destination.series[0].file_count
-    if not shards:
-        # The longest first, so that dealing them out in turn is fair.
-        proteins.sort(key=cost, reverse=True)
-    budget = min(_COST_PER_UNIT, sum(map(cost, proteins)) / 16)
-    plan.units = series_units(0, proteins, shards or 1, cost, budget)
-    plan.forecast = _forecast(sorted(proteins, key=cost), lengths, plan.config)
+    # A rejected one stays among the inputs of a split, so that the catalogue keeps its place.
+    proteins = [each for each in plan.inputs if each.number in lengths]
+    if plan.config.is_split:
+        plan.for_review = {number: digest for number, (_, digest) in findings.items()}
+    else:
+        plan.inputs = proteins
+        if plan.config.shards == "auto":
+            # The longest first, so that dealing them out in turn is fair.
+            proteins.sort(key=cost, reverse=True)
+    budget, units = min(_COST_PER_UNIT, sum(map(cost, proteins)) / 16), list[Unit]()
+    for number, series in enumerate(plan.destination.series):
+        members = [each for each in proteins if each.split in ("", series.split)]
+        units += series_units(number, members, series.file_count or 1, cost, budget)
+    plan.units = units
+    details = _split_details(plan, proteins)
+    plan.forecast = _forecast(sorted(proteins, key=cost), lengths, details, plan.config)
 
 
 def _usual_bytes(length: int) -> int:
     return record_bytes(length, length // _RESIDUES_PER_BOX)
 
 
-def _forecast(proteins: list[Input], lengths: Findings, config: ProteinsConfig) -> Forecast:
+def _forecast(
+    proteins: list[Input], lengths: Findings, splits: Details, config: ProteinsConfig
+) -> Forecast:
     """Scales a rule of thumb by the real size of a few records. The shortest come first."""
     short = [each for each in proteins if lengths[each.number] <= _FORECAST_RESIDUES]
     real, usual, sample = 1, 1, Tally()
@@ -137,5 +200,5 @@ def _forecast(proteins: list[Input], lengths: Findings, config: ProteinsConfig) 
         for role, each in (("median", proteins[len(proteins) // 2]), ("longest", proteins[-1]))
     ]
     size = sum(map(_usual_bytes, lengths.values())) * real // usual
-    details = Details(tables={"records": rows})
+    details = Details(tables={"records": rows} | splits.tables, notes=splits.notes)
     return Forecast(len(proteins) - len(sample.rejects), size, 0, sample.rejects, details)

@@ -6,7 +6,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ _SLOTS |= dict.fromkeys(("O1", "OT1", "OC1"), OXYGEN)
 # Two residues this near are alternatives for one place.
 _SAME_PLACE_ANGSTROMS = 2
 _PEPTIDE_BOND_ANGSTROMS = 2.5
+_EXPERIMENT = re.compile("DIFFRACTION|NMR|MICROSCOPY|CRYSTALLOGRAPHY|SCATTERING", re.I)
 
 
 def import_gemmi() -> Any:
@@ -37,11 +38,21 @@ class Chain:
     """The file's."""
     is_regular: bool = True
     """Whether the file has the residues in order, and under the archive's names."""
+    b_factors: tuple[float, ...] = ()
+    """Of each CA. A predicted model has its pLDDT there."""
+    is_experimental: bool = False
+    full_sequence: str = ""
+    """With the residues that were not observed, if the file states it."""
 
     def __getitem__(self, places: Sequence[int]) -> "Chain":
         letters = "".join(self.letters[at] for at in places)
-        return Chain(
-            letters, self.atoms[list(places)], tuple(self.numbers[at] for at in places), False
+        return replace(
+            self,
+            letters=letters,
+            atoms=self.atoms[list(places)],
+            numbers=tuple(self.numbers[at] for at in places),
+            is_regular=False,
+            b_factors=tuple(self.b_factors[at] for at in places),
         )
 
     def first_copy(self) -> "Chain | None":
@@ -95,6 +106,7 @@ class _Residue(NamedTuple):
     positions: list[list[float]]
     is_in_chain: bool
     """By the file's own account."""
+    b_factor: float
 
 
 def _instances(residue: Any) -> list[list[Any]]:
@@ -122,15 +134,19 @@ def _instances(residue: Any) -> list[list[Any]]:
     return instances
 
 
-def _letter(name: str, atoms: Sequence[Any], parents: dict[str, str]) -> str | None:
-    """Returns None for what is not an amino acid, such as calcium, whose one atom is CA too."""
+def _known_letter(name: str, parents: dict[str, str]) -> str | None:
     find = import_gemmi().find_tabulated_residue
     for known in filter(
         None, map(find, (STANDARD_NAMES.get(name.upper(), name), parents.get(name, "")))
     ):
         if known.is_amino_acid() and known.one_letter_code.strip():
             return str(known.one_letter_code.upper())
-    return "X" if atoms[N] and atoms[C] else None
+    return None
+
+
+def _letter(name: str, atoms: Sequence[Any], parents: dict[str, str]) -> str | None:
+    """Returns None for what is not an amino acid, such as calcium, whose one atom is CA too."""
+    return _known_letter(name, parents) or ("X" if atoms[N] and atoms[C] else None)
 
 
 def _amino_acids(chain: Any, parents: dict[str, str]) -> Iterator[_Residue]:
@@ -142,13 +158,16 @@ def _amino_acids(chain: Any, parents: dict[str, str]) -> Iterator[_Residue]:
             if letter := atoms[CA] and _letter(residue.name, atoms, parents):
                 positions = [atom.pos.tolist() if atom else [np.nan] * 3 for atom in atoms]
                 number = residue.seqid.num or 0, residue.seqid.icode
-                yield _Residue(atoms[CA].serial, number, letter, positions, is_in_chain)
+                yield _Residue(
+                    atoms[CA].serial, number, letter, positions, is_in_chain, atoms[CA].b_iso
+                )
 
 
 def _as_chain(residues: Sequence[_Residue], is_regular: bool = False) -> Chain:
     atoms = np.array([each.positions for each in residues], np.float64).reshape(-1, len(ATOMS), 3)
     numbers = tuple(each.number[0] for each in residues)
-    return Chain("".join(each.letter for each in residues), atoms, numbers, is_regular)
+    b_factors = tuple(round(each.b_factor, 4) for each in residues)
+    return Chain("".join(each.letter for each in residues), atoms, numbers, is_regular, b_factors)
 
 
 def _without_alternatives(residues: Iterable[_Residue]) -> Iterator[_Residue]:
@@ -179,6 +198,26 @@ def _in_backbone_order(residues: list[_Residue]) -> list[_Residue]:
     return min(orders, key=lambda order: int(_as_chain(order).breaks().sum()))
 
 
+def _full_sequence(structure: Any, chain: Any, parents: dict[str, str]) -> str:
+    """Of two amino acids at one position, takes the first."""
+    # A PDB file's SEQRES is under its chain's id. An mmCIF file's entities list their subchains.
+    own = {residue.subchain for residue in chain}
+    for entity in structure.entities:
+        is_its = (
+            own.intersection(entity.subchains) if entity.subchains else entity.name == chain.name
+        )
+        if is_its and entity.full_sequence:
+            names = (entity.first_mon(each) for each in entity.full_sequence)
+            letters = (_known_letter(name, parents) for name in names)
+            return "".join(letter or "X" for letter in letters)
+    return ""
+
+
+def _is_experimental(structure: Any) -> bool:
+    method = dict(structure.info).get("_exptl.method", "")
+    return bool(_EXPERIMENT.search(method)) if method else bool(structure.cell.is_crystal())
+
+
 def read_chain(text: str, path: str, chain_ids: Sequence[str]) -> Chain:
     """Takes the first model, and the first of `chain_ids` that it has, or a chain without an id."""
     structure = _parse(text, path)
@@ -194,7 +233,8 @@ def read_chain(text: str, path: str, chain_ids: Sequence[str]) -> Chain:
     if chain_id is None:
         present = some_of([name or "one without an id" for name in chains], 60)
         reason = f"it has no chain {chain_ids[0]}. Its chains are {present}."
-        raise InputError(path, reason, "End the protein's name in one, in the same letter case.")
+        remedy = "End the protein's name in one, in the same letter case, or pass --chain."
+        raise InputError(path, reason, remedy)
     found = list(_amino_acids(chains[chain_id], parents))
     residues = list(_without_alternatives(found))
     if not all(one.number < other.number for one, other in itertools.pairwise(residues)):
@@ -212,4 +252,5 @@ def read_chain(text: str, path: str, chain_ids: Sequence[str]) -> Chain:
     if not np.isfinite(chain.atoms[:, :CB]).all(axis=(1, 2)).any():
         reason = f"chain {chain_id} has no amino acid with all of the atoms N, CA, C and O."
         raise InputError(path, reason, "Use a protein chain with a full backbone.")
-    return chain
+    full_sequence = _full_sequence(structure, chains[chain_id], parents)
+    return replace(chain, is_experimental=_is_experimental(structure), full_sequence=full_sequence)

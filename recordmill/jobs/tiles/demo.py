@@ -1,7 +1,9 @@
 """A made-up slide: islands of cells on glass, as a pyramidal TIFF."""
 
+import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,11 +68,33 @@ def write_slide(
                 )
 
 
+def write_cohort(folder: str | os.PathLike[str], count: int, width: int, height: int) -> None:
+    """Writes slides/, QuPath's regions/, and patients.csv with two slides for each patient."""
+    root, rows = Path(folder), ["slide,patient,diagnosis,mpp"]
+    for name in ("slides", "regions"):
+        (root / name).mkdir(parents=True)
+    for number in range(count):
+        write_slide(root / f"slides/case{number}.tif", width, height, seed=number)
+        turn, features = np.linspace(0, 2 * np.pi, 12, endpoint=False) + number, []
+        for label, (x, y, across, down) in zip(("Tumor", "Stroma"), _ISLANDS, strict=False):
+            ring = np.c_[x + across * np.cos(turn), y + down * np.sin(turn)] * (width, height)
+            corners = ring.round(2).tolist()
+            geometry = {"type": "Polygon", "coordinates": [[*corners, corners[0]]]}
+            properties = {"objectType": "annotation", "classification": {"name": label}}
+            features.append({"type": "Feature", "geometry": geometry, "properties": properties})
+        regions = {"type": "FeatureCollection", "features": features}
+        (root / f"regions/case{number}.geojson").write_text(json.dumps(regions))
+        rows.append(f"case{number},P{number // 2},{('benign', 'malignant')[number // 2 % 2]},")
+    (root / "patients.csv").write_text("\n".join([*rows, ""]))
+
+
 def slide_commands(folder: str) -> Iterator[list[str]]:
     import_openslide()
     if not os.path.exists(slides := os.path.join(folder, "slides")):
         os.makedirs(slides)
         for number, size in enumerate([(4096, 3072), (3072, 3072)], 1):
             write_slide(os.path.join(slides, f"slide{number}.tif"), *size, seed=number)
+    if not os.path.exists(cohort := os.path.join(folder, "cohort")):
+        write_cohort(cohort, 12, 768, 512)
     flags = "--slides", slides, "--tile_px", "128", "--tile_um", "96"
     yield ["tiles", *flags, "--output_dir", os.path.join(folder, "tiles")]

@@ -1,5 +1,6 @@
-"""Slideflow's grid of tiles, and its background filters."""
+"""Slideflow's grid of tiles, and what becomes of each position on it."""
 
+import enum
 import io
 import itertools
 import math
@@ -8,33 +9,56 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
+from recordmill.engine.samples import CLASS_ID_SUFFIX
+from recordmill.engine.units import Input
 from recordmill.errors import InputError
 from recordmill.formats.images import encode_png
 from recordmill.formats.slide import Slide, slide_stem
-from recordmill.schemas.tiles import Tile, TilesConfig
+from recordmill.jobs.tiles import quality
+from recordmill.jobs.tiles.areas import Area, read_area
+from recordmill.jobs.tiles.finding import regions_file
+from recordmill.schemas.example import encode_example
+from recordmill.schemas.tiles import ROI_LABEL, Tile, TilesConfig
 
 _MOST_POWER_ERROR = 2
 # In pixels of the level that is read. A block's decoded source tiles stay in OpenSlide's cache.
 _BLOCK_SIDE = 2400
 _LEAST_PREVIEW_SIDE = 16
+# Blur is judged at this many times the tiles' microns per pixel, as in Slideflow.
+_BLUR_REDUCTION = 4
 
 Block = tuple[range, range]
+Corner = tuple[int, int]
 
 
-def scale_remark(slide: Slide, config: TilesConfig) -> str | None:
-    if slide.doubt:
-        return f"--mpp was used for a slide, since {slide.doubt}."
-    if slide.mpp and config.mpp and not math.isclose(slide.mpp, config.mpp, rel_tol=0.01):
-        return "--mpp was not used for slides that state other microns per pixel of their own."
-    return None
+class Fate(enum.IntEnum):
+    """The first reason to drop a tile counts."""
+
+    KEPT = 0
+    OUTSIDE = 1
+    GLASS = 2
+    GREY = 3
+    WHITE = 4
+    BLURRED = 5
+    SPARE = 6
+
+    @property
+    def meaning(self) -> str:
+        return (
+            *("kept", "left out by regions", "glass by Otsu", "grey", "white", "blurred"),
+            "over the cap",
+        )[self]
 
 
-def _span(slide: Slide, config: TilesConfig) -> int:
-    if not (mpp := (not slide.doubt and slide.mpp) or config.mpp):
+def _mpp(source: Input, slide: Slide, config: TilesConfig) -> float:
+    if not (mpp := (source.row or {}).get("mpp") or (not slide.doubt and slide.mpp) or config.mpp):
         reason = slide.doubt or "it does not state its microns per pixel"
         raise InputError(slide.path, f"{reason}.", "Give its microns per pixel with --mpp.")
+    return float(mpp)
+
+
+def _span(slide: Slide, mpp: float, config: TilesConfig) -> int:
     if not isinstance(config.tile_um, str):
         return math.floor(config.tile_um / mpp)
     wanted, powers = float(config.tile_um[:-1]), [10 / (each * mpp) for each in slide.downsamples]
@@ -50,38 +74,28 @@ def _span(slide: Slide, config: TilesConfig) -> int:
     return math.floor(slide.downsamples[level] * config.tile_px)
 
 
-def _grey_and_white(image: Image.Image, config: TilesConfig) -> NDArray[np.bool_]:
-    """Returns (2, H, W)."""
-    red, green, blue = (np.asarray(band) for band in image.split())
-    found = np.zeros((2, *red.shape), bool)
-    if config.grayspace_fraction < 1:
-        most = np.maximum(np.maximum(red, green), blue)
-        chroma = most - np.minimum(np.minimum(red, green), blue)
-        found[0] = chroma < np.float32(config.grayspace_threshold) * np.maximum(most, 1)
-    if config.whitespace_fraction < 1:
-        found[1] = red.astype(np.uint16) + green + blue > 3 * config.whitespace_threshold
-    return found
-
-
-def _is_background(found: NDArray[np.bool_], limits: list[float]) -> bool:
-    return any(
-        np.count_nonzero(each) > limit * each.size
-        for each, limit in zip(found, limits, strict=True)
-    )
+def _background(found: NDArray[np.bool_], limits: list[float]) -> Fate:
+    for fate, each, limit in zip((Fate.GREY, Fate.WHITE), found, limits, strict=True):
+        if np.count_nonzero(each) > limit * each.size:
+            return fate
+    return Fate.KEPT
 
 
 @dataclass(frozen=True)
 class Grid:
+    source: Input
     slide: Slide
     config: TilesConfig
+    mpp: float
     span: int
     """A tile's side in full-size pixels."""
     xs: range
     ys: range
+    area: Area | None
 
     @classmethod
-    def of(cls, slide: Slide, config: TilesConfig) -> "Grid":
-        span = _span(slide, config)
+    def of(cls, source: Input, slide: Slide, config: TilesConfig) -> "Grid":
+        span = _span(slide, mpp := _mpp(source, slide, config), config)
         if not 0 < span <= min(slide.width, slide.height):
             reason = (
                 f"it is {slide.width:,} x {slide.height:,} pixels, and a tile would span {span:,}."
@@ -92,8 +106,27 @@ class Grid:
         xs, ys = (range(0, size - span + 1, stride) for size in (slide.width, slide.height))
         if len(xs) * len(ys) > config.max_tiles:
             reason = f"its grid has {len(xs) * len(ys):,} positions, over {config.max_tiles:,}."
-            raise InputError(slide.path, reason, "Check --tile_um, or raise --max_tiles.")
-        return cls(slide, config, span, xs, ys)
+            remedy = "Check --tile_um, or raise --max_tiles. To keep fewer, use --tiles_per_slide."
+            raise InputError(slide.path, reason, remedy)
+        area = read_area(file, slide, config) if (file := regions_file(source)) else None
+        return cls(source, slide, config, mpp, span, xs, ys, area)
+
+    def remarks(self) -> list[tuple[str, str]]:
+        """Each with what on the slide it concerns, if not all of it."""
+        slide, given, texts = self.slide, self.config.mpp, []
+        if slide.doubt and not self.source.row:
+            texts.append(f"--mpp was used for a slide, since {slide.doubt}.")
+        elif given and not self.source.row and not math.isclose(self.mpp, given, rel_tol=0.01):
+            texts.append(
+                "--mpp was not used for slides that state other microns per pixel of their own."
+            )
+        return [(text, "") for text in texts] + (self.area.remarks if self.area else [])
+
+    def new_fates(self) -> NDArray[np.uint8]:
+        return np.zeros((len(self.ys), len(self.xs)), np.uint8)
+
+    def cell(self, x: int, y: int) -> tuple[int, int]:
+        return y // self.ys.step, x // self.xs.step
 
     @property
     def _level(self) -> int:
@@ -106,40 +139,79 @@ class Grid:
         ):
             yield self.xs[column : column + step], self.ys[row : row + step]
 
-    def _candidates(self, xs: range, ys: range) -> Iterator[tuple[int, int]]:
-        """Leaves out the corners whose tiles a coarser level shows to be plainly background."""
+    def _by_otsu(self, corners: list[Corner], _: Block) -> Iterator[Fate]:
+        for x, y in corners if self.config.qc in ("otsu", "both") else ():
+            share = quality.glass(self.slide).share(x, y, self.span)
+            yield Fate.GLASS if share > self.config.qc_filter_threshold else Fate.KEPT
+
+    def _by_preview(self, corners: list[Corner], block: Block) -> Iterator[Fate]:
+        """Finds the tiles that a coarser level shows to be plainly background."""
         config, level = self.config, self.slide.level_for(self.span / _LEAST_PREVIEW_SIDE)
         # Halfway to wholly empty, so that a borderline tile is judged by its own pixels.
         limits = [
             (1 + each) / 2 for each in (config.grayspace_fraction, config.whitespace_fraction)
         ]
-        corners = ((x, y) for y in ys for x in xs)
         if level <= self._level or min(limits) == 1:
-            return corners
-        scale = self.slide.downsamples[level]
-        width, height = (math.ceil((each[-1] - each[0] + self.span) / scale) for each in (xs, ys))
-        found = _grey_and_white(self.slide.read_level(xs[0], ys[0], level, (width, height)), config)
-        side = int(self.span / scale)
+            return
+        scale, (xs, ys) = self.slide.downsamples[level], block
+        width, height = (math.ceil((each[-1] - each[0] + self.span) / scale) for each in block)
+        preview = self.slide.read_level(xs[0], ys[0], level, (width, height))
+        found, side = quality.grey_and_white(preview, config), int(self.span / scale)
+        for x, y in corners:
+            rest = found[:, int((y - ys[0]) / scale) :, int((x - xs[0]) / scale) :]
+            yield _background(rest[:, :side, :side], limits)
 
-        def preview(x: int, y: int) -> NDArray[np.bool_]:
-            return found[:, int((y - ys[0]) / scale) :, int((x - xs[0]) / scale) :][:, :side, :side]
+    def _by_blur(self, corners: list[Corner], block: Block) -> Iterator[Fate]:
+        if (config := self.config).qc not in ("blur", "both"):
+            return
+        usual = _BLUR_REDUCTION * self.span / config.tile_px
+        scale = max(config.qc_mpp / self.mpp if config.qc_mpp else usual, 1)
+        xs, ys = block
+        box = xs[0], ys[0], xs[-1] + self.span, ys[-1] + self.span
+        self.slide.check_span(side := box[2] - box[0], math.ceil(side / scale), config.max_pixels)
+        mask = quality.blur(self.slide, box, scale, config)
+        for x, y in corners:
+            is_blurred = mask.share(x, y, self.span) > config.qc_filter_threshold
+            yield Fate.BLURRED if is_blurred else Fate.KEPT
 
-        return (corner for corner in corners if not _is_background(preview(*corner), limits))
+    def candidates(self, block: Block, fates: NDArray[np.uint8]) -> list[Corner]:
+        """Returns the corners to judge by their own pixels, and enters the others' fates."""
+        xs, ys = (each.ravel() for each in np.meshgrid(*block))
+        if self.area:
+            is_held = self.area.holds(xs, ys, self.span)
+            fates[ys[~is_held] // self.ys.step, xs[~is_held] // self.xs.step] = Fate.OUTSIDE
+            xs, ys = xs[is_held], ys[is_held]
+        corners = list(zip(xs.tolist(), ys.tolist(), strict=True))
+        for judge in (self._by_otsu, self._by_preview, self._by_blur):
+            for corner, fate in zip(corners, judge(corners, block), strict=False):
+                fates[self.cell(*corner)] = fate
+            corners = [corner for corner in corners if not fates[self.cell(*corner)]]
+        return corners
 
-    def tile(self, x: int, y: int) -> Tile | None:
-        """Returns the tile at a corner, or None if it is background."""
+    def tile(self, x: int, y: int, fates: NDArray[np.uint8]) -> Tile | None:
+        """Returns the tile at a corner, or enters why it is background."""
         config = self.config
         image = self.slide.read(x, y, (self.span, self.span), (config.tile_px, config.tile_px))
-        if _is_background(
-            _grey_and_white(image, config), [config.grayspace_fraction, config.whitespace_fraction]
-        ):
+        limits = [config.grayspace_fraction, config.whitespace_fraction]
+        if fate := _background(quality.grey_and_white(image, config), limits):
+            fates[self.cell(x, y)] = fate
             return None
         if config.img_format == "png":
             data = encode_png(np.asarray(image))
         else:
             image.save(buffer := io.BytesIO(), "JPEG", quality=config.jpeg_quality)
             data = buffer.getvalue()
-        return Tile(slide_stem(self.slide.path), data, x + self.span // 2, y + self.span // 2)
+        return Tile(slide_stem(self.source.name), data, x + self.span // 2, y + self.span // 2)
 
-    def tiles(self, block: Block) -> Iterator[Tile]:
-        return filter(None, itertools.starmap(self.tile, self._candidates(*block)))
+    def payload(self, tile: Tile) -> bytes:
+        # Protobuf reads two messages end to end as one with the features of both.
+        payload, config = tile.encode() + self.source.extra, self.config
+        if not config.roi_label:
+            return payload
+        x, y = tile.loc_x - self.span // 2, tile.loc_y - self.span // 2
+        label = self.area.label(x, y, self.span) if self.area else ""
+        features: dict[str, bytes | list[int]] = {ROI_LABEL: label.encode()}
+        if config.roi_classes:
+            number = config.roi_classes.index(label) if label else -1
+            features[ROI_LABEL + CLASS_ID_SUFFIX] = [number]
+        return payload + encode_example(features)

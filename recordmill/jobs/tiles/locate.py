@@ -16,6 +16,7 @@ from recordmill.formats.tfrecord.index_files import existing_indexes, matching_i
 from recordmill.reading.access import Access, access_file
 from recordmill.reading.promises import heed_manifest
 from recordmill.schemas.config import absolute_path
+from recordmill.schemas.features import single_values
 from recordmill.schemas.reading import ReadLimits
 from recordmill.schemas.tiles import Tile
 
@@ -45,4 +46,8 @@ def tile_at(path: str | os.PathLike[str], x: int, y: int, *, check_manifest: boo
 
 def decode_tile(payload: bytes) -> dict[str, Any]:
     record = Tile.decode(payload)._asdict()
-    return {"image": decode_pixels(record.pop("image_raw"))} | record
+    return (
+        {"image": decode_pixels(record.pop("image_raw"))}
+        | record
+        | single_values(payload, Tile._fields)
+    )

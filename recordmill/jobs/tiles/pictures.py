@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
+from recordmill.engine.catalogue import lone_header
 from recordmill.engine.units import spaced
 from recordmill.formats.images import decode_pixels
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import existing_indexes, matching_index
+from recordmill.jobs.tiles.outliers import slides_section
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, Figure, Section, figure, photo, scaled_to
-from recordmill.schemas.tiles import Tile
+from recordmill.schemas.tiles import Tile, TilesConfig
 
 _SLIDES = 4
 _SHOWN = 12
@@ -47,6 +49,14 @@ def _slide_map(dataset: Dataset, file: FileInfo, tiles: list[Tile]) -> Figure:
 
 
 def tile_sections(dataset: Dataset) -> Iterator[Section]:
+    header = lone_header(dataset.folder, TilesConfig.job)
+    for title, rows in header.details.tables.items():
+        yield Section(title.capitalize(), lines=rows)
+    yield from _sample_sections(dataset)
+    yield slides_section(dataset, {name: split for name, (split, _) in header.places.items()})
+
+
+def _sample_sections(dataset: Dataset) -> Iterator[Section]:
     for file in spaced(dataset.files, _SLIDES):
         if tiles := list(map(Tile.decode, dataset.payloads(file, _PAINTED_BYTES))):
             samples = [

@@ -1,22 +1,23 @@
 """Publishing each slide as soon as it is cut, and keeping Slideflow's files in step."""
 
 import json
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from recordmill.engine.books import StagedFile, Tally
 from recordmill.engine.checksums import TRUSTED
 from recordmill.engine.documents import encode_document
-from recordmill.engine.groups import Group, publish
+from recordmill.engine.groups import Content, Group, publish
 from recordmill.engine.layout import Destination, receipt_path
 from recordmill.engine.outputs import outputs_in
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import fingerprint
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
-from recordmill.errors import Reject
+from recordmill.errors import Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
-from recordmill.formats.slide import slide_stem
 from recordmill.formats.slideflow import (
     SLIDEFLOW_MANIFEST,
     UNFINISHED_SUFFIX,
@@ -25,27 +26,47 @@ from recordmill.formats.slideflow import (
 from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import encode_index, existing_indexes, format_of
 from recordmill.jobs.index.convert import publish_index
-from recordmill.jobs.tiles.cutting import Cut, cut_share, merge_cuts, no_tiles
+from recordmill.jobs.tiles.cohort import check_frozen, encode_catalogue, enter_splits
+from recordmill.jobs.tiles.cutting import Cut, cut_share, merge_cuts, merged_fates, no_tiles
+from recordmill.jobs.tiles.grid import Fate
+from recordmill.jobs.tiles.surveys import Survey, count_fates, make_survey, survey_path
+from recordmill.schemas.features import single_values
 from recordmill.schemas.manifest import Receipt
 from recordmill.schemas.tiles import TilesConfig
 
+# They are in every receipt. Any other setting is there only if it is not the default.
+_FIRST_SETTINGS = (
+    *("tile_px", "tile_um", "stride_div", "mpp", "img_format", "jpeg_quality", "shuffle", "seed"),
+    *("grayspace_fraction", "grayspace_threshold", "whitespace_fraction", "whitespace_threshold"),
+)
+_OWN_SETTINGS = ("own_mpp", "columns")
 
-def output_name(slide_path: str) -> str:
-    return f"{slide_stem(slide_path)}.tfrecords"
+
+def tile_settings(config: TilesConfig, slide: Input | None = None) -> dict[str, Any]:
+    """Returns what decides a slide's file, beside the files that it is made from."""
+    config = config.model_copy(update={"slides": ()})
+    ignored = {"slides", "roi_dir", "mpp_column", "max_pixels", "max_tiles", "max_text_mb"}
+    given = config.model_dump(exclude_defaults=True).keys() - ignored - config.placing
+    settings = {
+        name: value
+        for name, value in config.settings().items()
+        if name in _FIRST_SETTINGS or name in given
+    }
+    own = (slide.row and slide.row["mpp"], single_values(slide.extra, ())) if slide else ()
+    return settings | {
+        name: value for name, value in zip(_OWN_SETTINGS, own, strict=False) if value
+    }
 
 
-def tile_settings(config: TilesConfig) -> dict[str, Any]:
-    """Returns what decides one slide's file."""
-    settings = config.model_copy(update={"slides": ()}).settings()
-    ignored = ("slides", "output_dir", "max_pixels", "max_tiles")
-    return {name: value for name, value in settings.items() if name not in ignored}
+def common_settings(receipt: Receipt) -> dict[str, Any]:
+    return {name: value for name, value in receipt.config.items() if name not in _OWN_SETTINGS}
 
 
 def cut_and_publish(unit: Unit, run: Run, tally: Tally) -> None:
     """Whoever finishes a slide's last share publishes it. Safe to repeat."""
     (slide,), share, seen = unit.inputs, unit.part, Tally()
     with seen.attempt(slide):
-        cut = cut_share(slide.path, share, run)
+        cut = cut_share(slide, share, run)
     run.put(f"slide{slide.number}/{share.number}", seen.rejects[0] if seen.rejects else cut)
     tally.findings["shares", slide.number] = share.of
     names = [f"slide{slide.number}/{number}" for number in range(share.of)]
@@ -54,26 +75,29 @@ def cut_and_publish(unit: Unit, run: Run, tally: Tally) -> None:
 
 
 def _finish(slide: Input, cuts: list[Any], run: Run, tally: Tally) -> None:
+    tally.findings["seen", slide.number] = None
     if rejects := [each for each in cuts if isinstance(each, Reject)]:
-        tally.rejects.append(min(rejects))
-    elif not any(cut.records for cut in cuts):
-        tally.rejects.append(no_tiles(slide.path, any(cut.is_dark for cut in cuts)))
+        tally.reject(slide.name, min(rejects))
     else:
-        tally.receipts[slide.path] = _publish(slide, merge_cuts(slide, cuts, run), run)
-    written = [cut for cut in cuts if isinstance(cut, Cut) and cut.path]
-    tally.findings["remark", slide.number] = (
-        written[0].remark if tally.receipts.get(slide.path) else None
-    )
-    for cut in written:
-        run.release(cut.path)
+        overview, fates = cuts[0].overview, merged_fates(cuts)
+        if any(cut.records for cut in cuts):
+            staged = merge_cuts(slide, cuts, run)
+            survey = make_survey(overview, fates, staged.file.crc32)
+            tally.receipts[slide.path] = _publish(slide, staged, survey, run)
+            tally.findings["seen", slide.number] = overview.remarks, overview.classes, survey.counts
+        else:
+            tally.reject(slide.name, no_tiles(slide.path, count_fates(fates), cuts[0].is_dark))
+    for cut in cuts:
+        if isinstance(cut, Cut) and cut.path:
+            run.release(cut.path)
 
 
-def _publish(slide: Input, staged: StagedFile, run: Run) -> Receipt:
-    config, path = run.plan.config, run.destination.path(slide.name)
+def _publish(slide: Input, staged: StagedFile, survey: Survey, run: Run) -> Receipt:
+    config, path = run.plan.config, run.destination.path(staged.file.name)
     receipt = Receipt(
         job=config.job,
         revision=run.plan.job.revision,
-        config=tile_settings(config),
+        config=tile_settings(config, slide),
         fingerprint=fingerprint(slide.files),
         source=slide.path,
         file=staged.file,
@@ -81,8 +105,8 @@ def _publish(slide: Input, staged: StagedFile, run: Run) -> Receipt:
     )
     # Slideflow trusts any index that it finds, so the old ones go before the file changes.
     indexes = {index: format_of(index) for index in existing_indexes(path)}
-    changes = [
-        dict.fromkeys(map(receipt_path, indexes)),
+    changes: list[Mapping[str, Content]] = [
+        dict.fromkeys(map(receipt_path, indexes)) | {survey_path(path): encode_document(survey)},
         dict.fromkeys(indexes),
         {path: staged, path.removesuffix(".tfrecords") + UNFINISHED_SUFFIX: None},
     ]
@@ -122,18 +146,47 @@ def slideflow_totals(destination: Destination, receipts: dict[str, Receipt]) -> 
     return totals
 
 
+def _enter_findings(plan: Plan[TilesConfig], books: Tally) -> None:
+    """Tells of the slides that this run has cut."""
+    config, classes, positions = plan.config, set[str](), Counter[str]()
+    for slide in plan.inputs:
+        remarks, own_classes, counts = books.findings["seen", slide.number] or ((), (), {})
+        for text, part in remarks:
+            books.remark(text, slide.name + f" ({part})" * bool(part))
+        classes.update(own_classes)
+        positions.update(counts)
+    folded = set(map(str.casefold, classes))
+    named = [*config.roi_classes, *config.artifact_labels]
+    if classes and (absent := [name for name in named if name.casefold() not in folded]):
+        books.notes.append(
+            f"No slide that was cut now has a region of the class {some_of(absent)}. They have "
+            f"{some_of(sorted(classes), 20)}."
+        )
+    if positions and (config.uses_regions or config.qc or config.tiles_per_slide):
+        books.tables["positions on the slides cut now"] = [
+            {"fate": fate.meaning, "positions": positions[fate.meaning]}
+            for fate in Fate
+            if positions[fate.meaning]
+        ]
+
+
 def review_slides(plan: Plan[TilesConfig], run: Run, books: Tally) -> None:
-    """Prunes, writes Slideflow's manifest, and forgets the files that have been deleted."""
+    """Stores the splits, prunes, writes Slideflow's manifest, and forgets deleted files."""
     for slide in plan.inputs:
         # On a network disk, two workers may each have missed the other's last share.
-        if ("remark", slide.number) not in books.findings:
+        if ("seen", slide.number) not in books.findings:
             shares = range(books.findings["shares", slide.number])
             _finish(slide, [run.get(f"slide{slide.number}/{at}") for at in shares], run, books)
-        if remark := books.findings["remark", slide.number]:
-            books.remark(remark, storage.split(slide.path)[1])
     # On a cluster, two may each have finished the same slide.
     books.rejects = list(set(books.rejects))
-    for path in plan.for_review:
+    _enter_findings(plan, books)
+    cohort, pruned = plan.for_review
+    if plan.config.is_split and books.receipts:
+        check_frozen(plan, cohort)
+        catalogue = plan.destination.catalogue_path, encode_catalogue(plan, cohort)
+        publish(Group(run.staging, [], catalogue))
+        enter_splits(plan, cohort)
+    for path in pruned:
         for index in existing_indexes(path):
             storage.remove(receipt_path(index))
             storage.remove(index)
@@ -144,4 +197,5 @@ def review_slides(plan: Plan[TilesConfig], run: Run, books: Tally) -> None:
     if totals or storage.stat(path):
         publish(Group(run.staging, [], (path, json.dumps(totals, indent=1).encode())))
     for name in gone:
+        storage.remove(survey_path(destination.path(name)))
         storage.remove(receipt_path(destination.path(name)))

@@ -1,0 +1,154 @@
+"""Which part of a slide its regions leave to be cut, and the class of each tile there."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.errors import InputError, some_of
+from recordmill.formats.regions import Region, import_shapely, read_regions
+from recordmill.formats.slide import Slide
+from recordmill.formats.storage import FileInfo
+from recordmill.schemas.tiles import TilesConfig
+
+# A stroke that strays over the edge is no sign of a wrong scale.
+_MOST_OVERHANG = 0.1
+_ROUNDING = 1e-9
+_OFF = "Regions lie off their slide, wholly or by over a tenth. Check their scale and their file."
+_NO_AREA = "Points, lines and rulers enclose nothing, and are passed over."
+_DETECTIONS = "Cells and other detections are passed over. Only annotations are regions."
+_WHOLE = "Slides without a region that counts are cut whole."
+
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Area:
+    config: TilesConfig
+    counted: Sequence[Region]
+    """The smallest first."""
+    artifacts: Sequence[Region]
+    classes: list[str]
+    """All that the file has."""
+    remarks: list[tuple[str, str]]
+    """Each with the regions that it concerns, if not all."""
+
+    @functools.cached_property
+    def _within(self) -> Any:
+        """None for the whole slide."""
+        is_bounded = self.counted and self.config.roi_method != "outside"
+        return _united(self.counted) if is_bounded else None
+
+    @functools.cached_property
+    def _without(self) -> Any:
+        is_outside = self.config.roi_method == "outside"
+        return _united([*self.artifacts, *(self.counted if is_outside else ())])
+
+    @functools.cached_property
+    def _tree(self) -> Any:
+        return import_shapely().STRtree([each.shape for each in self.counted])
+
+    def holds(self, xs: Numbers, ys: Numbers, span: int) -> NDArray[np.bool_]:
+        """Tells for each of a block's corners whether its tile is wanted."""
+        shapely, least = import_shapely(), self.config.roi_filter_method
+        if isinstance(least, str):
+            centres = xs + span // 2, ys + span // 2
+            is_within = self._within is None or shapely.intersects_xy(self._within, *centres)
+            return np.asarray(is_within & ~shapely.intersects_xy(self._without, *centres))
+        wanted = shapely.box(xs.min(), ys.min(), xs.max() + span, ys.max() + span)
+        if self._within is not None:
+            if not self._within.intersects(wanted):
+                return np.zeros(xs.shape, bool)
+            wanted = wanted.intersection(self._within)
+        tiles = shapely.box(xs, ys, xs + span, ys + span)
+        areas = shapely.area(shapely.intersection(tiles, wanted.difference(self._without)))
+        return np.asarray(areas >= least * span**2 * (1 - _ROUNDING))
+
+    def label(self, x: int, y: int, span: int) -> str:
+        """That of the smallest region at the centre, or by area of the class that covers most."""
+        shapely = import_shapely()
+        if self.config.roi_filter_method == "center":
+            found = self._tree.query(shapely.Point(x + span // 2, y + span // 2), "intersects")
+            return self.counted[found.min()].label if len(found) else ""
+        tile, covered = shapely.box(x, y, x + span, y + span), Counter[str]()
+        for region in (self.counted[at] for at in sorted(self._tree.query(tile, "intersects"))):
+            covered[region.label] += round(region.shape.intersection(tile).area)
+        return max(covered, key=lambda label: min(covered[label], span**2), default="")
+
+
+def _united(regions: Sequence[Region]) -> Any:
+    shapely = import_shapely()
+    shapely.prepare(shape := shapely.union_all([each.shape for each in regions]))
+    return shape
+
+
+def _of_classes(regions: Sequence[Region], names: Sequence[str]) -> list[Region]:
+    """Spells each class as the flag does."""
+    spelt = {name.casefold(): name for name in names}
+    return [
+        each._replace(label=spelt[each.label.casefold()])
+        for each in regions
+        if each.label.casefold() in spelt
+    ]
+
+
+# A worker keeps a slide open from one share to the next.
+@functools.lru_cache(maxsize=4)
+def read_area(file: FileInfo, slide: Slide, config: TilesConfig) -> Area:
+    shapely, drawing = import_shapely(), read_regions(file.path, config.max_text_mb)
+    origin = slide.origin if drawing.starts_at_the_scan else (0, 0)
+    regions = [
+        each._replace(shape=shapely.transform(each.shape, lambda points: points + origin))
+        for each in drawing.regions
+        if each.shape.area
+    ]
+    regions.sort(key=lambda each: each.shape.area)
+    artifacts = _of_classes(regions, config.artifact_labels)
+    unwanted, classes = {each.label.casefold() for each in artifacts}, {e.label for e in regions}
+    others = [each for each in regions if each.label.casefold() not in unwanted]
+    counted = _of_classes(others, config.roi_classes) if config.roi_classes else others
+    if not counted and (config.roi_method == "inside" or (config.roi_method == "auto" and others)):
+        raise _without_regions(file, sorted(classes), drawing.detections, config)
+    canvas = shapely.box(0, 0, slide.width, slide.height)
+    off = [
+        each.name
+        for each in [*counted, *artifacts]
+        if each.shape.difference(canvas).area > _MOST_OVERHANG * each.shape.area
+    ]
+    flat = [each.name for each in drawing.regions if not each.shape.area]
+    remarks = [
+        (text, some_of(names))
+        for text, applies, names in (
+            (_OFF, off, off),
+            (_NO_AREA, flat, flat),
+            (_DETECTIONS, drawing.detections, []),
+            (_WHOLE, not counted, []),
+        )
+        if applies
+    ]
+    area = Area(config, counted, artifacts, sorted(classes), remarks)
+    if counted and not _united(counted).intersects(canvas):
+        reason = (
+            f"its regions ({some_of(off)}) all lie off the slide, which is {slide.width:,} x "
+            f"{slide.height:,} pixels."
+        )
+        raise InputError(file.path, reason, "Give this slide's regions, in full-size pixels.")
+    return area
+
+
+def _without_regions(
+    file: FileInfo, classes: Sequence[str], detections: int, config: TilesConfig
+) -> InputError:
+    if config.roi_classes and classes:
+        reason = (
+            f"it has no region of the class {' or '.join(config.roi_classes)}, only of "
+            f"{some_of(classes, 10)}."
+        )
+        return InputError(file.path, reason, "Widen --roi_classes, or leave the slide out.")
+    only = ", only artifacts" if classes else ", only detections" * bool(detections)
+    remedy = "Draw one, or pass --roi_method auto to cut such slides whole."
+    return InputError(file.path, f"it has no region with an area{only}.", remedy)

@@ -1,0 +1,163 @@
+"""Finding the slides at some paths, and each one's file of regions."""
+
+import glob
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from recordmill.engine.books import Tally
+from recordmill.engine.inputs import glob_files, link_notes, split_glob
+from recordmill.engine.units import Input
+from recordmill.errors import InputError, RecordmillError, Reject, some_of
+from recordmill.formats import regions, storage
+from recordmill.formats.slide import SUFFIXES, dicom_series, slide_stem
+from recordmill.formats.storage import FileInfo
+from recordmill.schemas.tiles import TilesConfig
+
+_OURS = (".tfrecords", ".index.npz", "manifest.json", "_MASK.png")
+_DICOM = ".dcm"
+_REGION_SUFFIXES = tuple(suffix + end for suffix in regions.SUFFIXES for end in ("", ".gz"))
+# QuPath names an export after the image: its file, and for some formats a series in it.
+_IMAGE_NAME_END = re.compile(rf"(\.ome)?({'|'.join(map(re.escape, SUFFIXES))})( - .*)?$")
+
+
+def output_name(slide_name: str) -> str:
+    return f"{slide_stem(slide_name)}.tfrecords"
+
+
+def regions_file(slide: Input) -> FileInfo | None:
+    return last if (last := slide.files[-1]).path.lower().endswith(_REGION_SUFFIXES) else None
+
+
+def _own_input(*files: FileInfo) -> Input:
+    return Input(storage.split(files[0].path)[1], files)
+
+
+def _dicom_slides(
+    files: Iterable[FileInfo], named: Collection[FileInfo], taken: Collection[str], tally: Tally
+) -> Iterator[Input]:
+    """Each file of a series opens the whole slide. `taken` are the folders of other slides."""
+    folders: dict[str, dict[str, list[FileInfo]]] = defaultdict(lambda: defaultdict(list))
+    others = []
+    for file in sorted(files, key=lambda each: (-each.size, each.path)):
+        try:
+            if series := not storage.is_url(file.path) and dicom_series(file.path):
+                folders[storage.split(file.path)[0]][series].append(file)
+            elif file in named:
+                yield _own_input(file)
+            else:
+                others.append(storage.split(file.path)[1])
+        except InputError as error:
+            tally.rejects.append(error.reject)
+    for folder, slides in folders.items():
+        for members in slides.values():
+            is_alone = len(slides) == 1 and folder not in taken
+            if is_alone and not (len(members) == 1 and members[0] in named):
+                yield Input(posixpath.basename(folder) + _DICOM, tuple(members))
+            else:
+                yield _own_input(*members)
+    if others:
+        tally.notes.append(
+            f"Passed over, since they are DICOM but no slide on a local disk: {some_of(others)}."
+        )
+
+
+def find_slides(config: TilesConfig, tally: Tally) -> list[Input]:
+    """A path without a slide is a reject. An input's name is that of its file."""
+    named, found, others = set[FileInfo](), set[FileInfo](), list[str]()
+    known = _OURS + _REGION_SUFFIXES * bool(config.roi_dir)
+    for path in config.slides:
+        if file := storage.stat(path):
+            named.add(file)
+            continue
+        tally.notes += link_notes(tree := storage.walk(path))
+        files = list(tree.files.values()) or (
+            list(glob_files(path)) if glob.has_magic(path) else []
+        )
+        here = {file for file in files if file.path.lower().endswith((*SUFFIXES, _DICOM))}
+        others += [
+            storage.split(file.path)[1]
+            for file in files
+            if file not in here and not file.path.endswith(known) and file.path != config.samples
+        ]
+        found |= here
+        if not here:
+            tally.rejects.append(Reject(path, "no slide is there.", "Check the path."))
+    if others:
+        tally.notes.append(f"Passed over, since they are not slides: {some_of(sorted(others))}.")
+    dicom = {file for file in found | named if file.path.lower().endswith(_DICOM)}
+    slides = [_own_input(file) for file in (found | named) - dicom]
+    taken = {storage.split(slide.path)[0] for slide in slides}
+    slides += _dicom_slides(dicom, named, taken, tally)
+    slides.sort(key=lambda slide: slide.path)
+    _check_stems(slides)
+    return slides
+
+
+def _check_stems(slides: Iterable[Input]) -> None:
+    first_with: dict[str, str] = {}
+    for slide in slides:
+        if (other := first_with.setdefault(output_name(slide.name), slide.path)) != slide.path:
+            raise RecordmillError(
+                f"{other} and {slide.path} would both write {output_name(slide.name)}. Rename "
+                "one. Nothing was written."
+            )
+
+
+def common_folder(paths: Sequence[str]) -> str:
+    """Returns the folder that holds all that `--slides` names, with a slash at its end."""
+    starts = [
+        storage.split(path)[0]
+        if storage.stat(path)
+        else split_glob(path)[0]
+        if glob.has_magic(path) and not any(storage.list_files(path, recursive=True))
+        else path
+        for path in paths
+    ]
+    start = posixpath.commonprefix([storage.join(each, "") for each in starts])
+    return start[: start.rfind("/") + 1]
+
+
+def _region_files(config: TilesConfig, tally: Tally) -> dict[str, list[FileInfo]]:
+    """Returns them by their slide's stem, in lower case."""
+    tree, by_stem = storage.walk(str(config.roi_dir)), defaultdict(list)
+    tally.notes += link_notes(tree)
+    for file in sorted(tree.files.values()):
+        name = storage.split(file.path)[1].casefold()
+        if name.endswith(_REGION_SUFFIXES) and file.path != config.samples and name not in _OURS:
+            stem = posixpath.splitext(name.removesuffix(".gz"))[0]
+            by_stem[_IMAGE_NAME_END.sub("", stem).removesuffix(".ome")].append(file)
+    if not by_stem:
+        raise RecordmillError(
+            f"{config.roi_dir} has no file that ends in {', '.join(regions.SUFFIXES)}. Check "
+            "--roi_dir. From a QuPath project, export the annotations as GeoJSON."
+        )
+    return by_stem
+
+
+def with_regions(slides: Sequence[Input], config: TilesConfig, tally: Tally) -> list[Input]:
+    """Adds each one's file of regions to its files."""
+    by_stem, usable, whole = _region_files(config, tally), [], []
+    for slide in slides:
+        stem = slide_stem(slide.name)
+        files = by_stem.get(stem.casefold(), [])
+        # Two slides may differ in letter case alone.
+        files = [each for each in files if f"/{stem}." in each.path] or files
+        if len(files) > 1:
+            reason = f"it has two files of regions, {files[0].path} and {files[1].path}."
+            tally.reject(slide.name, Reject(slide.path, reason, "Remove one."))
+        elif not files and config.roi_method != "auto":
+            reason = f"{config.roi_dir} has no {stem}.geojson, .csv or .xml."
+            remedy = "Add its regions, or pass --roi_method auto to cut such slides whole."
+            tally.reject(slide.name, Reject(slide.path, reason, remedy))
+        else:
+            usable.append(slide._replace(files=(*slide.files, *files)))
+            whole += [slide.name] * (not files)
+    if whole:
+        tally.notes.append(f"Cut whole, since they have no file of regions: {some_of(whole, 20)}.")
+    stems = {slide_stem(slide.name).casefold() for slide in slides}
+    spare = sorted(storage.split(e.path)[1] for key in by_stem.keys() - stems for e in by_stem[key])
+    if spare:
+        tally.notes.append(f"Files of regions without a slide: {some_of(spare, 20)}.")
+    return usable
