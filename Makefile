@@ -44,6 +44,7 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.proteins
 	$(BIN)/python -m benchmarks.pyramids
 	$(BIN)/python -m benchmarks.slides
+	$(BIN)/python -m benchmarks.cohort
 	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.cluster

@@ -171,9 +171,11 @@ SPOILERS = {
     "patches": _cut("stacks/well1.tif"),
     "partitions-zarr": lambda inputs: _cut("cells.zarr/c/0/0/0")(inputs).parents[3],
     "proteins": _cut("chains/ss3/p1_A.ss3"),
+    "proteins-split": _cut("chains/ss3/p1_A.ss3"),
     "pyramids": _cut("stains/dark/1.png"),
     "facies": _with_a_wrong_code,
     "tiles": _cut("slides/other.tif"),
+    "tiles-cohort": _cut("cohort/regions/case1.geojson"),
     "build": _cut("spectra/star01_1.npy"),
     "index": _cut("records/slide.tfrecords"),
 }

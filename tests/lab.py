@@ -44,6 +44,7 @@ def write_records(folder, name, rng):
 
 
 COMMANDS = CASES | {
+    "tiles-cohort": lambda inputs, out: [*CASES["tiles"](inputs, out), "--train_size=0.5"],
     "proteins-plain": lambda inputs, out: proteins(inputs, out, "--shards=2"),
     "build-ordered": lambda inputs, out: build(inputs, out, "--shards=2", "--compression=gzip"),
     "build-gzip-auto": lambda inputs, out: build(

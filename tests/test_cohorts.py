@@ -1,6 +1,7 @@
 """Slides with regions, filters, a cap, and splits by patient."""
 
 import json
+import os
 import re
 import shutil
 
@@ -145,6 +146,25 @@ def test_imagescopes_ellipse_and_ruler(tmp_path):
         (path := tmp_path / "a.xml").write_text(slide_files.imagescope(corners, kind))
         (region,) = read_regions(str(path), 1).regions
         assert region.shape.area == pytest.approx(area, rel=1e-3)
+
+
+def test_imagescopes_negative_pen_in_a_layer_of_its_own(tmp_path):
+    head, _, tail = slide_files.imagescope([TUMOR, NEST]).rpartition('NegativeROA="0"')
+    (path := tmp_path / "a.xml").write_text(f'{head}NegativeROA="1"{tail}')
+    (region,) = read_regions(str(path), 1).regions
+    assert len(region.shape.interiors) == 2
+
+
+def test_spellings_that_differ_are_named(cohort, cli):
+    path = cohort / "regions/case1.geojson"
+    path.write_text(path.read_text().replace("Tumor", "tumor"))
+    for name in ("slides/case0.tif", "regions/case0.geojson"):
+        (cohort / name).rename(cohort / name.replace("case0", "Müller"))
+    table = cohort / "patients.csv"
+    table.write_bytes(table.read_text().replace("case0", "Müller").encode("cp1252"))
+    summary = cli(*COHORT, "--roi_label", "--max_rejects=1").json
+    assert "Save it as UTF-8" in summary["rejects"][0]["remedy"]
+    assert "a label of its own: Tumor, tumor" in notes(summary)
 
 
 def test_qupath_counts_from_the_scanned_area(rois, cli, monkeypatch):
@@ -321,6 +341,7 @@ def test_a_run_without_splits_leaves_them_and_folds_work(cohort, cli):
     assert "those of an earlier run stay" in notes(cli(*COHORT[:7]).json)
     folds = [RecordReader("out", folds=[number]).paths for number in range(4)]
     assert sorted(folds) == np.reshape(RecordReader("out").paths, (4, 2)).tolist()
+    assert "would cut or reject slides" in cli(*COHORT[:7], "--roi_label", expect=2).out
     assert "no splits to steer" in cli(*COHORT[:9], expect=2).out
 
 
@@ -345,7 +366,9 @@ def test_dicom_slides_are_found_once_each(cli, tmp_path):
     x, y = int(tile["loc_x"]) - 32, int(tile["loc_y"]) - 32
     assert tile["slide"] == b"patient.1"
     assert abs(tile["image"].numpy().astype(int) - pixels[y : y + 64, x : x + 64]).mean() < 4
-    cli(*changed(*command, "--slides=in/patient.1/level4.dcm", "--output_dir=one"))
+    cli(*(named := changed(*command, "--slides=in/patient.1/level4.dcm", "--output_dir=one")))
+    os.utime(tmp_path / "in/patient.1/level1.dcm", (5, 5))
+    assert cli(*named).json["changes"]["changed"] == 1
     assert len(RecordReader("one/level4.tfrecords")) == 80
     (tmp_path / "in/both/cut.dcm").write_bytes(b"DICM")
     assert "not DICOM, or is damaged" in cli(*command, "--max_rejects=1").out

@@ -158,7 +158,7 @@ def test_repeated_steps_and_odd_paths_change_nothing(scene, runner, tmp_path):
 
 def test_a_strangers_file_is_replaced_only_on_request(scene):
     scene.run()
-    target = scene.data()[-1]
+    target = [path for path in scene.data() if path.name != "manifest.json"][-1]
     shutil.rmtree(scene.out)
     target.parent.mkdir(parents=True)
     for path in (target, scene.out / "notes.txt"):

@@ -12,12 +12,14 @@ from PIL import Image
 from benchmarks.made_up import make_tiles
 from recordmill import FaciesConfig, ProteinsConfig, PyramidsConfig, RecordmillError, protein_labels
 from recordmill.formats.images import open_picture
+from recordmill.formats.regions import read_regions
 from recordmill.formats.stacks import Stack
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.index_files import encode_index, read_index
 from recordmill.jobs.facies.gslib import read_gslib
 from recordmill.jobs.facies.labels import facies_labels
+from recordmill.jobs.proteins.contact_maps import read_contact_map
 from recordmill.jobs.proteins.demo import write_protein
 from recordmill.jobs.proteins.files import read_names
 from recordmill.jobs.proteins.sequences import read_sequence
@@ -25,6 +27,7 @@ from recordmill.jobs.proteins.ss3 import read_ss3
 from recordmill.jobs.pyramids.labels import from_table
 from recordmill.jobs.pyramids.prepare import picture_planes
 from recordmill.schemas.reading import ReadLimits
+from tests.slide_files import NEST, STROMA, WRITERS
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 PIECES = [
@@ -97,6 +100,14 @@ CASES = {
         b"H E C\n0.1 0.2 0.7\n1e-1 0 .9\n",
         lambda path: read_ss3(path, "AC", PROTEINS),
     ),
+    "ss2": (
+        b"# PSIPRED\n\n1 A C 0.9 0.0 0.1\n2 C H 0.1 0.8 0.1\n",
+        lambda path: read_ss3(path, "AC", PROTEINS),
+    ),
+    "rr": (
+        b"PFRMAT RR\nMODEL 1\nACDE\n1 3 0 8 0.5\n2 4 0 8 .1\nEND\n",
+        lambda path: read_contact_map(path, "ACDE", PROTEINS),
+    ),
     "labels": (b"file,kind,age\na.png,cat,1.5\nb.png,dog,2\n", label_table),
     "parameters": (b"orientation,width,amplitude,wavelength\n1,2,3,4\n5,6,7,8\n", parameters),
     "gslib": (
@@ -160,3 +171,19 @@ def test_structures(tmp_path):
     clean = protein_labels(tmp_path / "pdb/a_A.pdb", sequence, "A")
     assert clean.observed.strip("-")
     assert protein_labels(tmp_path / "file", sequence, "A").observed == clean.observed
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("viewer", WRITERS)
+def test_regions(viewer, tmp_path):
+    suffix, write = WRITERS[viewer]
+    fuzz(
+        write([NEST, STROMA]).encode(), lambda path: read_regions(path, 1), tmp_path / f"a{suffix}"
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("suffix", "save"), [(".npy", np.save), (".npz", np.savez_compressed)])
+def test_contact_arrays(suffix, save, tmp_path):
+    data = written(lambda file: save(file, np.eye(4)))
+    fuzz(data, lambda path: read_contact_map(path, "ACDE", PROTEINS), tmp_path / f"a{suffix}")

@@ -121,6 +121,9 @@ FORMS = {
     "psipred": replacing("ss3", ".ss2", as_predictor(PSIPRED, "CHE")),
     "psipred-as-ss3": replacing("ss3", ".ss3", as_predictor(PSIPRED, "CHE")),
     "raptorx": replacing("ss3", ".ss3", as_predictor(RAPTORX, "HEC")),
+    "headed": replacing(
+        "ss3", ".ss3", lambda path, s, _: np.savetxt(path, s[:, [2, 0, 1]], header="C,H,E")
+    ),
     "one-fasta": in_one_fasta,
     "seqres": in_the_structure(".pdb"),
     "mmcif": in_the_structure(".cif"),
@@ -189,7 +192,9 @@ def typed(kind, suffix, text):
         (typed("ccmpred", ".npy", "text"), "NumPy cannot read it"),
         (typed("ccmpred", ".txt", "3 9 0.5\n"), "counted from 0 or from 1"),
         (typed("ccmpred", ".txt", "0 70 0.5\n"), "names residue 70"),
-        (typed("ccmpred", ".rr", "1 9 0 8 .5\n1 9 8 10 .2\n"), "pair 1, 9 has several scores"),
+        (typed("ccmpred", ".rr", "1 9 0 6 .5\n1 9 6 8 .2\n"), "pair 1, 9 has several scores"),
+        (typed("ccmpred", ".rr", "1 9 8 20 .9\n"), "such as 8 and 20, are not the bounds"),
+        (typed("ccmpred", ".csv", "1,9,.1,.2,.9\n2,9,.1,.3,.8\n"), "are not the bounds"),
         (typed("ccmpred", ".rr", "RMODE 2\n1 9" + " .1" * 11), "13 numbers, as a distogram has"),
         (typed("ccmpred", ".rr", "MODEL 1\n1 9 .5\nEND\nMODEL 2\n"), "it holds 2 models"),
         (typed("ccmpred", ".rr", "W" * LENGTH + "\n1 9 .5\n"), "its residue 1 is W"),
@@ -207,6 +212,8 @@ def test_logits_and_distances_do_not_pass_for_scores(protein, cli):
     places = np.arange(LENGTH)
     saved(lambda _: 3.8 * abs(places - places[:, None]) ** 0.5)(protein)
     assert "look like distances" in cli(*PROTEINS).out
+    np.save(f"in/ccmpred/{protein}.npy", np.tri(LENGTH))
+    assert "on one side of the diagonal only" in cli(*PROTEINS).out
     np.save(f"in/ccmpred/{protein}.npy", np.ones((8, LENGTH, LENGTH)))
     assert "Save their softmax" in cause(cli, "--contact_bins=0-3")
 
@@ -299,6 +306,16 @@ def test_homologues_stay_together(write, family, cli):
     assert not any("LEAK" in note for note in summary["details"]["notes"])
     Path("clusters").write_text(write(family[2:]))
     assert "it is in no cluster" in cause(cli, "--train_size=0.5", "--clusters=clusters")
+
+
+def test_clusters_of_the_pdbs_headers_go_by_their_first_word(cli, tmp_path):
+    for seed, name in enumerate(names := ["1abcA", "2abcA", "3abcB", "4abcB"]):
+        write_protein(tmp_path / "in", name, 40, seed)
+        in_one_fasta(name)
+    Path("clusters").write_text(mmseqs([f"{name[:4].upper()}_1|Chains" for name in names]))
+    cli(*PROTEINS, "--fasta=all.fasta", "--clusters=clusters", "--train_size=0.5")
+    train = [each["name"] for each in RecordReader("out", split="train", decode="schema")]
+    assert sorted(train) in (names[:2], names[2:])
 
 
 def test_splits_come_and_go_and_records_are_reused(family, cli):

@@ -39,6 +39,26 @@ def test_the_same_records_as_the_jobs(demo):
         assert_that(pipeline | ReadRecords(str(demo / "tiles")), equal_to(expected))
 
 
+def test_tiles_come_with_their_splits(demo, tmp_path):
+    settings = {"slides": demo / "cohort/slides", "roi_dir": demo / "cohort/regions"}
+    settings |= {
+        "tile_px": 32,
+        "tile_um": 64,
+        "tiles_per_slide": 2,
+        "folds": 2,
+        "output_dir": tmp_path,
+    }
+    recordmill.run(config := recordmill.TilesConfig(**settings))
+    expected = [
+        (fold, tile)
+        for fold in ("fold0", "fold1")
+        for tile in recordmill.RecordReader(tmp_path, split=fold, decode=recordmill.Tile.decode)
+    ]
+    assert len(expected) == 24
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        assert_that(pipeline | ReadTiles(config), equal_to(expected))
+
+
 def test_a_missing_input_is_an_error(tmp_path):
     with pytest.raises(recordmill.RecordmillError, match="no TFRecord file"):
         beam.Pipeline("FnApiRunner") | ReadRecords(str(tmp_path))

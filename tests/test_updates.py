@@ -161,7 +161,8 @@ def test_a_run_that_failed_on_rejects_keeps_its_work(case, cli, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if "auto" not in case and case not in ("tiles", "index")]
+    "case",
+    [case for case in CASES if "auto" not in case and not case.startswith(("tiles", "index"))],
 )
 def test_a_killed_run_goes_on_from_its_finished_units(case, cli, tmp_path, monkeypatch):
     make_inputs(tmp_path / "in", is_small=True)

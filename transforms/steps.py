@@ -108,7 +108,8 @@ def _arrange(
     if plan.destination != found.destination:
         Place.of(plan.destination).names_to_replace(config.job, overwrite=config.overwrite)
     history = History(plan.destination, plan.job.splits_in_records)
-    if not plan.file_by_file and (getattr(config, "freeze", ()) or config.max_shrink is not None):
+    is_guarded = getattr(config, "freeze", ()) or config.max_shrink is not None
+    if is_guarded and not plan.file_by_file:
         compare(plan, history)
     units, kept_bytes = take_up(plan, history, run)
     if config.check_disk:

@@ -202,6 +202,8 @@ def with_columns(
     for each in inputs:
         if not (line := samples.lines.get(name := each.name)):
             reason, remedy = f"{table.path} has no row for it.", "Add one, or move the file away."
+            if not name.isascii() and table.has_stray_bytes:
+                remedy = "The table is not UTF-8, so its row may be garbled. Save it as UTF-8."
         elif empty := [column for column in needed if not cells[column][name]]:
             reason, remedy = (
                 f"line {line.number:,} of {table.path} has no {empty[0]}.",

@@ -157,18 +157,22 @@ def _imagescope_shape(region: ElementTree.Element) -> Any:
 
 
 def _from_imagescope(root: ElementTree.Element) -> Iterator[Region]:
-    """What the negative pen encloses is cut out of the other regions of its layer."""
+    """What the negative pen encloses is cut out of its layer or, if it is alone there, of all."""
+    layers, everywhere = [], []
     for number, layer in enumerate(root.iter("Annotation"), 1):
-        drawn = [
-            (each, each.get("NegativeROA") == "1", _imagescope_shape(each))
-            for each in layer.iter("Region")
-        ]
-        holes = import_shapely().union_all([shape for _, is_hole, shape in drawn if is_hole])
-        for place, (each, is_hole, shape) in enumerate(drawn, 1):
-            if not is_hole:
-                name = f"layer {layer.get('Id', number)}, region {each.get('Id', place)}"
-                label = layer.get("Name") or each.get("Text", "")
-                yield Region(name, label, shape.difference(holes))
+        regions, holes = [], []
+        for place, each in enumerate(layer.iter("Region"), 1):
+            name = f"layer {layer.get('Id', number)}, region {each.get('Id', place)}"
+            label, shape = layer.get("Name") or each.get("Text", ""), _imagescope_shape(each)
+            if each.get("NegativeROA") == "1":
+                holes.append(shape)
+            else:
+                regions.append(Region(name, label, shape))
+        layers.append((regions, holes))
+        everywhere += [] if regions else holes
+    for regions, holes in layers:
+        cut_out = import_shapely().union_all([*holes, *everywhere])
+        yield from (each._replace(shape=each.shape.difference(cut_out)) for each in regions)
 
 
 def _from_xml(text: str, path: str) -> Drawing:

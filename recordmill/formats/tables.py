@@ -76,6 +76,12 @@ class Table:
         return cls(path, delimiter, lines)
 
     @functools.cached_property
+    def has_stray_bytes(self) -> bool:
+        return any(
+            "\N{REPLACEMENT CHARACTER}" in each for line in self.lines for each in line.cells
+        )
+
+    @functools.cached_property
     def _has_decimal_commas(self) -> bool:
         """1,250 alone may be over a thousand. Another cell, such as 0,5, has to settle it."""
         cells = (cell for line in self.lines for cell in line.cells)

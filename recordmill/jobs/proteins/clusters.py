@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from recordmill.engine.books import Tally
 from recordmill.engine.units import Input
@@ -10,7 +10,7 @@ from recordmill.errors import InputError
 from recordmill.formats.tables import Table
 from recordmill.formats.text import read_text
 from recordmill.jobs.proteins.files import accession_key
-from recordmill.jobs.proteins.sequences import keys_of_header
+from recordmill.jobs.proteins.sequences import keys_by_first_word, keys_of_header
 from recordmill.schemas.proteins import ProteinsConfig
 
 _CLUSTER = re.compile(r"^\s*>Cluster \d+", re.M | re.I)
@@ -27,9 +27,11 @@ def _from_cd_hit(text: str) -> Iterator[tuple[str, str]]:
         yield from ((first, name) for name, _ in members)
 
 
-def _from_mmseqs(path: str, wanted: set[str], max_text_mb: int) -> Iterator[tuple[str, str]]:
+def _from_mmseqs(
+    path: str, wanted: set[str], keys_of: Callable[[str], set[str]], max_text_mb: int
+) -> Iterator[tuple[str, str]]:
     def fit(start: Table) -> int:
-        return sum(not wanted.isdisjoint(keys_of_header(line.cell(1))) for line in start.lines)
+        return sum(not wanted.isdisjoint(keys_of(line.cell(1))) for line in start.lines)
 
     lines = Table.read(path, max_text_mb, fit).lines
     return ((line.cell(0), line.cell(1)) for line in lines if line.cell(1))
@@ -39,11 +41,16 @@ def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, tally: Tall
     """Gives each its cluster as its group."""
     path, wanted = str(config.clusters), {accession_key(each.name) for each in proteins}
     is_cd_hit = _CLUSTER.search(text := read_text(path, config.max_text_mb))
+    shortened = keys_by_first_word(config)
+
+    def keys_of(member: str) -> set[str]:
+        return shortened.get(member) or keys_of_header(member)
+
     whole, cut = defaultdict(set), defaultdict(set)
     for cluster, member in (
-        _from_cd_hit(text) if is_cd_hit else _from_mmseqs(path, wanted, config.max_text_mb)
+        _from_cd_hit(text) if is_cd_hit else _from_mmseqs(path, wanted, keys_of, config.max_text_mb)
     ):
-        for key in keys_of_header(member) & wanted:
+        for key in keys_of(member) & wanted:
             whole[key].add(cluster)
         if is_cd_hit and len(member) == _CUT_LENGTH:
             cut[member].add(cluster)

@@ -1,9 +1,11 @@
 """A predicted contact map: a matrix in text or from NumPy, CASP's RR, or rows of i, j and score."""
 
 import contextlib
+import errno
 import gzip
 import math
 import re
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -24,9 +26,15 @@ _USUAL_KEYS = {"contact", "contacts", "contact_map", "contact_probs"}
 _RR_KEYWORD = re.compile(r"\s*(PFRMAT|TARGET|AUTHOR|REMARK|METHOD|RMODE|MODEL|PARENT|END)\b", re.I)
 _RR_SEQUENCE = re.compile(r"\s*[A-Z]+\s*")
 _TOKENS = {"both": (1, 1), "start": (1, 0), "end": (0, 1)}
+_DAMAGE = (
+    *(ValueError, TypeError, SyntaxError, tokenize.TokenError, NotImplementedError),
+    *(OSError, EOFError, zipfile.BadZipFile, zlib.error),
+)
 _MOST_BINS = 256
 # Half precision, and tables rounded to a few digits, do not add up to 1 exactly.
 _SUM_TOLERANCE = 0.05
+_CONTACT_ANGSTROMS = 8
+_KEEP_THREE = "Keep i, j and the chance of a distance under 8 ångströms."
 _EXPORT_AGAIN = "Save it again with numpy.save."
 
 
@@ -120,7 +128,9 @@ def _from_numpy(path: str, length: int, config: ProteinsConfig) -> NDArray[Any]:
             axis = _bins_axis(shape, length, path, config)
             file.seek(0)
             array = np.lib.format.read_array(file, allow_pickle=False).reshape(shape)
-    except (ValueError, EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error) as error:
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         reason = f"NumPy cannot read it: {str(error)[:200].rstrip('.')}."
         raise InputError(path, reason, _EXPORT_AGAIN) from error
     if axis is None or not config.contact_bins:
@@ -182,6 +192,18 @@ def _from_rows(rows: Scores, length: int, first: int, path: str) -> Scores:
     return scores
 
 
+def _check_bounds(bounds: Scores, path: str, is_rr: bool) -> None:
+    """In other tables than CASP's, these two columns may hold anything."""
+    is_contact = (bounds[:, 0] < _CONTACT_ANGSTROMS) & (bounds[:, 0] < bounds[:, 1])
+    if not is_contact.all() or not (is_rr or (bounds == bounds[0]).all()):
+        low, high = bounds[is_contact.argmin()]
+        reason = (
+            f"its rows have 5 numbers, but the third and fourth, such as {low:g} and {high:g}, are "
+            "not the bounds of a contact, such as 0 and 8."
+        )
+        raise InputError(path, reason, _KEEP_THREE)
+
+
 def _from_text(path: str, sequence: str, config: ProteinsConfig) -> Scores:
     length = len(sequence)
     lines = read_text(path, config.max_text_mb, length**2).split("\n")
@@ -193,6 +215,8 @@ def _from_text(path: str, sequence: str, config: ProteinsConfig) -> Scores:
     may_be_rows = are_pairs and width in (3, 5) and table.shape != (length, length)
     if _is_square(table.shape, length) and not (is_rr or may_be_rows):
         return table
+    if are_pairs and width == 5:
+        _check_bounds(table[:, 2:4], path, is_rr)
     if are_pairs and width in (3, 5):
         is_casp = is_rr or width == 5
         first = 1 if is_casp else _first_residue(table[:, :2], length, path, config)
@@ -202,7 +226,7 @@ def _from_text(path: str, sequence: str, config: ProteinsConfig) -> Scores:
             f"its rows have {width} numbers{', as a distogram has' * (width > 5)}, and not i, j "
             "and a score, or i, j, two distances and a score."
         )
-        raise InputError(path, reason, "Keep i, j and the chance of a distance under 8 ångströms.")
+        raise InputError(path, reason, _KEEP_THREE)
     raise _wrong_shape(table.shape, length, path)
 
 
@@ -220,6 +244,12 @@ def read_contact_map(path: str, sequence: str, config: ProteinsConfig) -> Scores
     return scores
 
 
-def looks_like_distances(scores: Scores) -> bool:
-    """Neighbours in a chain are 3.8 ångströms apart by their CA, and up to 7 by their CB."""
-    return len(scores) > 1 and bool(3 < np.median(scores.diagonal(1)) < min(7, np.median(scores)))
+def doubts_about(scores: Scores) -> Iterator[str]:
+    # Neighbours in a chain are 3.8 ångströms apart by their CA, and up to 7 by their CB.
+    if len(scores) > 1 and 3 < (near := np.median(scores.diagonal(1))) < 7 and near < scores.mean():
+        yield (
+            "Contact maps that look like distances, since neighbours have low values and not high "
+            "ones. They are written as they are."
+        )
+    if np.triu(scores, 1).any() != np.tril(scores, -1).any():
+        yield "Contact maps with scores on one side of the diagonal only. They are not mirrored."

@@ -5,17 +5,12 @@ import numpy as np
 from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input
-from recordmill.jobs.proteins.contact_maps import looks_like_distances, read_contact_map
+from recordmill.jobs.proteins.contact_maps import doubts_about, read_contact_map
 from recordmill.jobs.proteins.files import paths_of
 from recordmill.jobs.proteins.labels import compute_labels
 from recordmill.jobs.proteins.sequences import chain_of, sequence_of
 from recordmill.jobs.proteins.ss3 import read_ss3
 from recordmill.schemas.proteins import CHANNELS, Protein, ProteinsConfig
-
-_DISTANCES = (
-    "Contact maps that look like distances, since neighbours have the lowest values and not the "
-    "highest. They are written as they are."
-)
 
 
 def read_protein(protein: Input, config: ProteinsConfig, entry: Entry) -> Protein:
@@ -26,7 +21,7 @@ def read_protein(protein: Input, config: ProteinsConfig, entry: Entry) -> Protei
     image = np.empty((len(sequence), len(sequence), CHANNELS))
     image[..., 0] = scores = read_contact_map(paths["ccmpred"], sequence, config)
     image[..., 1:4], image[..., 4:] = ss3[:, None], ss3
-    remarks += doubts + [_DISTANCES] * looks_like_distances(scores)
+    remarks += [*doubts, *doubts_about(scores)]
     for remark in remarks:
         entry.remark(remark, protein.name)
     return Protein(protein.name, image, labels.boxes, labels.masks)

@@ -30,6 +30,7 @@ from recordmill.jobs.proteins.files import Folder, every_name, paths_of, read_na
 from recordmill.jobs.proteins.labels import check_size
 from recordmill.jobs.proteins.residues import with_three_letter_names
 from recordmill.jobs.proteins.sequences import chain_of, sequence_of, with_sequences
+from recordmill.jobs.proteins.ss3 import ORDER, headed_order
 from recordmill.jobs.proteins.structure import import_gemmi
 from recordmill.schemas.manifest import Details, Manifest, Row
 from recordmill.schemas.proteins import FEATURES, Protein, ProteinsConfig, record_bytes
@@ -50,12 +51,17 @@ def _cost(length: int) -> int:
 
 
 def is_unaffected(plan: Plan[ProteinsConfig], _: Manifest) -> bool:
-    """Revision 1 was right for a regular chain that lies where its letters alone would put it."""
+    """Revision 1 was right for a regular chain that lies where its letters alone would put it.
+
+    It passed over the headings of an ss3 table.
+    """
     config = plan.config
 
     def is_plain(protein: Input) -> bool:
         text, chain = read_text(protein.path, config.max_text_mb), chain_of(protein, config)
         sequence = sequence_of(protein, config)[0]
+        if headed_order(read_text(paths_of(protein, config)["ss3"], config.max_text_mb)) != ORDER:
+            return False
         is_regular = chain.is_regular and with_three_letter_names(text) is text
         return is_regular and np.array_equal(
             place(chain, sequence).residues, align(chain, sequence)

@@ -59,6 +59,14 @@ def _entries(path: str, config: ProteinsConfig) -> Iterator[tuple[str, str]]:
     return zip(parts[::2], parts[1::2], strict=True)
 
 
+def keys_by_first_word(config: ProteinsConfig) -> dict[str, set[str]]:
+    """Other programs keep only that of a header, and the PDB's has its chains after it."""
+    headers = (header for header, _ in _entries(config.fasta, config)) if config.fasta else ()
+    return {
+        each.split()[0]: keys_of_header(each) for each in headers if _ENTITY.match(each.strip())
+    }
+
+
 def _only_one(texts: Collection[str], path: str) -> str:
     if not texts:
         raise InputError(path, "no header has its name.", "Add it, or leave the protein out.")

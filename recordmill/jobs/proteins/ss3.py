@@ -10,20 +10,35 @@ from recordmill.formats.text import parse_numbers, read_text
 from recordmill.jobs.proteins.sequences import check_letters
 from recordmill.schemas.proteins import ProteinsConfig
 
-_ORDER = "HEC"
+ORDER = "HEC"
 _PSIPRED_ORDER = "CHE"
 _GAP = r'[ \t,;|"]'
 # A residue's number, its amino acid and its likeliest state.
 _LEAD = re.compile(rf"^{_GAP}*\d+{_GAP}+([A-Za-z]){_GAP}+([HEChec])(?={_GAP})[ \t,;|]*", re.M)
 _STATED_ORDER = re.compile(r"order of ([HEC]) ([HEC]) ([HEC])")
+_HEADING = re.compile(
+    r"(?:P|PROB|SCORE)?[_(\[]?"
+    r"(?:(?P<H>H|HELIX|ALPHA)|(?P<E>E|STRAND|SHEET|BETA)|(?P<C>C|L|COIL|LOOP))[)\]]?"
+)
+_HEAD_CHARACTERS = 2000
 # PSIPRED smooths its states, so a few are not those of the highest score.
 _LEAST_AGREEMENT = 0.8
 
 
 def _order(text: str, is_ss2: bool) -> str:
-    if (stated := _STATED_ORDER.search(text)) and set(stated.groups()) == set(_ORDER):
+    if (stated := _STATED_ORDER.search(text)) and set(stated.groups()) == set(ORDER):
         return "".join(stated.groups())
-    return _PSIPRED_ORDER if is_ss2 or "PSIPRED" in text else _ORDER
+    return _PSIPRED_ORDER if is_ss2 or "PSIPRED" in text else ORDER
+
+
+def headed_order(text: str) -> str:
+    """Returns the order that a table's headings give, such as C,H,E or coil helix strand."""
+    for line in text[:_HEAD_CHARACTERS].upper().splitlines():
+        words = (_HEADING.fullmatch(word) for word in re.findall(r"[^\s,;|\"#]+", line))
+        order = "".join(found.lastgroup or "" if found else "?" for found in words)
+        if sorted(order) == sorted(ORDER):
+            return order
+    return ORDER
 
 
 def read_ss3(path: str, sequence: str, config: ProteinsConfig) -> NDArray[np.float64]:
@@ -41,7 +56,7 @@ def read_ss3(path: str, sequence: str, config: ProteinsConfig) -> NDArray[np.flo
         remedy = "Compute it for this sequence, and save it without row or column numbers."
         raise InputError(path, reason, remedy)
     if not leads:
-        return scores
+        return scores[:, list(map(headed_order(text).index, ORDER))]
     letters, states = ("".join(each).upper() for each in zip(*leads, strict=True))
     check_letters(letters, sequence, path)
     order = _order(text, is_ss2)
@@ -50,4 +65,4 @@ def read_ss3(path: str, sequence: str, config: ProteinsConfig) -> NDArray[np.flo
         reason = f"its states are not those of its highest scores, in the order {', '.join(order)}."
         remedy = "Name PSIPRED's files .ss2 and RaptorX's .ss3, and keep their first lines."
         raise InputError(path, reason, remedy)
-    return scores[:, [order.index(state) for state in _ORDER]]
+    return scores[:, [order.index(state) for state in ORDER]]

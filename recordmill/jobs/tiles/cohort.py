@@ -20,7 +20,7 @@ from recordmill.engine.plan import FileByFile, Plan
 from recordmill.engine.samples import Samples, refuse_kept, with_columns
 from recordmill.engine.splits import keeps_splits, split_details, split_inputs
 from recordmill.engine.units import Input
-from recordmill.errors import RecordmillError, Reject, some_of
+from recordmill.errors import RecordmillError, Reject, UsageError, some_of
 from recordmill.formats.slide import MOST_MPP, SUFFIXES
 from recordmill.formats.tables import is_missing
 from recordmill.jobs.tiles.finding import common_folder, find_slides, output_name, with_regions
@@ -98,6 +98,14 @@ def check_changes(plan: Plan[TilesConfig], cohort: Cohort) -> int:
         plan.tally.notes += notes if not history.fault else [f"{history.fault} It is made anew."]
         return changes.moved
     if history.catalogue and (places := history.catalogue.header.places):
+        touched = [*(each.name for each in plan.inputs), *plan.tally.rejected]
+        if changing := sorted(name for name in touched if output_name(name) in places):
+            raise UsageError(
+                f"{plan.destination.folder} has splits, and this run would cut or reject slides in "
+                f"them: {some_of(changing)}. Give the flags for the splits again, with "
+                "--split_mode keep to move none. To drop the splits, delete "
+                f"{history.catalogue.path}."
+            )
         without = [each.name for each in cohort.slides if output_name(each.name) not in places]
         plan.tally.notes.append(
             "No splits were asked for, so those of an earlier run stay."

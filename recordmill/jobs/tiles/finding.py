@@ -34,30 +34,47 @@ def _own_input(*files: FileInfo) -> Input:
     return Input(storage.split(files[0].path)[1], files)
 
 
+def _is_dicom(file: FileInfo) -> bool:
+    return file.path.lower().endswith(_DICOM)
+
+
+def _series_by_folder(given: set[FileInfo], tally: Tally) -> dict[str, dict[str, list[FileInfo]]]:
+    """Also looks at the files beside those given. The largest of a series comes first."""
+    folders: dict[str, dict[str, list[FileInfo]]] = {
+        storage.split(file.path)[0]: defaultdict(list)
+        for file in given
+        if not storage.is_url(file.path)
+    }
+    for folder, by_series in folders.items():
+        files = filter(_is_dicom, storage.list_files(folder))
+        for file in sorted(files, key=lambda each: (-each.size, each.path)):
+            try:
+                by_series[dicom_series(file.path) or ""].append(file)
+            except InputError as error:
+                tally.rejects += [error.reject] * (file in given)
+        by_series.pop("", None)
+    return folders
+
+
 def _dicom_slides(
-    files: Iterable[FileInfo], named: Collection[FileInfo], taken: Collection[str], tally: Tally
+    given: set[FileInfo], named: set[FileInfo], taken: Collection[str], tally: Tally
 ) -> Iterator[Input]:
     """Each file of a series opens the whole slide. `taken` are the folders of other slides."""
-    folders: dict[str, dict[str, list[FileInfo]]] = defaultdict(lambda: defaultdict(list))
-    others = []
-    for file in sorted(files, key=lambda each: (-each.size, each.path)):
-        try:
-            if series := not storage.is_url(file.path) and dicom_series(file.path):
-                folders[storage.split(file.path)[0]][series].append(file)
-            elif file in named:
-                yield _own_input(file)
-            else:
-                others.append(storage.split(file.path)[1])
-        except InputError as error:
-            tally.rejects.append(error.reject)
-    for folder, slides in folders.items():
+    left = set(given)
+    for folder, slides in _series_by_folder(given, tally).items():
         for members in slides.values():
-            is_alone = len(slides) == 1 and folder not in taken
-            if is_alone and not (len(members) == 1 and members[0] in named):
+            asked = [file for file in members if file in given]
+            left.difference_update(members)
+            if len(asked) == 1 and asked[0] in named:
+                yield _own_input(*dict.fromkeys([*asked, *members]))
+            elif asked and len(slides) == 1 and folder not in taken:
                 yield Input(posixpath.basename(folder) + _DICOM, tuple(members))
-            else:
+            elif asked:
                 yield _own_input(*members)
-    if others:
+    damaged = {reject.path for reject in tally.rejects}
+    left = {file for file in left if file.path not in damaged}
+    yield from map(_own_input, left & named)
+    if others := sorted(storage.split(file.path)[1] for file in left - named):
         tally.notes.append(
             f"Passed over, since they are DICOM but no slide on a local disk: {some_of(others)}."
         )
@@ -86,7 +103,7 @@ def find_slides(config: TilesConfig, tally: Tally) -> list[Input]:
             tally.rejects.append(Reject(path, "no slide is there.", "Check the path."))
     if others:
         tally.notes.append(f"Passed over, since they are not slides: {some_of(sorted(others))}.")
-    dicom = {file for file in found | named if file.path.lower().endswith(_DICOM)}
+    dicom = set(filter(_is_dicom, found | named))
     slides = [_own_input(file) for file in (found | named) - dicom]
     taken = {storage.split(slide.path)[0] for slide in slides}
     slides += _dicom_slides(dicom, named, taken, tally)
@@ -101,7 +118,7 @@ def _check_stems(slides: Iterable[Input]) -> None:
         if (other := first_with.setdefault(output_name(slide.name), slide.path)) != slide.path:
             raise RecordmillError(
                 f"{other} and {slide.path} would both write {output_name(slide.name)}. Rename "
-                "one. Nothing was written."
+                f"one{', or its folder' * slide.name.endswith(_DICOM)}. Nothing was written."
             )
 
 

@@ -11,6 +11,7 @@ from recordmill.formats.images import decode_pixels
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import existing_indexes, matching_index
 from recordmill.jobs.tiles.outliers import slides_section
+from recordmill.jobs.tiles.publishing import common_settings
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, Figure, Section, figure, photo, scaled_to
 from recordmill.schemas.tiles import Tile, TilesConfig
@@ -49,6 +50,7 @@ def _slide_map(dataset: Dataset, file: FileInfo, tiles: list[Tile]) -> Figure:
 
 
 def tile_sections(dataset: Dataset) -> Iterator[Section]:
+    dataset.config = common_settings(dataset.config)
     header = lone_header(dataset.folder, TilesConfig.job)
     for title, rows in header.details.tables.items():
         yield Section(title.capitalize(), lines=rows)

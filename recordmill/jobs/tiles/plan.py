@@ -72,7 +72,7 @@ def _leftover_notes(
 ) -> Iterator[str]:
     """`receipts` are those of slides that this run is not given."""
     kept, settings = sorted(receipts.keys() & present), tile_settings(config)
-    if unlike := [name for name in kept if common_settings(receipts[name]) != settings]:
+    if unlike := [name for name in kept if common_settings(receipts[name].config) != settings]:
         yield f"The folder also holds tiles that were cut with other settings: {some_of(unlike)}."
     if kept:
         yield (

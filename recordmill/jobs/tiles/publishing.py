@@ -58,8 +58,8 @@ def tile_settings(config: TilesConfig, slide: Input | None = None) -> dict[str, 
     }
 
 
-def common_settings(receipt: Receipt) -> dict[str, Any]:
-    return {name: value for name, value in receipt.config.items() if name not in _OWN_SETTINGS}
+def common_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _OWN_SETTINGS}
 
 
 def cut_and_publish(unit: Unit, run: Run, tally: Tally) -> None:
@@ -161,6 +161,13 @@ def _enter_findings(plan: Plan[TilesConfig], books: Tally) -> None:
         books.notes.append(
             f"No slide that was cut now has a region of the class {some_of(absent)}. They have "
             f"{some_of(sorted(classes), 20)}."
+        )
+    spellings = Counter(map(str.casefold, classes))
+    alike = sorted(name for name in classes if spellings[name.casefold()] > 1)
+    if alike and config.roi_label and not config.roi_classes:
+        books.notes.append(
+            f"Each of these spellings is a label of its own: {some_of(alike, 10)}. --roi_classes "
+            "gives each class one."
         )
     if positions and (config.uses_regions or config.qc or config.tiles_per_slide):
         books.tables["positions on the slides cut now"] = [
