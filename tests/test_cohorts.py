@@ -214,6 +214,7 @@ def test_what_does_not_fit_is_named(rois, cli, tmp_path):
         (".geojson", qupath([("", [[(1, 1), (9, 1), (9, 9)]])]), "regions leave no tile"),
         (".csv", "x,y\n1,2\n", "lacks the headings"),
         (".csv", "ROI_Name,X_base,Y_base\na,1,two\n", "line 2, column 3 is 'two'"),
+        (".csv", "ROI_Name,label,X_base,Y_base\na,b,1,2\na,B,3,4\n", "line 3 has no ROI_Name, or"),
         (".xml", "<svg/>", "neither ASAP's nor ImageScope's"),
         (".xml", "<Annotations>", "cannot be read as XML"),
         (".xml", '<!DOCTYPE a [<!ENTITY b "c">]><Annotations/>', "defines XML entities"),

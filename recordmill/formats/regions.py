@@ -115,14 +115,18 @@ def _from_table(path: str, max_text_mb: int) -> Drawing:
     name, x, y = (table.column(headings, each) for each in _CSV_HEADINGS)
     has_labels = "label" in map(str.casefold, headings.cells)
     label = table.column(headings, "label") if has_labels else len(headings.cells)
-    outlines = defaultdict(list)
+    outlines, labels = defaultdict(list), dict[str, str]()
     for line in itertools.dropwhile(lambda each: each.number <= headings.number, table.lines):
         if not is_headings(line):
             if any(line.cells[len(headings.cells) :]):
                 reason = f"line {line.number:,} has more cells than there are headings."
                 raise InputError(path, reason, "Put quotes around a cell with the separator.")
+            own = line.cell(label)
+            if not line.cell(name) or labels.setdefault(line.cell(name), own) != own:
+                reason = f"line {line.number:,} has no ROI_Name, or a second label for one."
+                raise InputError(path, reason, "Give each region one name and one label.")
             point = table.number(line, x), table.number(line, y)
-            outlines[line.cell(name), line.cell(label)].append(point)
+            outlines[line.cell(name), own].append(point)
     regions = [Region(name, label, _polygon(points)) for (name, label), points in outlines.items()]
     return Drawing(_with_holes(regions) if regions else [])
 

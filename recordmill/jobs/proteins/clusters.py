@@ -34,7 +34,7 @@ def _from_mmseqs(
         return sum(not wanted.isdisjoint(keys_of(line.cell(1))) for line in start.lines)
 
     lines = Table.read(path, max_text_mb, fit).lines
-    return ((line.cell(0), line.cell(1)) for line in lines if line.cell(1))
+    return ((line.cell(0), line.cell(1)) for line in lines if line.cell(0) and line.cell(1))
 
 
 def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, tally: Tally) -> list[Input]:
