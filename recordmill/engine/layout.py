@@ -12,6 +12,7 @@ MANIFEST_SUFFIX = ".manifest.json"
 JOURNAL_SUFFIX = ".publishing.json"
 CATALOGUE_SUFFIX = ".catalogue.jsonl.gz"
 RECEIPT_SUFFIX = ".receipt.json"
+SURVEY_SUFFIX = ".survey.json"
 
 
 @dataclass(frozen=True)

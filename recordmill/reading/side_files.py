@@ -12,6 +12,7 @@ from recordmill.engine.layout import (
     JOURNAL_SUFFIX,
     MANIFEST_SUFFIX,
     RECEIPT_SUFFIX,
+    SURVEY_SUFFIX,
     block_table_path,
     receipt_path,
 )
@@ -28,7 +29,7 @@ from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import Stat, existing_indexes, read_index
 from recordmill.reading.access import BlockAccess, block_table
 from recordmill.reading.promises import REBUILD
-from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt
+from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt, Stored
 from recordmill.schemas.reading import ReadLimits
 
 _INDEX_AGAIN = "Run 'recordmill index --overwrite', or delete it."
@@ -104,6 +105,11 @@ def leftover_problems(paths: Iterable[str]) -> Iterator[Reject]:
         stem = path.removesuffix(CATALOGUE_SUFFIX)
         if stem != path and present.isdisjoint([stem + MANIFEST_SUFFIX, stem + JOURNAL_SUFFIX]):
             yield from _lone_catalogue_problems(path, stem + MANIFEST_SUFFIX)
+        if path.endswith(SURVEY_SUFFIX) and storage.split(path)[0].endswith(OWN_FOLDER):
+            try:
+                read_document(path, Stored)
+            except InputError as error:
+                yield Reject(path, error.reject.reason, "Run the job again with --force.")
         if path.endswith(RECEIPT_SUFFIX) and (own := path.removesuffix(RECEIPT_SUFFIX)) in present:
             try:
                 if (receipt := read_document(path, Receipt)) and receipt.is_ours:

@@ -72,7 +72,7 @@ def slides_section(dataset: Dataset, splits: Mapping[str, str]) -> Section:
     fates = [fate for fate in Fate if any(fate.meaning in each for each in counts)]
     for at, (file, survey) in enumerate(zip(dataset.files, surveys, strict=True)):
         name, remarks = dataset.name(file), survey.remarks if survey else []
-        reasons = [f"{way.capitalize()}." for way in odd if odd[way][at] > _OUTLIER]
+        reasons = [f"{way[0].upper()}{way[1:]}." for way in odd if odd[way][at] > _OUTLIER]
         line: dict[str, Figure | int | float | str] = {
             "": Figure(name, f"data:image/jpeg;base64,{survey.picture}", *survey.size)
             if survey

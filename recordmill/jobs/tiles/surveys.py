@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from recordmill.engine.layout import own_folder
+from recordmill.engine.layout import SURVEY_SUFFIX, own_folder
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.regions import import_shapely
@@ -57,7 +57,7 @@ class Overview(NamedTuple):
 
 
 def survey_path(output_path: str) -> str:
-    return storage.join(own_folder(output_path), storage.split(output_path)[1] + ".survey.json")
+    return storage.join(own_folder(output_path), storage.split(output_path)[1] + SURVEY_SUFFIX)
 
 
 def _cells(corners: range, span: int, length: int, pixels: int) -> NDArray[np.intp]:
