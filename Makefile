@@ -39,6 +39,9 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.coordinates
 	$(BIN)/python -m benchmarks.partitions
 	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.repack
+	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.pairs
 	$(BIN)/python -m benchmarks.patches
 	$(BIN)/python -m benchmarks.proteins

@@ -16,5 +16,5 @@ for folder in FOLDERS:
 setup(
     packages=sorted(packages),
     package_dir={"recordmill": "recordmill"} | {f"recordmill.{name}": name for name in FOLDERS},
-    package_data={"recordmill": ["py.typed"], "recordmill.report": ["page.html"]},
+    package_data={"recordmill": ["py.typed"], "recordmill.report": ["*.html"]},
 )

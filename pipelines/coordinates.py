@@ -6,7 +6,7 @@ from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
 from recordmill.jobs.coordinates import census, demo, earlier_jobs, pictures, plan, shuffle
-from recordmill.schemas.coordinates import CoordinatesConfig, decode_coordinate
+from recordmill.schemas.coordinates import CoordinatesConfig, coordinate_members, decode_coordinate
 
 
 def steps(pipeline: Any, run: Run) -> None:
@@ -28,6 +28,7 @@ JOB = Job(
     arrange=plan.arrange_selections,
     steps=steps,
     decode=decode_coordinate,
+    members=coordinate_members,
     pictures=pictures.coordinate_sections,
     demo=demo.coordinate_commands,
 )

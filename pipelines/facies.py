@@ -8,7 +8,7 @@ from recordmill.engine.run import Run
 from recordmill.jobs.facies import convert, demo, plan
 from recordmill.jobs.pyramids.pictures import pyramid_sections
 from recordmill.schemas.facies import SETS, FaciesConfig
-from recordmill.schemas.pyramids import decode_level
+from recordmill.schemas.pyramids import decode_level, largest_levels, level_members
 
 
 def steps(pipeline: Any, run: Run) -> None:
@@ -23,6 +23,8 @@ JOB = Job(
     steps=steps,
     review=convert.write_labels,
     decode=decode_level,
+    members=level_members,
+    main_files=largest_levels,
     pictures=pyramid_sections,
     demo=demo.facies_commands,
     split_names=dict(zip(SETS, ("train", "test"), strict=True)),

@@ -7,7 +7,7 @@ from recordmill.engine.converting import one_by_one
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
 from recordmill.jobs.pairs import convert, demo, pictures, plan, review
-from recordmill.schemas.pairs import PairsConfig
+from recordmill.schemas.pairs import PairsConfig, mask_value_names, pair_members
 
 
 def steps(pipeline: Any, run: Run) -> None:
@@ -23,6 +23,8 @@ JOB = Job(
     steps=steps,
     review=review.review_pairs,
     decode=convert.decode_pair,
+    value_names=mask_value_names,
+    members=pair_members,
     pictures=pictures.pair_sections,
     demo=demo.pair_commands,
     is_unaffected=plan.is_unaffected,

@@ -7,6 +7,7 @@ from recordmill.engine.job import Job, each_input
 from recordmill.engine.run import Run
 from recordmill.engine.shares import prepare_shares
 from recordmill.jobs.patches import cutting, demo, pictures, plan, statistics
+from recordmill.schemas.pairs import mask_value_names
 from recordmill.schemas.patches import PatchesConfig
 
 
@@ -27,6 +28,7 @@ JOB = Job(
     arrange=plan.arrange_patches,
     steps=steps,
     review=plan.review_patches,
+    value_names=mask_value_names,
     pictures=pictures.patch_sections,
     demo=demo.patch_commands,
 )

@@ -8,7 +8,7 @@ from recordmill.engine.job import Job, each_input
 from recordmill.engine.run import Run
 from recordmill.jobs.proteins import convert, demo, pictures, plan
 from recordmill.jobs.proteins.structure import import_gemmi
-from recordmill.schemas.proteins import ProteinsConfig, decode_protein
+from recordmill.schemas.proteins import ProteinsConfig, decode_protein, protein_members
 
 
 def steps(pipeline: Any, run: Run) -> None:
@@ -30,6 +30,7 @@ JOB = Job(
     steps=steps,
     review=plan.review_proteins,
     decode=decode_protein,
+    members=protein_members,
     pictures=pictures.protein_sections,
     demo=demo.protein_commands,
     is_unaffected=plan.is_unaffected,

@@ -6,7 +6,7 @@ from recordmill import transforms
 from recordmill.engine.job import Job, each_input
 from recordmill.engine.run import Run
 from recordmill.jobs.pyramids import convert, demo, pictures, plan
-from recordmill.schemas.pyramids import PyramidsConfig, decode_level
+from recordmill.schemas.pyramids import PyramidsConfig, decode_level, largest_levels, level_members
 
 
 def steps(pipeline: Any, run: Run) -> None:
@@ -23,6 +23,8 @@ JOB = Job(
     steps=steps,
     review=convert.review_images,
     decode=decode_level,
+    members=level_members,
+    main_files=largest_levels,
     pictures=pictures.pyramid_sections,
     demo=demo.pyramid_commands,
     is_unaffected=plan.is_unaffected,

@@ -6,7 +6,7 @@ from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
 from recordmill.jobs.tiles import demo, locate, pictures, plan, publishing
-from recordmill.schemas.tiles import TilesConfig
+from recordmill.schemas.tiles import TilesConfig, region_value_names, tile_members
 
 
 def steps(pipeline: Any, run: Run) -> None:
@@ -25,6 +25,8 @@ JOB = Job(
     steps=steps,
     review=publishing.review_slides,
     decode=locate.decode_tile,
+    value_names=region_value_names,
+    members=tile_members,
     pictures=pictures.tile_sections,
     demo=demo.slide_commands,
 )

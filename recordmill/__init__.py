@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from recordmill.jobs.tiles.locate import tile_at as tile_at
     from recordmill.pipelines.build import make_job as make_job
+    from recordmill.reading.loading import load as load
     from recordmill.reading.reader import RecordReader as RecordReader
     from recordmill.reading.tensors import record_parser as record_parser
     from recordmill.schemas.build import BuildConfig as BuildConfig, DatasetConfig as DatasetConfig
@@ -38,11 +39,14 @@ if TYPE_CHECKING:
     from recordmill.schemas.proteins import Protein as Protein, ProteinsConfig as ProteinsConfig
     from recordmill.schemas.pyramids import Level as Level, PyramidsConfig as PyramidsConfig
     from recordmill.schemas.reading import IndexConfig as IndexConfig
+    from recordmill.schemas.repack import RepackConfig as RepackConfig
     from recordmill.schemas.summary import Summary as Summary
     from recordmill.schemas.tiles import Tile as Tile, TilesConfig as TilesConfig
 
 
 _MODULES = {
+    "reading.loading": ("load",),
+    "schemas.repack": ("RepackConfig",),
     "reading.tensors": ("record_parser",),
     "formats.arrays": ("Array", "open_array"),
     "schemas.patches": ("PatchesConfig",),

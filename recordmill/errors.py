@@ -67,7 +67,7 @@ class InputError(RecordmillError):
         super().__init__(str(self.reject))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.reject.path, self.reject.reason, self.reject.remedy)
+        return InputError, (self.reject.path, self.reject.reason, self.reject.remedy)
 
 
 _OS_REMEDIES = {

@@ -21,6 +21,7 @@ from recordmill.schemas.config import (
     ImageJobConfig,
     SeveralPaths,
     Shards,
+    SizesShards,
     absolute_path,
     choices_of,
     lower_case,
@@ -67,7 +68,7 @@ def converter_name(convert: str | Callable[..., Any]) -> str:
     return str(getattr(convert, "__qualname__", type(convert).__qualname__))
 
 
-class DatasetConfig(SplitConfig, ImageJobConfig):
+class DatasetConfig(SplitConfig, ImageJobConfig, SizesShards):
     """The base of a job's config for `make_job`. Set `job`, and add a field for each flag."""
 
     inputs: SeveralPaths = ()

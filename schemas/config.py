@@ -7,12 +7,21 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 from pydantic_core import PydanticSerializationError
 
 T = TypeVar("T")
 # Shard numbers have five digits in the names that trainers build.
 MAX_SHARDS = 99_999
+_LEAST_SHARD_BYTES = 10_000
 # The N of NAME@N, in a path's last part.
 SHARD_COUNT = re.compile(r"@(\d+)(?=[^/\\]*$)")
 
@@ -113,6 +122,14 @@ def _distinct(words: tuple[str, ...]) -> tuple[str, ...]:
     return words
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from error
+    return pattern
+
+
 def choices_of(kind: Any) -> dict[str, Any]:
     """Returns the values of a Literal or an Enum, as flags spell them."""
     if isinstance(kind, enum.EnumType):
@@ -131,6 +148,7 @@ Extents = Annotated[tuple[Extent, Extent, Extent], BeforeValidator(_three_number
 FilePath = Annotated[str, BeforeValidator(file_path)]
 Limit = Annotated[int, count_or(), Bound]
 Name = Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$")]
+Pattern = Annotated[str, AfterValidator(_compiles)]
 SeveralPaths = Annotated[
     tuple[AnyPath, ...], BeforeValidator(_as_list), Field(min_length=1), Several
 ]
@@ -150,7 +168,9 @@ class JobConfig(Config):
     """One job's settings, which are also its YAML keys and its Python arguments."""
 
     job: ClassVar[str]
-    placing: ClassVar[frozenset[str]] = frozenset({"output_dir", "shards", "compression"})
+    placing: ClassVar[frozenset[str]] = frozenset(
+        {"output_dir", "shards", "shard_size", "compression"}
+    )
     """The fields that decide where an input's records go, and not what they hold."""
 
     max_rejects: Annotated[int | Literal["all"], count_or("all", least=0), Operational] = 0
@@ -203,6 +223,60 @@ class TextLimit(Config):
 class BlockLimit(Config):
     max_block_mb: Limit = 1024
     """Refuse an array if one chunk, or one block that a worker holds, needs more MB."""
+
+
+class SizesShards(Config):
+    """For a job that has --shards."""
+
+    shard_size: ByteSize | None = None
+    """Fill each shard up to this size, such as 200MB or 1GiB, in place of --shards."""
+
+    @model_validator(mode="after")
+    def _has_a_count_or_a_size(self) -> Self:
+        if self.shard_size is not None and self.shard_size < _LEAST_SHARD_BYTES:
+            raise ValueError("--shard_size needs a unit, as in 200MB, and must be at least 10kB")
+        if self.shard_size and isinstance(getattr(self, "shards", None), int):
+            raise ValueError("give only one of --shards and --shard_size")
+        return self
+
+
+class NamesShards(SizesShards):
+    """For a job whose output is NAME or NAME@N."""
+
+    shards: Annotated[int | Literal["auto"] | None, count_or("auto")] = None
+    """Write N shards, or with auto as many as the runner likes, through WriteToTFRecord."""
+
+    def _output_path(self) -> str:
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _shard_counts_agree(self) -> Self:
+        counts = [int(count) for count in SHARD_COUNT.findall(self._output_path())]
+        if len(counts) > 1 or (counts and (self.shard_size or self.shards not in (None, *counts))):
+            raise ValueError("give the shard count once: as NAME@N, --shards or --shard_size")
+        if isinstance(self.shard_count, int) and not 1 <= self.shard_count <= MAX_SHARDS:
+            raise ValueError(f"the shard count must be from 1 to {MAX_SHARDS:,}")
+        return self
+
+    @property
+    def shard_count(self) -> int | Literal["auto"] | None:
+        """The count from `NAME@N` or `--shards`; None for one file under the plain name."""
+        found = SHARD_COUNT.search(self._output_path())
+        return int(found[1]) if found else self.shards
+
+    @property
+    def output_stem_and_suffix(self) -> tuple[str, str]:
+        """The output's path on either side of the place where a shard's number goes."""
+        path = self._output_path()
+        if found := SHARD_COUNT.search(path):
+            return path[: found.start()], path[found.end() :]
+        stem = re.sub(r"(?i)(?<=[^/\\])(\.tfrecords?)?(\.gz)?$", "", path, count=1)
+        return stem, path[len(stem) :]
+
+
+def is_by_the_sink(settings: Mapping[str, Any]) -> bool:
+    """Tells of a stored config whether the runner picked the files and their order."""
+    return settings.get("shards") == "auto" and not settings.get("shard_size")
 
 
 class Prunes(Config):

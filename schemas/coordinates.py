@@ -9,15 +9,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator, mo
 
 from recordmill.errors import import_tensorflow
 from recordmill.schemas.config import (
-    MAX_SHARDS,
     SHARD_COUNT,
     Cumulative,
     Extents,
     FilePath,
     Limit,
+    NamesShards,
     Seed,
     count_or,
 )
+from recordmill.schemas.description import Feature, Member, Members
 from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.partitions import SegmentIds, Thresholds
 from recordmill.schemas.volumes import NamedVolume, VolumeJobConfig
@@ -57,6 +58,11 @@ class Coordinate(NamedTuple):
 def decode_coordinate(payload: bytes) -> dict[str, Any]:
     center_xyz, name = Coordinate.decode(payload)
     return {"center": np.array(center_xyz, np.int64), "label_volume_name": name}
+
+
+def coordinate_members(_: bytes) -> Members:
+    features = {"center": Feature.of("int64", (3,)), "label_volume_name": Feature.of("text", ())}
+    return {name: Member(name, feature) for name, feature in features.items()}
 
 
 def _split_volumes(value: object) -> object:
@@ -99,7 +105,7 @@ Boxes = Annotated[tuple[NamedBox, ...], BeforeValidator(_split_boxes), Cumulativ
 NamedVolumes = Annotated[tuple[NamedVolume, ...], BeforeValidator(_split_volumes), Cumulative]
 
 
-class CoordinatesConfig(VolumeJobConfig):
+class CoordinatesConfig(VolumeJobConfig, NamesShards):
     """Turn partition volumes or segmentations into balanced, shuffled FFN training coordinates."""
 
     job = "coordinates"
@@ -129,8 +135,6 @@ class CoordinatesConfig(VolumeJobConfig):
     """With --segmentations: only these ids count; all others are background."""
     ignore_ids: Annotated[SegmentIds | None, Cumulative] = None
     """With --segmentations: draw no voxel of these ids, such as glia, or 0 for unlabelled."""
-    shards: Annotated[int | Literal["auto"] | None, count_or("auto")] = None
-    """Write N shards, or with auto as many as the runner likes, through WriteToTFRecord."""
     per_partition: Annotated[Literal["max", "min"] | int, count_or("max", "min")] = "max"
     """Records per partition: as many as the largest has voxels (max), the smallest (min), or N."""
     seed: Seed = 0
@@ -189,26 +193,5 @@ class CoordinatesConfig(VolumeJobConfig):
         x, y, z = self.lom_radius or (0, 0, 0)
         return self.margin or (z, y, x)
 
-    @model_validator(mode="after")
-    def _shard_counts_agree(self) -> Self:
-        counts = [int(count) for count in SHARD_COUNT.findall(self.coordinate_output)]
-        if len(counts) > 1 or (counts and self.shards not in (None, counts[0])):
-            raise ValueError("give the shard count once: as NAME@N or as --shards")
-        if isinstance(self.shard_count, int) and not 1 <= self.shard_count <= MAX_SHARDS:
-            raise ValueError(f"the shard count must be from 1 to {MAX_SHARDS:,}")
-        return self
-
-    @property
-    def shard_count(self) -> int | Literal["auto"] | None:
-        """The count from `NAME@N` or `--shards`; None for one file under the plain name."""
-        found = SHARD_COUNT.search(self.coordinate_output)
-        return int(found[1]) if found else self.shards
-
-    @property
-    def output_stem_and_suffix(self) -> tuple[str, str]:
-        """The output's path on either side of the place where a shard's number goes."""
-        path = self.coordinate_output
-        if found := SHARD_COUNT.search(path):
-            return path[: found.start()], path[found.end() :]
-        stem = re.sub(r"(?i)(?<=[^/\\])(\.tfrecords?)?(\.gz)?$", "", path, count=1)
-        return stem, path[len(stem) :]
+    def _output_path(self) -> str:
+        return self.coordinate_output

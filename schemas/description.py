@@ -1,7 +1,8 @@
 """A record's features as plain data. docs/build.md gives the bytes of each storage."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +15,7 @@ NUMBERS = (
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
 )
 SHAPE_SUFFIX = "/shape"
+CLASS_ID_SUFFIX = "/id"
 _SPELLINGS = {"str": "text", "string": "text", "int": "int64", "float": "float64"}
 _SYNTAX = re.compile(r"(sequence of )?\s*(\w+)\s*(?:[\[(](.*)[\])])?")
 
@@ -22,6 +24,10 @@ def merged_shape(first: Shape, second: Shape) -> Shape:
     if first is None or second is None or len(first) != len(second):
         return None
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def is_fixed(shape: Shape) -> bool:
+    return shape is not None and None not in shape
 
 
 class Feature(BaseModel):
@@ -75,3 +81,53 @@ class Feature(BaseModel):
 
 
 Features = dict[str, Feature]
+
+
+class ImageForm(BaseModel):
+    """What all the image files in one feature decode to."""
+
+    model_config = ConfigDict(frozen=True)
+
+    formats: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    shape: Shape
+    has_clear_colour: bool = False
+    """Whether some PNG names a colour as transparent, which gives it an alpha channel."""
+
+
+ImageForms = dict[str, ImageForm]
+
+
+def merged_forms(all_forms: Iterable[Mapping[str, ImageForm]]) -> ImageForms:
+    merged: ImageForms = {}
+    for name, form in (item for forms in all_forms for item in forms.items()):
+        if (other := merged.setdefault(name, form)) != form:
+            merged[name] = ImageForm(
+                formats=tuple(sorted({*form.formats, *other.formats})),
+                dtypes=tuple(sorted({*form.dtypes, *other.dtypes})),
+                shape=merged_shape(form.shape, other.shape),
+                has_clear_colour=form.has_clear_colour or other.has_clear_colour,
+            )
+    return dict(sorted(merged.items()))
+
+
+class Member(NamedTuple):
+    """One value of a decoded record, and where the record stores it."""
+
+    key: str
+    feature: Feature
+    sizes: tuple[str | int, ...] = ()
+    """Its axes: each a length, or the key of the lengths. Needed if several of them vary."""
+    image: ImageForm | None = None
+    is_per_file: bool = False
+    """Whether all records of a file have the same value."""
+
+
+Members = dict[str, Member]
+
+
+def members_of(features: Features) -> Members:
+    return {
+        name: Member(name, each, (name + SHAPE_SUFFIX,) * each.has_shape_key)
+        for name, each in features.items()
+    }

@@ -20,8 +20,8 @@ def feature_values(feature: Any) -> NDArray[Any]:
     return np.array(list(feature.bytes_list.value), object)
 
 
-def parse_message(payload: bytes) -> tuple[Any, dict[str, Any]]:
-    """Returns the features and the feature lists. Raises ValueError for any other payload."""
+def parse_whole(payload: bytes) -> Any:
+    """Raises ValueError unless it is an Example or a SequenceExample, and nothing more."""
     # An Example is a SequenceExample without feature lists.
     try:
         message = SequenceExample.FromString(payload)
@@ -31,7 +31,12 @@ def parse_message(payload: bytes) -> tuple[Any, dict[str, Any]]:
     message.DiscardUnknownFields()
     if message.ByteSize() != size:
         raise ValueError("the record is a protobuf, but not an Example or a SequenceExample")
-    features = message.context.feature
+    return message
+
+
+def parse_message(payload: bytes) -> tuple[Any, dict[str, Any]]:
+    """Returns the features and the feature lists. Raises ValueError for any other payload."""
+    features = (message := parse_whole(payload)).context.feature
     return features, {
         f"feature_lists/{name}" if name in features else name: steps.feature
         for name, steps in sorted(message.feature_lists.feature_list.items())

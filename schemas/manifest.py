@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from recordmill.schemas.description import Feature
+from recordmill.schemas.description import Feature, ImageForm
 
 FORMAT_VERSION = 2
 OWN_FOLDER = ".recordmill"
@@ -62,6 +62,10 @@ class Manifest(Stored):
     run_id: str
     features: dict[str, Feature] | None = None
     """None for the jobs whose record has a class of its own."""
+    images: dict[str, ImageForm] = {}
+    """For each feature that holds image files. Where it is absent, the records must be read."""
+    records_of: str = ""
+    """The job whose records these are, if this one only copied them."""
     files: list[OutputFile]
     own_files: list[OutputFile] = []
     """Those in `.recordmill/`: block tables, the rejects and the catalogue."""
@@ -73,8 +77,20 @@ class Manifest(Stored):
     """Each one's `inputs` and `records`."""
     classes: list[str] = []
     """What each class number stands for."""
+    value_names: dict[str, list[str]] = {}
+    """For copied records: by feature, what its values stand for, from 0."""
     rejects: int
     details: Details
+
+    @property
+    def records_by(self) -> str:
+        return self.records_of or self.job
+
+    @property
+    def class_names(self) -> list[str]:
+        # Format version 1 has them only in a table, and in lower case.
+        rows = self.details.tables.get("labels", ())
+        return self.classes or [str(row["meaning"]) for row in rows]
 
 
 class Receipt(Stored):
@@ -91,6 +107,10 @@ class Receipt(Stored):
     file: OutputFile
     is_ours: bool
     """False if another tool wrote the file, and we only found it to be right."""
+
+    @property
+    def records_by(self) -> str:
+        return self.job
 
 
 class Journal(Stored):

@@ -13,8 +13,10 @@ from recordmill.schemas.config import (
     Cumulative,
     ImageJobConfig,
     Shards,
+    SizesShards,
     lower_case,
 )
+from recordmill.schemas.description import Feature, Member, Members
 from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.splits import SplitConfig
 
@@ -93,6 +95,11 @@ class Pair(NamedTuple):
         return image, tf.cond(is_deep, lambda: labels(tf.uint16), lambda: labels(tf.uint8))
 
 
+def pair_members(_: bytes) -> Members:
+    kinds = zip(Pair._fields, ("image", "image", "text", "text"), strict=True)
+    return {name: Member(name, Feature.of(kind, ())) for name, kind in kinds}
+
+
 def _class_key(text: str) -> str:
     """Returns a colour as #rrggbb, and grey values as FIRST-LAST."""
     key = text.strip().lower()
@@ -161,6 +168,12 @@ def _names_by_id(value: object) -> object:
     return names
 
 
+def mask_value_names(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    names = settings.get("class_names") or {}
+    count = min(max(map(int, names), default=-1), MOST_CLASS_ID) + 1
+    return {"mask": [names.get(str(at), f"unnamed {at}") for at in range(count)]} if names else {}
+
+
 class MaskConfig(Config):
     """The flags of every job that pairs images with masks."""
 
@@ -193,7 +206,7 @@ class _Images(ImageJobConfig):
     """The folder of the images. Its subfolders are searched too."""
 
 
-class PairsConfig(SplitConfig, MaskConfig, _Images):
+class PairsConfig(SplitConfig, MaskConfig, _Images, SizesShards):
     """Turn images and their masks into train, val and test shards."""
 
     job = "pairs"

@@ -11,6 +11,7 @@ from recordmill.schemas.config import (
     Limit,
     Shards,
     Share,
+    SizesShards,
     Words,
     count_or,
     lower_case,
@@ -39,7 +40,7 @@ def _volumes(value: object) -> object:
 Sides = Annotated[tuple[Annotated[int, Field(gt=0, lt=2**31)], ...], BeforeValidator(_sides)]
 
 
-class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig):
+class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig, SizesShards):
     """Cut images or volumes, with or without masks, into shuffled records of one size."""
 
     job = "patches"

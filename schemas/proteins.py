@@ -8,7 +8,16 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from recordmill.errors import import_tensorflow
-from recordmill.schemas.config import AnyPath, FilePath, Limit, Name, Shards, lower_case
+from recordmill.schemas.config import (
+    AnyPath,
+    FilePath,
+    Limit,
+    Name,
+    Shards,
+    SizesShards,
+    lower_case,
+)
+from recordmill.schemas.description import Feature, Member, Members
 from recordmill.schemas.example import MAX_RECORD_BYTES, Example, encode_example
 from recordmill.schemas.features import single_values
 from recordmill.schemas.splits import OptionalSplits
@@ -89,6 +98,21 @@ def decode_protein(payload: bytes) -> dict[str, Any]:
     return Protein.decode(payload)._asdict() | single_values(payload, FEATURES)
 
 
+def protein_members(_: bytes) -> Members:
+    height, width, count = _NUMBERS
+
+    def array(key: str, dtype: str, *sizes: str | int) -> Member:
+        shape = tuple(each if isinstance(each, int) else None for each in sizes)
+        return Member(key, Feature(dtype=dtype, shape=shape, stored="raw"), sizes)
+
+    return {
+        "name": Member("image/img_id", Feature.of("text", ())),
+        "image": array("image/encoded", "float64", height, width, CHANNELS),
+        "boxes": array("label/gt_boxes", "float32", count, 5),
+        "masks": array("label/gt_masks", "uint8", count, height, width),
+    }
+
+
 def _first_and_last(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -97,7 +121,7 @@ def _first_and_last(value: object) -> object:
     return found.groups()
 
 
-class ProteinsConfig(OptionalSplits):
+class ProteinsConfig(OptionalSplits, SizesShards):
     """Turn protein contact maps and structures into detection records."""
 
     job = "proteins"

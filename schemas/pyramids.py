@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from recordmill.schemas.config import (
     lower_case,
     split_list,
 )
+from recordmill.schemas.description import Feature, Member, Members
 from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.volumes import Volume
 
@@ -29,6 +31,7 @@ SMALLEST_SIDE = 4
 # A record of three such planes is the largest that protobuf can hold.
 LARGEST_SIDE = 16_384
 UPSTREAM_SEED = 123
+LEVEL_ENDING = re.compile(r"-1?r(\d\d)\.tfrecords$")
 
 
 class Level(NamedTuple):
@@ -71,6 +74,18 @@ class Level(NamedTuple):
 
 def decode_level(payload: bytes) -> dict[str, Any]:
     return Level.decode(payload)._asdict()
+
+
+def level_members(payload: bytes) -> Members:
+    pixels = Level.decode(payload).pixels
+    return {"pixels": Member("data", Feature.of(pixels.dtype.name, pixels.shape), ("shape",))}
+
+
+def largest_levels(paths: Sequence[str]) -> list[str]:
+    """Returns the files of the largest level among these, or all of them if none is a level."""
+    levels = {path: found[1] for path in paths if (found := LEVEL_ENDING.search(path))}
+    largest = max(levels.values(), default=None)
+    return [path for path in paths if levels.get(path) == largest]
 
 
 def is_side(side: int) -> bool:

@@ -1,15 +1,17 @@
-"""The limits on reading a TFRecord file, and the index job's config."""
+"""The limits on reading a TFRecord file, and the configs of the commands that read any."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from recordmill.schemas.config import (
     AnyPath,
     Config,
+    FilePath,
     JobConfig,
     Limit,
     Operational,
+    Pattern,
     Positional,
     Prunes,
     SeveralPaths,
@@ -32,6 +34,19 @@ class ReadLimits(Config):
 class HeedsManifests(ReadLimits):
     check_manifest: Annotated[bool, Operational] = True
     """Refuse files that are not as their dataset's manifest describes them."""
+
+
+class NamesAKey(Config):
+    key: str | None = None
+    """A feature that says whose record it is, such as a patient's or a slide's name."""
+    key_pattern: Pattern | None = None
+    """Compare only what this regular expression finds in --key, or what its parentheses do."""
+
+    @model_validator(mode="after")
+    def _has_a_key(self) -> Self:
+        if self.key_pattern and not self.key:
+            raise ValueError("--key_pattern needs --key")
+        return self
 
 
 class IndexConfig(JobConfig, HeedsManifests, Prunes):
@@ -81,3 +96,53 @@ class InputsConfig(Config):
     """A dataset's folder, or one of its files."""
     record: int | None = None
     """With a file, list only the input that gave this record. The first is 0."""
+
+
+class OverlapConfig(HeedsManifests, NamesAKey):
+    """Find what two datasets, or the splits of one, have in common."""
+
+    paths: Paths
+    """Two datasets, or one with splits. Each is a folder, a file, a quoted glob or NAME@N."""
+    images: bool = False
+    """Find the same picture too, also if it was resized or encoded again."""
+    image_feature: str | None = None
+    """The feature that holds the pictures, if not every one but masks and labels."""
+    output: FilePath | None = None
+    """Write a page that shows each copy beside its original."""
+    overwrite: bool = False
+    """Replace a file there that is not such a page."""
+    max_pixels: Limit = 1 << 28
+    """Refuse an image of more pixels than this."""
+
+    @model_validator(mode="after")
+    def _has_sides(self) -> Self:
+        if len(self.paths) > 2:
+            raise ValueError("give one dataset or two. Put quotes around a glob")
+        if self.image_feature and not self.images:
+            raise ValueError("--image_feature needs --images")
+        return self
+
+
+class ExportConfig(HeedsManifests):
+    """Make a dataset open in TensorFlow Datasets, or describe it in Croissant."""
+
+    path: Annotated[AnyPath, Positional]
+    """A dataset's folder, a file, a quoted glob or NAME@N."""
+    to: Annotated[Literal["tfds", "croissant"], BeforeValidator(lower_case)]
+    """tfds gives a folder for tfds.builder_from_directory. croissant writes croissant.json."""
+    output_dir: AnyPath | None = None
+    """Where it goes. croissant.json goes beside the records unless this is given."""
+    name: str | None = None
+    """The dataset's name, if not that of its folder."""
+    description: str = ""
+    """What the dataset is, for its users."""
+    license: str = ""
+    """Its licence, as a name or an address."""
+    overwrite: bool = False
+    """Replace files in the export's place that no earlier export wrote."""
+
+    @model_validator(mode="after")
+    def _has_a_place(self) -> Self:
+        if self.to == "tfds" and not self.output_dir:
+            raise ValueError("--to tfds needs --output_dir")
+        return self

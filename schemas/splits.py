@@ -1,14 +1,14 @@
 """The flags of every job that divides its inputs into train, val and test."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from recordmill.schemas.config import (
     FilePath,
     JobConfig,
     Operational,
+    Pattern,
     Seed,
     TextLimit,
     Words,
@@ -37,7 +37,7 @@ class SplitConfig(JobConfig, TextLimit):
     shuffle: bool | Literal["records"] = True
     seed: Seed = 0
     """Decides the splits and the order."""
-    group_by: str | None = None
+    group_by: Pattern | None = None
     """Keep inputs in one split if this regular expression finds the same text in their paths."""
     split_mode: Annotated[Literal["exact", "stable", "keep"], BeforeValidator(lower_case)] = "exact"
     """exact meets the ratios; keep leaves each input where the last run put it; stable assigns by
@@ -46,7 +46,7 @@ class SplitConfig(JobConfig, TextLimit):
     """Let nothing new into these splits, and fail if anything in them changes. Implies keep."""
     folds: Annotated[int, Field(ge=2, le=100)] | None = None
     """Write this many folds in place of train and val. Any test set stays apart."""
-    split_by: str | None = None
+    split_by: Pattern | None = None
     """Take the split from the path, where this regular expression finds train, val or test."""
     samples: FilePath | None = None
     """A CSV or TSV table with a row for each input."""
@@ -93,15 +93,6 @@ class SplitConfig(JobConfig, TextLimit):
         if isinstance(values, dict) and any(map(values.get, ("folds", "split_by", "split_column"))):
             return {"train_size": 1.0, "validation_size": 0.0} | values
         return values
-
-    @field_validator("group_by", "split_by")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"not a regular expression: {error}") from error
-        return pattern
 
     @model_validator(mode="after")
     def _splits_agree(self) -> Self:

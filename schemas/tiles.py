@@ -1,6 +1,7 @@
 """The tiles job's config, and Slideflow's record."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -18,6 +19,7 @@ from recordmill.schemas.config import (
     count_or,
     lower_case,
 )
+from recordmill.schemas.description import CLASS_ID_SUFFIX, Feature, Member, Members
 from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.splits import OptionalSplits
 
@@ -57,6 +59,19 @@ class Tile(NamedTuple):
         record: dict[str, Any] = tf.io.parse_single_example(payload, cls.feature_spec())
         image = tf.io.decode_image(record.pop("image_raw"), channels=3, expand_animations=False)
         return record | {"image": image}
+
+
+def tile_members(_: bytes) -> Members:
+    return {
+        "image": Member("image_raw", Feature.of("image", ())),
+        "slide": Member("slide", Feature.of("text", ()), is_per_file=True),
+        **{name: Member(name, Feature.of("int64", ())) for name in ("loc_x", "loc_y")},
+    }
+
+
+def region_value_names(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    names = settings.get("roi_label") and settings.get("roi_classes")
+    return {ROI_LABEL + CLASS_ID_SUFFIX: list(names)} if names else {}
 
 
 def _microns_or_power(value: object) -> object:

@@ -144,6 +144,14 @@ CASES = {
         inputs, out, "--shards=2", "--shuffle=records", "--compression=gzip"
     ),
     "build-auto": lambda inputs, out: build(inputs, out, "--shards=auto"),
+    "build-sized": lambda inputs, out: build(inputs, out, "--shard_size=10kB", "--shuffle=records"),
+    "repack": lambda inputs, out: [
+        *("repack", f"{inputs}/records", f"--output={out}/all@2.gz", "--shuffle"),
+        *("--train_size=0.6", "--key=loc_x"),
+    ],
+    "repack-auto": lambda inputs, out: [
+        *("repack", f"{inputs}/records", f"--output={out}/all", "--shards=auto"),
+    ],
     "index": lambda inputs, out: ["index", f"{inputs}/records", f"--output_dir={out}"],
 }
 
@@ -177,6 +185,8 @@ SPOILERS = {
     "tiles": _cut("slides/other.tif"),
     "tiles-cohort": _cut("cohort/regions/case1.geojson"),
     "build": _cut("spectra/star01_1.npy"),
+    "build-sized": _cut("spectra/star01_1.npy"),
+    "repack": _cut("records/slide.tfrecords"),
     "index": _cut("records/slide.tfrecords"),
 }
 

@@ -114,7 +114,7 @@ def test_the_bytes_are_protobufs(seed):
     }
     for kind, (value, stored) in cases.items():
         features = {name: Feature.parse(kind)}
-        (payload,) = Encoder(features, "", bytes).payloads([{name: value}])
+        (payload,) = Encoder(features, "", lambda _, data: data).payloads([{name: value}])
         example = tf.train.Example(features={"feature": {name: stored}})
         assert payload == example.SerializeToString()
         assert np.all(decode_described(features, payload)[name] == np.array(value, object))

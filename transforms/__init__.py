@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from recordmill.transforms.regroup import Regroup as Regroup
     from recordmill.transforms.steps import (
         Commit as Commit,
+        Deal as Deal,
         ForEachUnit as ForEachUnit,
         PlanUnits as PlanUnits,
     )
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     )
 
 _MODULES = {
-    **dict.fromkeys(["PlanUnits", "ForEachUnit", "Commit"], "steps"),
+    **dict.fromkeys(["PlanUnits", "Deal", "ForEachUnit", "Commit"], "steps"),
     **dict.fromkeys(["WriteRecords", "MixRecords", "MixShares"], "write"),
     "Regroup": "regroup",
 }

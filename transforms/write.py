@@ -8,7 +8,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from recordmill.engine import joining, mixing, shares
+from recordmill.engine import joining, mixing, shares, sizing
 from recordmill.engine.audit import audit_file
 from recordmill.engine.books import Tally
 from recordmill.engine.converting import copy_or_convert, part_in_place
@@ -28,11 +28,17 @@ from recordmill.transforms.stock_sink import WriteSeries, files_to_audit
 _TALLIES, _STRETCHES = "tallies", "stretches"
 _SECONDS_BETWEEN_EVENTS = 0.2
 
+# A series, a shard, and the number of its shards.
+_File = tuple[int, int, int]
+
 
 class _Convert(RunFn):
     def batches(self, unit: Unit, tally: Tally, spans: Spans) -> Iterator[Batch]:
         records, size, due = 0, 0, time.monotonic()
-        for batch in copy_or_convert(self.work, unit, self.run, tally):
+        batches = copy_or_convert(self.work, unit, self.run, tally)
+        if self.run.sizes_shards:
+            batches = sizing.in_small_parts(batches, self.run.plan.destination.series)
+        for batch in batches:
             spans.add(batch)
             yield batch
             records, size = records + len(batch.frames.ends), size + len(batch.frames.data)
@@ -57,7 +63,9 @@ class _ConvertToParts(_Convert):
                 resumable(self._write)(unit, self.run, tally)
         if tally.is_resumed:
             self.run.events.advance("Writing", sum(part.records for part in tally.parts))
-        yield from (((part.series, part.shard), part) for part in tally.parts)
+        for part in tally.parts:
+            series = self.run.plan.destination.series[part.series]
+            yield (part.series, 0 if series.size else part.shard, series.file_count or 1), part
         yield beam.pvalue.TaggedOutput(_TALLIES, replace(tally, parts=[]))
 
 
@@ -70,13 +78,21 @@ class _ConvertToFrames(_Convert):
         yield tally
 
 
+class _FillShards(RunFn):
+    def process(self, group: tuple[_File, Iterable[Part]]) -> Iterator[tuple[_File, Part]]:
+        with self.working():
+            shards = self.work(group[1], self.run.plan.destination.series[number := group[0][0]])
+        for shard, parts in enumerate(shards):
+            yield from (((number, shard, len(shards)), part) for part in parts)
+
+
 class _Join(RunFn):
-    def process(self, group: tuple[tuple[int, int], Iterable[Part]]) -> Iterator[Any]:
-        (number, shard), parts, stretches = group[0], list(group[1]), list[Unit]()
+    def process(self, group: tuple[_File, Iterable[Part]]) -> Iterator[Any]:
+        (number, shard, shards), parts, stretches = group[0], list(group[1]), list[Unit]()
         is_large = sum(part.stored.size for part in parts) > 2 * joining.STRETCH_BYTES
         with self.working():
             series = self.run.plan.destination.series[number]
-            file = series.file_name(shard, series.file_count or 1), series.gzip, parts, self.run
+            file = series.file_name(shard, shards), series.gzip, parts, self.run
             if is_large and self.run.joins_in_parallel:
                 tally, stretches = begin_join(*file)
             else:
@@ -107,8 +123,11 @@ class WriteRecords(Transform):
 
     def _in_order(self, units: Units) -> Any:
         convert = beam.ParDo(_ConvertToParts(self.run, self.batches, self.stage))
-        convert.with_output_types(tuple[tuple[int, int], Part], **{_TALLIES: Tally})
+        convert.with_output_types(tuple[_File, Part], **{_TALLIES: Tally})
         parts, tallies = units | "Convert" >> convert.with_outputs(_TALLIES, main="parts")
+        if self.run.sizes_shards:
+            fill = beam.ParDo(_FillShards(self.run, sizing.fill_shards))
+            parts = parts | "By series" >> beam.GroupByKey() | "Fill shards" >> fill
         join = beam.ParDo(_Join(self.run, join_parts))
         join.with_output_types(Tally, **{_STRETCHES: tuple[int, Unit]})
         files, stretches = parts | beam.GroupByKey() | join.with_outputs(_STRETCHES, main=_TALLIES)

@@ -148,6 +148,6 @@ def run_demo(words: Sequence[str]) -> int:
     for name, (*_, output) in sorted(done.items()):
         if load_job(name).pictures:
             page = os.path.join(parsed.output_dir, "reports", f"{name}.html")
-            path = output if os.path.exists(output) else output.rpartition(":")[0]
+            path = output if os.path.exists(output) else output.rpartition(":")[0] or output
             run_report([path, "--output", page] + ["--json"] * parsed.json)
     return 0

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from recordmill.cli import display
+from recordmill.cli.datasets import run_export, run_overlap
 from recordmill.cli.jobs import run_demo, run_from_files, run_job
 from recordmill.cli.tools import run_inputs, run_inspect, run_report, run_salvage, run_verify
 from recordmill.engine.job import job_names, load_job
@@ -29,6 +30,8 @@ _TOOLS: dict[str, Command] = {
     "inputs": run_inputs,
     "salvage": run_salvage,
     "report": run_report,
+    "overlap": run_overlap,
+    "export": run_export,
     "demo": run_demo,
 }
 

@@ -41,6 +41,7 @@ class CatalogueRow(NamedTuple):
     spans: Sequence[Sequence[int]] = ()
     remarks: Sequence[Sequence[str]] = ()
     facts: Any = None
+    images: str = ""
 
 
 @dataclass(frozen=True)
@@ -122,10 +123,7 @@ class History:
     def classes(self) -> list[str]:
         if not self.manifest:
             return self.catalogue.header.classes if self.catalogue else []
-        if self.manifest.classes:
-            return self.manifest.classes
-        # Format version 1 has them only here, and in lower case.
-        return [str(row["meaning"]) for row in self.manifest.details.tables.get("labels", ())]
+        return self.manifest.class_names
 
     def rows(self) -> Iterable[CatalogueRow] | None:
         """Returns None if there was a dataset, but nothing tells what its inputs were."""

@@ -16,7 +16,7 @@ from recordmill.engine.catalogue import (
 )
 from recordmill.engine.changes import compare, stale_index_notes
 from recordmill.engine.documents import encode_document, encode_rejects, read_manifest
-from recordmill.engine.entries import Span
+from recordmill.engine.entries import Span, image_forms
 from recordmill.engine.groups import Group, publish
 from recordmill.engine.joining import empty_shards
 from recordmill.engine.layout import block_table_path
@@ -83,7 +83,13 @@ def _rows(plan: Plan[Any], history: History | None) -> Iterator[CatalogueRow]:
         if entry := books.entries.get(each.name):
             spans = [placed(span) for span in entry.spans if span.file in places]
             yield CatalogueRow(
-                *row[:4], entry.fingerprint, entry.records, spans, entry.remarks, entry.facts
+                *row[:4],
+                entry.fingerprint,
+                entry.records,
+                spans,
+                entry.remarks,
+                entry.facts,
+                entry.images,
             )
         elif each.name in rejected:
             yield row._replace(status=REJECTED)
@@ -151,12 +157,15 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         tool_version=VERSION,
         run_id=run.id,
         features=plan.features,
+        images=plan.images or image_forms(books.entries.values()),
+        records_of=plan.records_of,
         files=[staged.file for staged in books.files],
         own_files=[staged.file for staged in own_files.values() if staged],
         globs=list(destination.globs),
         pattern=destination.pattern,
         splits=summaries.split_counts(plan, [staged.file for staged in books.files]),
         classes=list(plan.classes),
+        value_names=plan.value_names,
         rejects=len(books.rejects),
         details=books.details(),
     )

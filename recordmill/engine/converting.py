@@ -113,7 +113,7 @@ def part_in_place(unit: Unit, run: Run, tally: Tally) -> bool:
     is_plain = (
         spans and not spans[0].file.is_gzip and not run.plan.destination.series[unit.series].gzip
     )
-    if not is_plain or len(spans) < len(entries) or not run.is_local:
+    if not is_plain or len(spans) < len(entries) or not run.is_local or run.sizes_shards:
         return False
     first, stored, records = spans[0], Checksum(), 0
     if any((a.file, a.offset + a.size) != (b.file, b.offset) for a, b in itertools.pairwise(spans)):

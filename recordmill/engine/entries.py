@@ -1,10 +1,28 @@
 """What is remembered of each converted input, so that it need not be converted again."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
+
 from recordmill.engine.checksums import Checksum
+from recordmill.schemas.description import ImageForm, ImageForms, merged_forms
+
+_FORMS = TypeAdapter(ImageForms)
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_forms(known: str, forms: tuple[tuple[str, ImageForm], ...]) -> str:
+    merged = merged_forms([_FORMS.validate_json(known or "{}"), dict(forms)])
+    return _FORMS.dump_json(merged).decode()
+
+
+def image_forms(entries: Iterable["Entry"]) -> ImageForms:
+    """Returns none unless those of every input with records are known."""
+    texts = {each.images for each in entries if each.records}
+    return {} if "" in texts else merged_forms(map(_FORMS.validate_json, texts))
 
 
 class Source(NamedTuple):
@@ -42,6 +60,11 @@ class Entry:
     """One for each series that it has records in. Empty if their place is not known."""
     fingerprint: str = ""
     is_reused: bool = False
+    images: str = ""
+    """The forms of its image files, as JSON. Many inputs share one such text."""
+
+    def saw_images(self, forms: ImageForms) -> None:
+        self.images = _with_forms(self.images, tuple(forms.items()))
 
     def remark(self, text: str, name: str) -> None:
         if (text, name) not in self.remarks:

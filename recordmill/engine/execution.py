@@ -158,6 +158,7 @@ def find(config: JobConfig) -> Plan[Any]:
     job = load_job(config.job)
     found = job.find(config)
     found.job = job
+    found.destination = found.destination.sized(getattr(config, "shard_size", None))
     found.check_rejects()
     if not found.file_by_file:
         protect_inputs(found.destination, found.files)

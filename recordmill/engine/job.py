@@ -2,7 +2,7 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
 from recordmill.formats import storage
 from recordmill.schemas.config import JobConfig
+from recordmill.schemas.description import Members
 from recordmill.schemas.manifest import Manifest
 
 ENTRY_POINTS = "recordmill.jobs"
@@ -55,6 +56,12 @@ class Job:
     """Completes the books with what only the whole dataset shows, just before the commit."""
     decode: Decoder | None = None
     """A record as arrays, unless the manifest describes its features."""
+    members: Callable[[bytes], Members] | None = None
+    """From one record, where each of the values of `decode` is stored."""
+    main_files: Callable[[Sequence[str]], Iterable[str]] | None = None
+    """Picks one stream of like records, if its files hold several."""
+    value_names: Callable[[Mapping[str, Any]], dict[str, list[str]]] = lambda _: {}
+    """From its stored settings, what the values of some features stand for, from 0."""
     pictures: Callable[[Any], Iterable[Any]] | None = None
     """The report's sections for a dataset. None for a job whose output is no dataset."""
     demo: Callable[[str], Iterable[list[str]]] | None = None

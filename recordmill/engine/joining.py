@@ -36,7 +36,7 @@ class _Layout:
     """One file's bytes, as far as they are known without reading its parts."""
 
     def __init__(self, gzip: bool, parts: Iterable[Part]) -> None:
-        self.gzip, self.parts = gzip, sorted(parts, key=lambda part: part.order)
+        self.gzip, self.parts = gzip, sorted(parts, key=lambda part: (part.order, part.shard))
         self.segments: list[_Segment] = []
         self.stored, inflated = Checksum(), Checksum()
         self._add(GZIP_HEADER * gzip)

@@ -1,11 +1,15 @@
 """Where a dataset's files go, and where recordmill keeps its own beside them."""
 
 import fnmatch
+import glob
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from recordmill.errors import UsageError
 from recordmill.formats import storage
+from recordmill.schemas.config import MAX_SHARDS, NamesShards
 from recordmill.schemas.manifest import OWN_FOLDER
 
 MANIFEST_SUFFIX = ".manifest.json"
@@ -25,6 +29,8 @@ class Series:
     """A count, "auto" to leave it to the runner, or None for one file without a number."""
     gzip: bool = False
     numbering: str = "-{shard:05d}-of-{count:05d}"
+    size: int | None = None
+    """The bytes up to which each file is filled. The count then shows only at the end."""
 
     @property
     def split(self) -> str:
@@ -32,7 +38,7 @@ class Series:
 
     @property
     def file_count(self) -> int | None:
-        return None if self.shards == "auto" else self.shards or 1
+        return None if self.shards == "auto" or self.size else self.shards or 1
 
     def file_name(self, shard: int, count: int) -> str:
         number = self.numbering.format(shard=shard, count=count) if self.shards else ""
@@ -56,16 +62,20 @@ class Destination:
     pattern: str
     """What to give the trainer. `{count}` stands for the number of files."""
 
+    def sized(self, size: int | None) -> "Destination":
+        series = tuple(replace(each, shards=1, size=size) for each in self.series)
+        return replace(self, series=series) if size else self
+
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)
 
     @property
     def subfolders(self) -> set[str]:
         """Those that its globs look into, such as a folder for each split."""
-        return {glob.partition("/")[0] for glob in self.globs if "/" in glob}
+        return {each.partition("/")[0] for each in self.globs if "/" in each}
 
     def claims(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, glob) for glob in self.globs)
+        return any(fnmatch.fnmatchcase(name, each) for each in self.globs)
 
     def describe(self, count: int | None) -> str:
         shown = self.pattern.replace("{count}", str(count or "N"))
@@ -98,6 +108,32 @@ class Destination:
     @property
     def staging_root(self) -> str:
         return self.own_path(".staging")
+
+
+def check_count(shards: float) -> None:
+    if shards > MAX_SHARDS:
+        raise UsageError(
+            f"--shard_size would give about {shards:,.0f} shards, and names allow {MAX_SHARDS:,}. "
+            "Raise it."
+        )
+
+
+def named_destination(config: NamesShards, gzip: bool, splits: Sequence[str] = ()) -> Destination:
+    """For an output that is given as NAME or NAME@N. A split's files start with its name."""
+    stem_path, suffix = config.output_stem_and_suffix
+    folder, stem = storage.split(stem_path)
+    stems = [f"{split}-{stem}" for split in splits] or [stem]
+    shards = 1 if config.shard_size else config.shard_count
+    ends = glob.escape(suffix), f"-*-of-*{glob.escape(suffix)}"
+    count = "-*-of-*" if splits and not isinstance(config.shard_count, int) else "@{count}"
+    count = count.replace("{count}", str(shards)) if splits else count
+    return Destination(
+        folder,
+        name=stem + suffix,
+        series=tuple(Series(each, suffix, shards, gzip) for each in stems),
+        globs=tuple(glob.escape(each) + end for each in stems for end in ends),
+        pattern=", ".join(each + count * bool(shards) + suffix for each in stems),
+    )
 
 
 def block_table_path(data_path: str) -> str:

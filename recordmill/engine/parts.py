@@ -81,18 +81,31 @@ class _PartWriter:
 
 
 def write_parts(order: int, batches: Iterable[Batch], run: Run) -> list[Part]:
-    """Writes one work unit's records: a part for each shard that it has records for."""
-    writers: dict[tuple[int, int], _PartWriter] = {}
+    """Writes one work unit's records: a part for each shard that it has records for.
+
+    Within a series, each shard's batches must come in a row.
+    """
+    writers: dict[int, tuple[int, _PartWriter, contextlib.ExitStack]] = {}
+    parts = []
+
+    def finish(series: int) -> None:
+        shard, writer, file = writers.pop(series)
+        with file:
+            parts.append(writer.finish(series, shard, order))
+
     with contextlib.ExitStack() as files:
         for series, shard, frames, _ in batches:
-            if (series, shard) not in writers:
-                path = run.new_scratch_path()
-                file = files.enter_context(storage.create(path))
-                writers[series, shard] = _PartWriter(
-                    path, file, run.plan.destination.series[series].gzip
-                )
-            writers[series, shard].write(frames)
-        return [writer.finish(*target, order) for target, writer in writers.items()]
+            if series in writers and writers[series][0] != shard:
+                finish(series)
+            if series not in writers:
+                path, own = run.new_scratch_path(), files.enter_context(contextlib.ExitStack())
+                gzip = run.plan.destination.series[series].gzip
+                file = own.enter_context(storage.create(path))
+                writers[series] = shard, _PartWriter(path, file, gzip), own
+            writers[series][1].write(frames)
+        for series in list(writers):
+            finish(series)
+    return parts
 
 
 def write_scratch(order: int, pieces: Iterable[Bytes], run: Run) -> Part:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from recordmill.engine.books import StagedFile, Tally, check_rejects
-from recordmill.engine.layout import Destination
+from recordmill.engine.layout import Destination, check_count
 from recordmill.engine.published import fingerprint
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import Reject
 from recordmill.formats.files import OpenFiles
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import JobConfig, Several
-from recordmill.schemas.description import Feature
+from recordmill.schemas.description import Feature, ImageForms
 from recordmill.schemas.manifest import Details
 from recordmill.version import VERSION
 
@@ -84,6 +84,10 @@ class Plan(Generic[Settings]):
     classes: Sequence[str] = ()
     """What each class number stands for."""
     features: dict[str, Feature] | None = None
+    images: ImageForms = field(default_factory=dict)
+    """Where the entries do not tell."""
+    records_of: str = ""
+    value_names: dict[str, list[str]] = field(default_factory=dict)
     for_review: Any = None
     conditions: str = ""
     """What else decides every input's records, beyond the settings, such as their common size."""
@@ -128,6 +132,8 @@ class Plan(Generic[Settings]):
         )
         self.job.arrange(plan, seen.findings)
         plan.check_rejects()
+        for series in (each for each in plan.destination.series if each.size and not each.gzip):
+            check_count(plan.forecast.bytes / len(plan.destination.series) / (series.size or 1))
         plan.signature = plan.digest(plan.config.placing, plan.conditions)
         plan.work_key = plan.digest((), plan.conditions + VERSION)
         return plan

@@ -40,6 +40,7 @@ def _plain(tally: Tally) -> dict[str, Any]:
             + [(name(span.file), *span[1:]) for span in each.spans]
             for key, each in tally.entries.items()
         },
+        "images": {key: each.images for key, each in tally.entries.items() if each.images},
         "parts": [dataclasses.asdict(replace(each, path=name(each.path))) for each in tally.parts],
         "counts": list(tally.counts.items()),
         "findings": list(tally.findings.items()),
@@ -53,7 +54,8 @@ def tally_of(note: dict[str, Any], scratch: str, joined: Joined) -> Tally:
     tally, (rejects, rejected) = Tally(), note["rejects"]
     for name, (records, remarks, facts, fingerprint, *rows) in note["entries"].items():
         spans = [Span(path(file), *rest) for file, *rest in rows]
-        tally.enter(Input(name), Entry(records, remarks, facts, spans, fingerprint, True))
+        images = note.get("images", {}).get(name, "")
+        tally.enter(Input(name), Entry(records, remarks, facts, spans, fingerprint, True, images))
     for each in note["parts"]:
         sums = {key: Checksum(**each[key]) for key in ("stored", "inflated")}
         blocks = tuple(map(tuple, each["blocks"]))

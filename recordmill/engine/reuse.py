@@ -1,6 +1,7 @@
 """Finding what need not be converted again: in the last dataset, and in a stopped run's work."""
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from recordmill.engine.published import in_place
 from recordmill.engine.resume import tally_of
 from recordmill.errors import InputError
 from recordmill.formats import storage
+from recordmill.schemas.config import is_by_the_sink
 from recordmill.schemas.manifest import OutputFile
 
 _MOST_MIXED_FILES = 512
@@ -19,7 +21,9 @@ _MOST_MIXED_FILES = 512
 
 def _entry(row: CatalogueRow, spans: Sequence[Span]) -> Entry:
     remarks = [(text, name) for text, name in row.remarks]
-    return Entry(row.records or 0, remarks, row.facts, spans, row.fingerprint, is_reused=True)
+    return Entry(
+        row.records or 0, remarks, row.facts, spans, row.fingerprint, True, sys.intern(row.images)
+    )
 
 
 class Reusable:
@@ -130,7 +134,7 @@ def mixed_entries(plan: Plan[Any], history: History) -> dict[str, Entry]:
         return {}
     shuffles = {last.config.get("shuffle"), getattr(plan.config, "shuffle", None)}
     # Each file's keys are drawn again from all of its split's, which many files would not repay.
-    is_in_order = last.config.get("shards") != "auto" and len(last.files) <= _MOST_MIXED_FILES
+    is_in_order = not is_by_the_sink(last.config) and len(last.files) <= _MOST_MIXED_FILES
     if shuffles != {"records"} or not is_in_order or catalogue.header.signature != plan.signature:
         return {}
     now = {each.name: each for each in plan.inputs}

@@ -105,6 +105,10 @@ class Run:
         return is_automatic and not glob.has_magic(self.staging)
 
     @property
+    def sizes_shards(self) -> bool:
+        return any(series.size for series in self.destination.series)
+
+    @property
     def joins_in_parallel(self) -> bool:
         """A local run would lose the space that it frees by joining file after file."""
         return not self.is_local and not storage.is_url(self.staging)

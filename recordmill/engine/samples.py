@@ -16,11 +16,10 @@ from recordmill.formats.class_names import class_name, class_order, lookalike_no
 from recordmill.formats.files import stat_input
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tables import Line, Table
-from recordmill.schemas.description import Feature, Features
+from recordmill.schemas.description import CLASS_ID_SUFFIX, Feature, Features
 from recordmill.schemas.example import encode_example
 from recordmill.schemas.splits import SplitConfig
 
-CLASS_ID_SUFFIX = "/id"
 _PROBED_ROWS = 20
 
 

@@ -126,12 +126,13 @@ def scatter(cut: Cut, watch: Watch, unit: Unit, run: Run, tally: Tally) -> None:
 
     def work(unit: Unit, run: Run, tally: Tally) -> None:
         keyed = (
-            _keyed(cut, unit, run, tally) if is_cut else mixing.unkeyed(mixing.carried(unit, run))
+            _keyed(cut, unit, run, tally) if is_cut else mixing.unframed(mixing.carried(unit, run))
         )
         if slots:
             slots.place(_watched(keyed, watch, unit, run, tally), unit, tally)
         else:
-            mixing.spill_records(mixing.with_keys(keyed), unit, run, tally)
+            batches = ((unit.series, each) for each in mixing.framed(keyed))
+            mixing.spill_records(batches, unit, run, tally)
 
     # Which shares a unit has depends on the other inputs too.
     step = hashlib.sha256(b"".join([*keys, repr(slots and slots.digest).encode()])).hexdigest()
@@ -195,7 +196,9 @@ def gather(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
     rejected = set(books.rejected)
     dropped = [keys for each, keys in (run.get("keys") if rejected else ()) if each in rejected]
     parts = [part for tally in tallies for part in tally.parts]
-    yield from mixing.buckets([Tally(records=books.records, parts=parts)], run, dropped)
+    yield from mixing.buckets(
+        [Tally(records=books.records, parts=parts)], run, dropped, is_watched=True
+    )
 
 
 def is_settled(unit: Unit, _: int) -> int:

@@ -14,6 +14,7 @@ from recordmill.engine.books import StagedFile
 from recordmill.engine.catalogue import History
 from recordmill.engine.checksums import Checksum, checksum_file
 from recordmill.engine.entries import Entry, Source
+from recordmill.engine.mixing import KeyRange
 from recordmill.engine.plan import Plan
 from recordmill.engine.reuse import Reusable, mixed_entries
 from recordmill.engine.run import Run
@@ -28,7 +29,9 @@ _LEAST_KEPT_SHARE = 1 / 8
 
 def _carry_mixed(plan: Plan[Any], history: History, run: Run) -> Iterator[Unit]:
     """Enters those inputs in the books, and yields a unit for each file and series to fill."""
-    if not (entries := mixed_entries(plan, history)) or not history.catalogue:
+    if not (entries := mixed_entries(plan, history)) or not (
+        history.catalogue and history.manifest
+    ):
         return
     series = {each.stem: number for number, each in enumerate(plan.destination.series)}
     now, by_split = {each.name: each for each in plan.inputs}, defaultdict(list)
@@ -49,7 +52,8 @@ def _carry_mixed(plan: Plan[Any], history: History, run: Run) -> Iterator[Unit]:
             plan.tally.enter(now[name], entries[name])
         targets = sorted({target for _, _, target in inputs if target is not None})
         for (shard, path), target in itertools.product(enumerate(paths), targets):
-            yield Unit([Input(f"{table}:{shard}")], target, part=(path, shard, len(paths), table))
+            keys = KeyRange.of(shard, [each.records for each in files], history.manifest.config)
+            yield Unit([Input(f"{table}:{shard}")], target, part=(path, keys, table))
 
 
 def _is_intact(path: str, file: OutputFile) -> bool:

@@ -1,19 +1,31 @@
 """What all loaders share: the configured stream, labels, and the TensorFlow side."""
 
 import abc
+import copy
+import dataclasses
 import functools
 import itertools
+import json
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import RecordmillError, import_tensorflow
-from recordmill.loaders.streams import Arrays, Draw, Order, Stream, end_of_data, read_ahead
+from recordmill.loaders.streams import (
+    Arrays,
+    Draw,
+    Order,
+    Position,
+    Stream,
+    end_of_data,
+    read_ahead,
+)
 from recordmill.schemas.pyramids import is_side
 
+_STATE_VERSION = 1
 _MOST_AHEAD_BYTES = 256 << 20
 # For less, handing a batch to a thread costs more than reading it.
 _LEAST_THREADED_BYTES = 1 << 20
@@ -51,8 +63,10 @@ class Loader(abc.ABC):
         self._lods, self._labels, self._order = sorted(lods), labels, order
         self._threads, self._ahead_bytes = num_threads, min(prefetch_mb * 2**20, _MOST_AHEAD_BYTES)
         self._label_chance = np.random.default_rng([order.seed, order.worker_index])
-        self._starts = itertools.count()
-        self._configured: tuple[int, int] | None = None
+        self._starts = 0
+        self._configured: Position | None = None
+        self._iterated: Position | None = None
+        self._to_resume: Position | None = None
         self._streams: dict[str, Stream] = {}
 
     @abc.abstractmethod
@@ -72,9 +86,14 @@ class Loader(abc.ABC):
     def _read(self, lod: int, draw: Draw) -> Arrays:
         return self._images(lod, draw), np.asarray(self._labels[draw.rows])
 
-    def _open_streams(self, minibatch_size: int, lod: int, start: int) -> dict[str, Stream]:
+    def _new_position(self, minibatch_size: int, lod: int) -> Position:
+        self._starts += 1
+        return Position(minibatch_size, lod, self._starts - 1)
+
+    def _open_streams(self, at: Position) -> dict[str, Stream]:
         """A batch is the next arrays of each stream in turn. Nothing is read until one is asked."""
-        draws = self._order.draws(len(self._labels), minibatch_size, (start,))
+        minibatch_size, lod, taken = at.minibatch_size, at.lod, at.taken.get("images", 0)
+        draws = self._order.draws(len(self._labels), minibatch_size, (at.start,), taken)
         size = minibatch_size * math.prod(self._spec(lod)[0][0])
         ahead = min(int(self._ahead_bytes // size), self._threads + 1) * self._is_slow(
             minibatch_size, lod
@@ -93,9 +112,43 @@ class Loader(abc.ABC):
 
     def configure(self, minibatch_size: int, lod: float = 0) -> None:
         """Restarts the stream, in a new order, if the size or the level of detail has changed."""
-        if (wanted := self._checked(minibatch_size, lod)) != self._configured:
-            self._streams = self._open_streams(*wanted, next(self._starts))
-            self._configured = wanted
+        wanted, now = self._checked(minibatch_size, lod), self._configured
+        if not now or wanted != (now.minibatch_size, now.lod):
+            self._streams = self._open_streams(position := self._new_position(*wanted))
+            self._configured = position
+
+    def _identity(self) -> dict[str, Any]:
+        """All that a position means nothing without."""
+        sizes = {"items": len(self._labels), "shape": list(self.shape)}
+        return {"loader": type(self).__name__, **sizes, **dataclasses.asdict(self._order)}
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the loader's place in the data, as plain values that JSON can hold."""
+        iterated = self._to_resume or self._iterated
+        return {
+            "version": _STATE_VERSION,
+            "of": self._identity(),
+            "starts": self._starts,
+            "configured": self._configured and dataclasses.asdict(self._configured),
+            "iterated": iterated and dataclasses.asdict(iterated),
+            # As text, since JSON readers round a number of 128 bits.
+            "labels": json.dumps(self._label_chance.bit_generator.state),
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from where `get_state` was called, in a loader with the same arguments."""
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
+            raise ValueError("this is not a state from get_state, or is from a newer recordmill")
+        for name, ours in self._identity().items():
+            if (its := state["of"].get(name)) != ours:
+                raise ValueError(f"the state's {name} is {its}, but this loader's is {ours}")
+        configured, self._to_resume = (
+            state[key] and Position(**copy.deepcopy(state[key]))
+            for key in ("configured", "iterated")
+        )
+        self._streams = self._open_streams(configured) if configured else {}
+        self._starts, self._configured, self._iterated = state["starts"], configured, None
+        self._label_chance.bit_generator.state = json.loads(state["labels"])
 
     def _next(self, *names: str) -> Arrays:
         if not self._configured:
@@ -108,6 +161,7 @@ class Loader(abc.ABC):
             # A generator that has failed would pass for one that has ended.
             self._configured = None
             raise
+        self._configured.advance(names or self._streams)
         return tuple(itertools.chain(*parts))
 
     def _tensors(
@@ -151,16 +205,23 @@ class Loader(abc.ABC):
         rows = size if self._order.repeat or drop_remainder else None
 
         def batches() -> Stream:
-            for parts in zip(
-                *self._open_streams(size, level, next(self._starts)).values(), strict=False
-            ):
+            saved, self._to_resume = self._to_resume, None
+            is_resumed = saved and (saved.minibatch_size, saved.lod) == (size, level)
+            at = self._iterated = (is_resumed and saved) or self._new_position(size, level)
+            for parts in zip(*(streams := self._open_streams(at)).values(), strict=False):
+                at.advance(streams)
                 if rows is None or all(len(part[0]) == rows for part in parts):
                     yield tuple(itertools.chain(*parts))
+            self._iterated = None
 
         signature = tuple(
             tf.TensorSpec([rows, *shape], dtype) for shape, dtype in self._spec(level)
         )
-        return tf.data.Dataset.from_generator(batches, output_signature=signature)
+        options = tf.data.Options()
+        # Else TensorFlow takes batches ahead of its own accord, which `get_state` would count.
+        options.experimental_optimization.inject_prefetch = False
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+        return dataset.with_options(options)
 
     def get_random_labels_np(self, minibatch_size: int) -> NDArray[Any]:
         """Returns rows of labels, drawn uniformly with replacement. The stream does not move."""

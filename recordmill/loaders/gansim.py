@@ -11,7 +11,7 @@ from recordmill.errors import InputError, RecordmillError
 from recordmill.loaders.core import Spec
 from recordmill.loaders.files import Folder, PathLike, load_labels
 from recordmill.loaders.pyramids import FileLoader, files_by_lod
-from recordmill.loaders.streams import Arrays, Draw, Order, Stream, read_ahead
+from recordmill.loaders.streams import Arrays, Draw, Order, Position, Stream, read_ahead
 from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
 
 # GANSim's megabytes have 2^17 bytes.
@@ -97,15 +97,14 @@ class GANSimDataset(FileLoader):
         wells = [self._wells.read(rows)] if self._wells else []
         return *maps, *(map(enlarge_wells, wells) if self.well_enlarge else wells)
 
-    def _open_streams(self, minibatch_size: int, lod: int, start: int) -> dict[str, Stream]:
-        streams = super()._open_streams(minibatch_size, lod, start)
+    def _open_streams(self, at: Position) -> dict[str, Stream]:
+        streams, start = super()._open_streams(at), at.start
         if self._map_count:
             count, key = (
                 (len(self._labels), (start,)) if self.paired else (self._map_count, (start, 1, 1))
             )
-            streams["maps"] = read_ahead(
-                self._conditions, self._order.draws(count, minibatch_size, key), 1, 0
-            )
+            draws = self._order.draws(count, at.minibatch_size, key, at.taken.get("maps", 0))
+            streams["maps"] = read_ahead(self._conditions, draws, 1, 0)
         return streams
 
     def _next_maps(self) -> Arrays:

@@ -17,7 +17,7 @@ from recordmill.loaders.files import (
     load_labels,
     resolved,
 )
-from recordmill.loaders.streams import Arrays, Draw, Order, Stream
+from recordmill.loaders.streams import Arrays, Draw, Order, Position, Stream
 from recordmill.reading.promises import heed_manifest
 from recordmill.schemas.pyramids import level_sides
 
@@ -40,10 +40,10 @@ class FileLoader(Loader):
         self._files, self._buffer_bytes = files, min(buffer_mb, _MOST_BUFFER_MB) * 2**20
         self.num_images = len(labels)
 
-    def _open_streams(self, minibatch_size: int, lod: int, start: int) -> dict[str, Stream]:
-        for each in sorted(self._files, key=lambda each: each == lod):
-            self._files[each].keep_in_memory(self._buffer_bytes * (each == lod))
-        return super()._open_streams(minibatch_size, lod, start)
+    def _open_streams(self, at: Position) -> dict[str, Stream]:
+        for each in sorted(self._files, key=lambda each: each == at.lod):
+            self._files[each].keep_in_memory(self._buffer_bytes * (each == at.lod))
+        return super()._open_streams(at)
 
     def _images(self, lod: int, draw: Draw) -> NDArray[Any]:
         return self._files[lod].read(draw.rows)

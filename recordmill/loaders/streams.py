@@ -4,9 +4,9 @@ import functools
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,21 @@ def end_of_data() -> Exception:
     if tf := sys.modules.get("tensorflow"):
         return _joined_with(tf.errors.OutOfRangeError)(None, None, message)
     return OutOfRangeError(message)
+
+
+@dataclass
+class Position:
+    """How far a loader has come in the streams that it opened together."""
+
+    minibatch_size: int
+    lod: int
+    start: int
+    """How many the loader had opened before. It decides their order."""
+    taken: dict[str, int] = field(default_factory=dict)
+    """The batches served, by stream."""
+
+    def advance(self, names: Iterable[str]) -> None:
+        self.taken |= {name: self.taken.get(name, 0) + 1 for name in names}
 
 
 class Draw(NamedTuple):
@@ -57,20 +72,27 @@ class Order:
                 "worker_index must be from 0 to worker_count - 1, and seed not negative"
             )
 
-    def draws(self, count: int, size: int, key: tuple[int, ...]) -> Iterator[Draw]:
-        """Batches run across epochs. Workers with one seed and key share out each epoch."""
+    def draws(self, count: int, size: int, key: tuple[int, ...], taken: int = 0) -> Iterator[Draw]:
+        """Batches run across epochs. Workers with one seed and key share out each epoch.
+
+        The first `taken` batches are left out, at no cost.
+        """
         if count < self.worker_count:
             raise ValueError(f"{self.worker_count} workers cannot share {count} items")
         key = (self.seed, *key)
-        numbers = itertools.count()
+        numbers = itertools.count(taken)
         left = np.empty(0, np.intp)
-        for epoch in itertools.count() if self.repeat else [0]:
+        first, served = divmod(
+            taken * size, len(range(self.worker_index, count, self.worker_count))
+        )
+        for epoch in itertools.count(first) if self.repeat else range(first, 1):
             rows = (
                 np.random.default_rng([*key, epoch]).permutation(count)
                 if self.shuffle
                 else np.arange(count)
             )
-            left = np.append(left, rows[self.worker_index :: self.worker_count])
+            left = np.append(left, rows[self.worker_index :: self.worker_count][served:])
+            served = 0
             while len(left) >= size:
                 yield Draw(left[:size], (*key, self.worker_index, next(numbers)))
                 left = left[size:]

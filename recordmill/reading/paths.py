@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from recordmill.engine.inputs import glob_files, link_notes, matches_glob, split_glob
 from recordmill.engine.outputs import read_output
-from recordmill.errors import Reject
+from recordmill.errors import Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.files import is_folder
 from recordmill.formats.storage import FileInfo
@@ -43,6 +43,11 @@ class Found:
             and matches_glob(path[len(start) :].split("/"), parts)
             for root, parts in self.globs
         )
+
+    def remarks(self) -> list[str]:
+        names = [storage.split(path)[1] for path in self.passed_over]
+        note = f"Passed over, since they are not TFRecords: {some_of(names)}."
+        return self.notes + [note] * bool(names)
 
     def covers(self, path: str) -> bool:
         return path in self.named or self.sweeps(path)

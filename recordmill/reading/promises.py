@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from recordmill.engine.checksums import mismatch
-from recordmill.engine.inputs import map_inputs
+from recordmill.engine.inputs import map_inputs, name_reject
 from recordmill.engine.outputs import Output, outputs_around
-from recordmill.errors import RecordmillError, Reject
+from recordmill.errors import RecordmillError, Reject, as_text
 from recordmill.formats import storage
 from recordmill.reading.paths import Found, find_records
 from recordmill.schemas.manifest import OutputFile
+from recordmill.schemas.reading import HeedsManifests
 
 REBUILD = "Restore it, or run the job again."
 _FOREIGN = "it is not in the manifest, but a trainer would read it with the dataset."
@@ -106,3 +107,19 @@ def find_checked(
     promises = Promises.about(found) if check_manifest else Promises()
     refuse_broken(promises.broken(), "pass check_manifest=False or --no-check_manifest")
     return found, promises
+
+
+def find_usable(
+    paths: Sequence[str], config: HeedsManifests, verb: str
+) -> tuple[Found, list[Reject]]:
+    """For a job: what is missing, or not as its manifest says, is a reject and is left out."""
+    found = find_records(paths)
+    rejects = {
+        each.path: each for each in (*found.missing, *filter(None, map(name_reject, found.files)))
+    }
+    promises = Promises.about(found) if config.check_manifest else Promises()
+    for problem in promises.broken():
+        remedy = f"{problem.remedy} --no-check_manifest {verb} what is there."
+        rejects.setdefault(problem.path, Reject(problem.path, problem.reason, remedy))
+    found.files = [file for file in found.files if as_text(file.path) not in rejects]
+    return found, sorted(rejects.values())

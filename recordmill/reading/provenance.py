@@ -12,10 +12,11 @@ from recordmill.engine.catalogue import (
     vouched_catalogue,
 )
 from recordmill.engine.documents import read_rejects
-from recordmill.engine.mixing import shard_owners
+from recordmill.engine.mixing import KeyRange
 from recordmill.engine.outputs import Output, outputs_in, owners_of
 from recordmill.errors import InputError, RecordmillError, UsageError
 from recordmill.formats import storage
+from recordmill.schemas.config import is_by_the_sink
 from recordmill.schemas.manifest import OWN_FOLDER, Receipt
 from recordmill.schemas.reading import InputsConfig
 
@@ -67,12 +68,14 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
 def _mixed_origin(output: Output, name: str, record: int) -> Origin | None:
     """Draws the keys again by which the records were shuffled."""
     config = output.document.config if output.document else {}
-    found = re.match(r"(.*)-(\d+)-of-(\d+)", name)
-    if not found or config.get("shuffle") != "records" or config.get("shards") == "auto":
+    found = re.match(r"(.*)-(\d+)-of-\d+", name)
+    if not found or config.get("shuffle") != "records" or is_by_the_sink(config):
         return None
     rows = [row._replace(facts=None) for row in _catalogue(output).rows() if row.split == found[1]]
     counts = ((row.name, row.records or 0) for row in rows)
-    row = rows[shard_owners(counts, config["seed"], int(found[2]), int(found[3]))[1][record]]
+    files = [each for each in output.files.values() if each.name.startswith(f"{found[1]}-")]
+    keys = KeyRange.of(int(found[2]), [each.records for each in files], config)
+    row = rows[keys.owners(counts, config["seed"])[1][record]]
     return Origin(
         row.name, row.group.replace("\0", ", "), row.split, CONVERTED, name, record, record
     )

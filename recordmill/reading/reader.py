@@ -9,20 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self, SupportsIndex
 
-from recordmill.engine.catalogue import lone_header
-from recordmill.engine.job import Decoder, job_names, load_job
+from recordmill.engine.job import Decoder
 from recordmill.engine.outputs import owners_of
-from recordmill.errors import RecordmillError, Reject, some_of
+from recordmill.errors import RecordmillError, Reject
 from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import Fetch, access_file
+from recordmill.reading.contents import job_of
 from recordmill.reading.described import decode_described, described_features
 from recordmill.reading.promises import REBUILD, find_checked, refuse_broken
+from recordmill.reading.splits import of_splits, wanted_splits
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.features import decode_features
-from recordmill.schemas.manifest import Receipt
 from recordmill.schemas.reading import ReadLimits
 
 PathLike = str | os.PathLike[str]
@@ -32,43 +31,15 @@ _DEFAULTS = ReadLimits()
 def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
     """Returns the decoder that, by their manifests, suits all these files."""
     owners = owners_of(paths)
-    jobs = {each.document.job if each.document else "" for each in owners.values()}
     if len(owners) == len(set(paths)) or not check_manifest:
         if features := described_features(owners.values()):
             return functools.partial(decode_described, features)
-        if len(jobs) == 1 and jobs <= set(job_names()) and (decode := load_job(*jobs).decode):
-            return decode
+        if (job := job_of(owners.values())) and job.decode:
+            return job.decode
     raise RecordmillError(
         f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic', or "
         "copy the .recordmill folder along with them."
     )
-
-
-def _splits_of(paths: Sequence[str]) -> list[str]:
-    """Returns an empty text for a file that is in no split."""
-    owners, header = owners_of(paths), functools.cache(lone_header)
-
-    def split_of(path: str) -> str:
-        folder, name = storage.split(path)
-        document = owners[path].document if path in owners else None
-        if isinstance(document, Receipt):
-            return header(folder, document.job).places.get(name, [""])[0]
-        start = name.partition("-")[0] * ("-" in name)
-        if document and document.job in job_names():
-            return load_job(document.job).split_names.get(start, start)
-        return start
-
-    return list(map(split_of, paths))
-
-
-def _of_splits(files: Sequence[FileInfo], wanted: Sequence[str]) -> list[FileInfo]:
-    splits = _splits_of([file.path for file in files])
-    if absent := [name for name in wanted if name not in splits] or ["(none)"] * (not wanted):
-        raise RecordmillError(
-            f"{storage.split(files[0].path)[0]} has no split {absent[0]}. It has "
-            f"{some_of(sorted(set(splits) - {''}), 12) or 'none'}."
-        )
-    return [file for file, split in zip(files, splits, strict=True) if split in wanted]
 
 
 class RecordReader:
@@ -113,9 +84,8 @@ class RecordReader:
             check_manifest=check_manifest,
             is_a_list=not isinstance(paths, str | os.PathLike),
         )
-        if split is not None or folds is not None:
-            wanted = [*filter(None, [split]), *(f"fold{number}" for number in folds or ())]
-            found.files = _of_splits(found.files, wanted)
+        if (wanted := wanted_splits(split, folds)) is not None:
+            found.files = of_splits(found.files, wanted)
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
             access_file,

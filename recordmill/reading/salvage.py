@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-import numpy as np
-
 from recordmill.engine.checksums import Checksum
 from recordmill.engine.outputs import protect_datasets
 from recordmill.errors import InputError, RecordmillError, UsageError
@@ -21,13 +19,12 @@ from recordmill.formats.tfrecord.gzip_blocks import (
     deflate_block,
     gzip_trailer,
 )
+from recordmill.formats.tfrecord.ranges import next_header
 from recordmill.formats.tfrecord.scan import DamageError, Scanner, check_expansion
-from recordmill.formats.tfrecord.small_frames import header_candidates
 from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
 from recordmill.reading.gzip_pieces import inflate_around_damage, next_start
 from recordmill.schemas.reading import ReadLimits, SalvageConfig
 
-_SEARCH_BYTES = 1 << 16
 _PLAIN_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".record", ".records")
 _FIRST_BLOCK_WITHIN_BYTES = 4 << 20
 
@@ -56,16 +53,6 @@ def _length_at(file: IO[bytes], offset: int) -> int | None:
     return header_length(file.read(HEADER.size))
 
 
-def _next_header(file: IO[bytes], start: int, size: int) -> int:
-    for offset in range(start, size, _SEARCH_BYTES):
-        file.seek(offset)
-        window = file.read(_SEARCH_BYTES + HEADER.size - 1)
-        for at in header_candidates(np.frombuffer(window, np.uint8), 4).tolist():
-            if header_length(window[at : at + HEADER.size]) is not None:
-                return offset + int(at)
-    return size
-
-
 def _skip_damage(file: IO[bytes], offset: int, size: int) -> tuple[int, int | None]:
     """Returns where to go on, and the number of records that lie before it if that is known."""
     # An intact header is trusted if another follows, so a record within the payload is not taken.
@@ -73,7 +60,7 @@ def _skip_damage(file: IO[bytes], offset: int, size: int) -> tuple[int, int | No
         end = offset + length + OVERHEAD
         if end == size or (end < size and _length_at(file, end) is not None):
             return end, 1
-    return _next_header(file, offset + 1, size), None
+    return next_header(file, offset + 1, size), None
 
 
 class _Rescue:

@@ -1,4 +1,4 @@
-"""Parsing described records with TensorFlow's own ops."""
+"""Parsing records with TensorFlow's own ops."""
 
 import os
 from collections.abc import Callable
@@ -7,50 +7,149 @@ from typing import Any
 from recordmill.engine.outputs import owners_of
 from recordmill.errors import RecordmillError, import_tensorflow
 from recordmill.reading.described import described_features
+from recordmill.reading.inference import WHOLE_PAYLOAD
 from recordmill.reading.promises import find_checked
 from recordmill.schemas.config import absolute_path
-from recordmill.schemas.description import SHAPE_SUFFIX, Feature
+from recordmill.schemas.description import ImageForm, Member, Members, is_fixed, members_of
 
+TENSORFLOWS_FORMATS = ("BMP", "GIF", "JPEG", "PNG")
+_ANY_IMAGE = ImageForm(formats=TENSORFLOWS_FORMATS, dtypes=("uint16", "uint8"), shape=(None,) * 3)
 _LISTS = {"int64_list": "int64", "float_list": "float32"}
 # decode_raw lacks these.
 _SIGNED = {"uint32": "int32", "uint64": "int64"}
 _PNG_DEPTH_OFFSET = 24
 
+Parser = Callable[[Any], dict[str, Any]]
 
-def _image(tf: Any, data: Any, dtype: str) -> Any:
-    start = tf.strings.substr(data, 0, _PNG_DEPTH_OFFSET + 1)
-    is_deep = tf.equal(tf.strings.substr(start, 1, 3), b"PNG") & tf.equal(
-        tf.strings.substr(start, _PNG_DEPTH_OFFSET, 1), b"\x10"
+
+def _png_with_any_clear_colour(tf: Any, data: Any, depth: str) -> Any:
+    """TensorFlow drops that transparency unless it is asked for four channels."""
+    head = tf.strings.split(data, "IDAT", maxsplit=1)[0]
+    is_grey = tf.equal(tf.strings.substr(data, _PNG_DEPTH_OFFSET + 1, 1), b"\0")
+    return tf.cond(
+        tf.size(tf.strings.split(head, "tRNS", maxsplit=1)) > 1,
+        lambda: tf.io.decode_png(data, 4, depth)[..., :: tf.where(is_grey, 3, 1)],
+        lambda: tf.io.decode_png(data, 0, depth),
     )
+
+
+def _image(tf: Any, data: Any, form: ImageForm, dtype: str) -> Any:
+    stated = form.shape[-1] if form.shape else None
+    channels = stated if stated in (1, 3, 4) else 0
+
+    def png(depth: str) -> Any:
+        if form.has_clear_colour:
+            return tf.cast(_png_with_any_clear_colour(tf, data, depth), dtype)
+        return tf.cast(tf.io.decode_png(data, channels, depth), dtype)
+
+    def jpeg() -> Any:
+        # The quick default is a few levels off what every other decoder gives.
+        return tf.cast(tf.io.decode_jpeg(data, channels, dct_method="INTEGER_ACCURATE"), dtype)
+
+    def other() -> Any:
+        return tf.cast(tf.io.decode_image(data, expand_animations=False), dtype)
+
+    if form.formats == ("JPEG",):
+        return jpeg()
+    if form.formats == ("PNG",) and len(form.dtypes) == 1:
+        return png(*form.dtypes)
+    start = tf.strings.substr(data, 0, _PNG_DEPTH_OFFSET + 1)
+    is_png = tf.equal(tf.strings.substr(start, 1, 3), b"PNG")
+    is_deep = is_png & tf.equal(tf.strings.substr(start, _PNG_DEPTH_OFFSET, 1), b"\x10")
+    cases = [(is_deep, lambda: png("uint16")), (is_png, lambda: png("uint8"))]
     message = "An image has 16 bits. Pass image_dtype='uint16'."
-    with tf.control_dependencies([tf.debugging.Assert(~is_deep | (dtype != "uint8"), [message])]):
-        return tf.case(
-            [
-                (is_deep, lambda: tf.cast(tf.io.decode_png(data, dtype=tf.uint16), dtype)),
-                # The quick default is a few levels off what every other decoder gives.
-                (
-                    tf.io.is_jpeg(data),
-                    lambda: tf.cast(tf.io.decode_jpeg(data, dct_method="INTEGER_ACCURATE"), dtype),
-                ),
-            ],
-            lambda: tf.cast(tf.io.decode_image(data, expand_animations=False), dtype),
-        )
+    may_lose_bits = dtype == "uint8" and "uint16" in form.dtypes
+    with tf.control_dependencies(
+        [tf.debugging.Assert(~is_deep, [message])] if may_lose_bits else []
+    ):
+        return tf.case([*cases, (tf.io.is_jpeg(data), jpeg)], other)
 
 
-def _tensor(tf: Any, name: str, feature: Feature, parsed: Any, image_dtype: str) -> Any:
-    values = parsed[name]
+def _images(tf: Any, files: Any, member: Member, image_dtype: str | None) -> Any:
+    form, shape = member.image or _ANY_IMAGE, member.feature.shape
+    dtype = image_dtype or min(form.dtypes)
+
+    def one(data: Any) -> Any:
+        return tf.ensure_shape(_image(tf, data, form, dtype), form.shape)
+
+    if shape == ():
+        return one(files)
+    if shape is None or len(shape) > 1 or not is_fixed(form.shape):
+        return files
+    return tf.map_fn(one, files, fn_output_signature=tf.TensorSpec(form.shape, dtype))
+
+
+def _spec(tf: Any, member: Member) -> Any:
+    feature, dtype = member.feature, tf.as_dtype(_LISTS.get(member.feature.stored, "string"))
     if feature.stored == "raw":
-        signed = tf.io.decode_raw(values[0], _SIGNED.get(feature.dtype, feature.dtype))
+        return tf.io.FixedLenFeature([], dtype)
+    if is_fixed(feature.shape) and all(feature.shape or ()) and not feature.is_sequence:
+        return tf.io.FixedLenFeature(feature.shape, dtype)
+    return tf.io.RaggedFeature(dtype)
+
+
+def _tensor(tf: Any, member: Member, parsed: dict[str, Any], batch: list[Any]) -> Any:
+    feature, values = member.feature, parsed[member.key]
+    if feature.stored == "raw":
+        signed = tf.io.decode_raw(values, _SIGNED.get(feature.dtype, feature.dtype))
         values = tf.bitcast(signed, feature.dtype) if feature.dtype in _SIGNED else signed
     elif feature.stored == "int64_list":
         values = tf.cast(values, feature.dtype)
-    if feature.has_shape_key:
-        values = tf.reshape(values, parsed[name + SHAPE_SUFFIX])
-    elif feature.shape == ():
-        values = values[0]
-    values = tf.ensure_shape(values, feature.shape)
-    is_one_image = feature.dtype == "image" and feature.shape == ()
-    return _image(tf, values, image_dtype) if is_one_image else values
+    if is_fixed(feature.shape):
+        return tf.reshape(values, [*batch, *(feature.shape or ())])
+    if member.sizes:
+        sizes = [
+            parsed[each] if isinstance(each, str) else tf.constant([each], tf.int64)
+            for each in member.sizes
+        ]
+        values = tf.reshape(values, tf.concat(sizes, 0))
+    return tf.ensure_shape(values, feature.shape)
+
+
+def parses_batches(members: Members) -> bool:
+    """Tells whether `parser` takes a batch of payloads too, which is far quicker for small ones."""
+    return all(
+        is_fixed(feature.shape)
+        and all(feature.shape or ())
+        and not feature.is_sequence
+        and feature.dtype != "image"
+        for feature in (each.feature for each in members.values())
+    )
+
+
+def parser(members: Members, image_dtype: str | None = None) -> Parser:
+    tf = import_tensorflow()
+    if members == WHOLE_PAYLOAD:
+        return lambda payload: dict.fromkeys(members, payload)
+    context, lists = dict[str, Any](), dict[str, Any]()
+    for each in members.values():
+        if each.feature.is_sequence:
+            lists[each.key.removeprefix("feature_lists/")] = _spec(tf, each)
+            continue
+        context[each.key] = _spec(tf, each)
+        for key in () if is_fixed(each.feature.shape) else each.sizes:
+            context |= {key: tf.io.RaggedFeature(tf.int64)} if isinstance(key, str) else {}
+
+    def parse(payload: Any) -> dict[str, Any]:
+        is_a_batch, steps = tf.convert_to_tensor(payload).shape.rank == 1, {}
+        batch = [tf.shape(payload)[0]] if is_a_batch else []
+        if lists:
+            parsed, steps = tf.io.parse_single_sequence_example(payload, context, lists)
+        else:
+            parsed = (tf.io.parse_example if batch else tf.io.parse_single_example)(
+                payload, context
+            )
+        record = {}
+        for name, each in members.items():
+            if each.feature.is_sequence:
+                record[name] = steps[each.key.removeprefix("feature_lists/")]
+            elif each.feature.dtype == "image":
+                record[name] = _images(tf, _tensor(tf, each, parsed, batch), each, image_dtype)
+            else:
+                record[name] = _tensor(tf, each, parsed, batch)
+        return record
+
+    return parse
 
 
 def record_parser(
@@ -65,29 +164,6 @@ def record_parser(
     if not (features := described_features(owners_of(each.path for each in found.files).values())):
         raise RecordmillError(
             f"{path}: no manifest describes one set of features for it. Give one dataset that "
-            "build or patches wrote. The other jobs' records have classes, such as Pair."
+            "build or patches wrote, or use recordmill.load."
         )
-    tf = import_tensorflow()
-    context, lists = dict[str, Any](), dict[str, Any]()
-    for name, feature in features.items():
-        spec = tf.io.RaggedFeature(tf.as_dtype(_LISTS.get(feature.stored, "string")))
-        if feature.is_sequence:
-            lists[name.removeprefix("feature_lists/")] = spec
-        else:
-            context[name] = spec
-        if feature.has_shape_key:
-            context[name + SHAPE_SUFFIX] = tf.io.RaggedFeature(tf.int64)
-
-    def parse(payload: Any) -> dict[str, Any]:
-        if lists:
-            parsed, steps = tf.io.parse_single_sequence_example(payload, context, lists)
-        else:
-            parsed, steps = tf.io.parse_single_example(payload, context), {}
-        return {
-            name: steps[name.removeprefix("feature_lists/")]
-            if feature.is_sequence
-            else _tensor(tf, name, feature, parsed, image_dtype)
-            for name, feature in features.items()
-        }
-
-    return parse
+    return parser(members_of(features), image_dtype)

@@ -3,31 +3,25 @@
 import json
 from typing import Any
 
-import jinja2
 from rich import filesize
 
 from recordmill.engine.job import job_names, load_job
-from recordmill.engine.outputs import protect_datasets
-from recordmill.errors import InputError, RecordmillError
-from recordmill.formats import storage
+from recordmill.errors import RecordmillError
 from recordmill.reading.paths import find_records
 from recordmill.reading.promises import Promises
 from recordmill.report.datasets import Dataset, sort_into_datasets
 from recordmill.report.described import described_sections
 from recordmill.report.figures import Section, bars
 from recordmill.report.plain import plain_sections
-from recordmill.schemas.manifest import shown_cell
+from recordmill.report.writing import MOST_ROWS, check_page_path, write_page
 from recordmill.schemas.report import ReportConfig
-from recordmill.version import VERSION
 
 _MOST_DATASETS = 12
-_MOST_ROWS = 100
 _MOST_CHARACTERS = 2000
-_MARK = b'<meta name="generator" content="recordmill'
 
 
 def _files_section(dataset: Dataset) -> Section:
-    files = dataset.files[:_MOST_ROWS]
+    files = dataset.files[:MOST_ROWS]
     counts = (dataset.records.get(file.path) for file in files)
     texts = [
         filesize.decimal(file.size)
@@ -84,21 +78,7 @@ def write_report(config: ReportConfig) -> list[str]:
     found = find_records(config.paths)
     if not found.files:
         raise RecordmillError("There is nothing to report on.", found.missing)
-    if (
-        storage.stat(config.output)
-        and not config.overwrite
-        and _MARK not in storage.read_bytes(config.output, 0, 1024)
-    ):
-        raise InputError(
-            config.output,
-            "it exists, and is not a report.",
-            "Choose another --output, or pass --overwrite.",
-        )
-    if config.output in {file.path for file in found.files}:
-        raise InputError(
-            config.output, "it is one of the dataset's files.", "Choose another --output."
-        )
-    protect_datasets(config.output)
+    check_page_path(config.output, {e.path for e in found.files}, overwrite=config.overwrite)
     promises = Promises.about(found)
     datasets = sort_into_datasets(found.files, promises, config)
     if len(datasets) > _MOST_DATASETS:
@@ -106,15 +86,5 @@ def write_report(config: ReportConfig) -> list[str]:
             f"The paths hold {len(datasets):,} datasets. Name up to {_MOST_DATASETS}."
         )
     datasets[0].problems += map(str, [*found.missing, *promises.broken(promises.files)])
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("recordmill.report", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("page.html").render(
-        views=list(map(_view, datasets)), version=VERSION, most_rows=_MOST_ROWS, cell=shown_cell
-    )
-    storage.write_bytes(config.output, page.encode(errors="backslashreplace"))
+    write_page(config.output, "page.html", views=list(map(_view, datasets)))
     return list(dict.fromkeys(problem for dataset in datasets for problem in dataset.problems))

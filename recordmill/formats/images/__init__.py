@@ -1,5 +1,6 @@
 """The one image reader. A file gives every value that it holds, or is refused as what it is."""
 
+import functools
 import io
 from typing import IO, Any
 
@@ -15,12 +16,14 @@ from recordmill.formats.images.others import OtherPicture
 from recordmill.formats.images.picture import Picture, decoding, turned
 from recordmill.formats.images.png import Png
 from recordmill.formats.images.tiff import Tiff
+from recordmill.schemas.description import ImageForm
 
 __all__ = [
     "SUFFIXES",
     "Picture",
     "decode_pixels",
     "encode_png",
+    "image_form",
     "open_picture",
     "peek_picture",
     "png_values",
@@ -33,6 +36,7 @@ SUFFIXES = (
 )
 _MOST_PNG_CHANNELS = 4
 _START_BYTES = 32
+_IN_A_RECORD = "a record's image"
 _BANDS_PER_PIXEL = 4
 
 
@@ -70,10 +74,37 @@ def decode_pixels(data: bytes, *, as_labels: bool = False) -> NDArray[Any]:
     if data.startswith(Png.starts):
         return np.atleast_3d(imagecodecs.png_decode(data))
     if data.startswith(Tiff.starts):
-        picture = open_picture("a record's image", data, 1 << 31)
+        picture = open_picture(_IN_A_RECORD, data, 1 << 31)
         return picture.stored() if as_labels else picture.shown()
     image = Image.open(io.BytesIO(data))
     return np.atleast_3d(np.asarray(image.convert("RGB") if image.mode in ("P", "CMYK") else image))
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(
+    kind: str, dtype: str, shape: tuple[int, ...], has_clear_colour: bool = False
+) -> ImageForm:
+    return ImageForm(
+        formats=(kind,), dtypes=(dtype,), shape=shape, has_clear_colour=has_clear_colour
+    )
+
+
+def image_form(data: bytes, opened: Picture | None = None) -> ImageForm:
+    """Tells what `decode_pixels` gives. `opened` saves the work, if it is this very file."""
+    picture = (
+        opened if opened and opened.data is data else open_picture(_IN_A_RECORD, data, 1 << 31)
+    )
+    if not isinstance(picture, Png | Jpeg):
+        pixels = decode_pixels(data)
+        return _form(picture.format, pixels.dtype.name, pixels.shape)
+    bands = picture.decoded_bands if isinstance(picture, Png) else min(picture.bands, 3)
+    dtype = "uint16" if picture.bits > 8 else "uint8"
+    return _form(
+        picture.format,
+        dtype,
+        (*picture.size[::-1], bands),
+        picture.model != "palette" and bands > picture.bands,
+    )
 
 
 def png_values(picture: Picture, pixels: NDArray[Any], remedy: str, is_mask: bool) -> NDArray[Any]:

@@ -71,6 +71,12 @@ class Png(Picture):
             start = io.BytesIO(b"".join([*head, _chunk(b"IDAT", b"")]))
             self.orientation = exif_orientation(lambda: Image.open(start, formats=["PNG"]))
 
+    @property
+    def decoded_bands(self) -> int:
+        """With a palette and a transparent colour expanded."""
+        colours = 3 if self.model == "palette" else self.bands
+        return colours + (b"tRNS" in self._head and not self.has_alpha)
+
     def _pixel_chunks(self) -> Iterator[memoryview]:
         """Checks that the file reaches its end, which libpng does not look for but TensorFlow does.
 

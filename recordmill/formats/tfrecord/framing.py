@@ -33,6 +33,24 @@ class Frames(NamedTuple):
             yield data[start + HEADER.size : end - FOOTER.size]
             start = end
 
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        sizes = self.ends.copy()
+        sizes[1:] -= self.ends[:-1]
+        return sizes
+
+    def between(self, first: int, last: int) -> "Frames":
+        """Returns these records, and copies nothing."""
+        start, stop = (int(self.ends[at - 1]) if at else 0 for at in (first, last))
+        return Frames(memoryview(self.data)[start:stop], self.ends[first:last] - start)
+
+    def picked(self, is_wanted: NDArray[np.bool_]) -> "Frames":
+        """Returns a copy of these records."""
+        view, edges = memoryview(self.data), np.append(0, self.ends)
+        rows = edges[np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))]
+        data = b"".join([view[start:stop] for start, stop in rows.reshape(-1, 2).tolist()])
+        return Frames(data, np.cumsum(self.sizes[is_wanted]))
+
 
 crc32c: Callable[[Bytes], int] = google_crc32c.value
 

@@ -16,7 +16,7 @@ from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import TRY_AGAIN, InputError, RecordmillError
-from recordmill.formats.images import encode_png, open_picture, png_values
+from recordmill.formats.images import encode_png, image_form, open_picture, png_values
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.jobs.build.encoding import Encoder
 from recordmill.jobs.build.functions import FunctionCode
@@ -95,7 +95,9 @@ def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> 
             raise InputError(each.path, f"the converter raised {told(error)}.", remedy) from error
 
 
-def _stored_image(each: Input, config: DatasetConfig, entry: Entry, data: bytes) -> bytes:
+def _stored_image(
+    each: Input, config: DatasetConfig, entry: Entry, name: str, data: bytes
+) -> bytes:
     if not isinstance(data, Bytes):
         reason = f"EncodedImage was given a {type(data).__name__}."
         raise InputError(each.path, reason, "Give it a file's bytes, or yield the array itself.")
@@ -109,8 +111,11 @@ def _stored_image(each: Input, config: DatasetConfig, entry: Entry, data: bytes)
         entry.remark(remark, each.name)
     if picture.suits_tensorflow:
         picture.check()
-        return picture.data
-    return encode_png(png_values(picture, picture.shown(), "Yield its array instead.", False))
+        data = picture.data
+    else:
+        data = encode_png(png_values(picture, picture.shown(), "Yield its array instead.", False))
+    entry.saw_images({name: image_form(data, picture)})
+    return data
 
 
 def convert_samples(unit: Unit, run: Run, tally: Tally) -> Iterable[Batch]:

@@ -46,7 +46,7 @@ class Encoder:
     """For one input's records. `shapes` gets what they have in common, by feature."""
 
     def __init__(
-        self, features: Features, path: str, stored_image: Callable[[bytes], bytes]
+        self, features: Features, path: str, stored_image: Callable[[str, bytes], bytes]
     ) -> None:
         self.shapes: dict[str, Shape] = {}
         self._features, self._path, self._stored_image = features, path, stored_image
@@ -116,7 +116,9 @@ class Encoder:
         items = array.ravel().tolist()
         if feature.dtype != "bytes":
             is_text = feature.dtype == "text"
-            items = [each.encode() if is_text else self._stored_image(each.data) for each in items]
+            items = [
+                each.encode() if is_text else self._stored_image(name, each.data) for each in items
+            ]
         data = b"".join(piece for each in items for piece in (field_head(1, len(each)), each))
         return b"".join(
             [shape, entry_head(name, feature.stored, len(data), is_one_value=False), data]

@@ -1,7 +1,6 @@
 """What the coordinates job can tell before it writes: its files, and their size."""
 
 import contextlib
-import glob
 import random
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from recordmill.engine.books import Tally
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Destination, Series
+from recordmill.engine.layout import named_destination
 from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.published import in_place
@@ -32,19 +31,6 @@ _VOXELS_PER_WORKER = 2_000_000
 _SAMPLE_RECORDS = 4000
 
 
-def _destination(config: CoordinatesConfig) -> Destination:
-    stem_path, suffix = config.output_stem_and_suffix
-    folder, stem = storage.split(stem_path)
-    series = Series(stem, suffix, config.shard_count, gzip=True)
-    return Destination(
-        folder,
-        name=stem + suffix,
-        series=(series,),
-        globs=(glob.escape(stem + suffix), f"{glob.escape(stem)}-*-of-*{glob.escape(suffix)}"),
-        pattern=f"{stem}@{{count}}{suffix}" if series.shards else stem + suffix,
-    )
-
-
 def _check_whole(source: Source) -> None:
     """A Zarr array reads a lost file as ignored voxels, so only its manifest can tell."""
     if source.info.volume.path.lower().endswith(".zarr"):
@@ -60,7 +46,7 @@ def _notes(source: Source, config: CoordinatesConfig) -> Iterator[str]:
     radius = made.config.get("lom_radius", ()) if made else ()
     if config.margin:
         yield from swap_notes("--margin", config.margin, "zyx", source.info, radius[::-1])
-    place = _destination(config)
+    place = named_destination(config, gzip=True)
     last = read_output(place.folder, place.name).document
     if last and (earlier := last.config.get("validation_output")) not in (
         None,
@@ -91,7 +77,14 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     slow_sink = 50 if config.shards == "auto" else 1
     workers = max(voxels // 10, records * slow_sink) // _VOXELS_PER_WORKER
     inputs = [Input(each.name, each.info.files) for each in sources]
-    plan = Plan(config, _destination(config), files, inputs, len(volumes), Tally(rejects=rejects))
+    plan = Plan(
+        config,
+        named_destination(config, gzip=True),
+        files,
+        inputs,
+        len(volumes),
+        Tally(rejects=rejects),
+    )
     plan.tally.rejected = sorted({each.name for each in volumes} - {each.name for each in sources})
     plan.tally.notes += (note for each in sources for note in each.info.notes)
     with contextlib.suppress(storage.AccessDenied, PermissionError):

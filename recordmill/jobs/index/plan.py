@@ -6,20 +6,19 @@ from typing import get_args
 
 from recordmill.engine.books import Tally
 from recordmill.engine.documents import read_receipt
-from recordmill.engine.inputs import map_inputs, name_reject
+from recordmill.engine.inputs import map_inputs
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import RECEIPT_SUFFIX, Destination, own_folder
 from recordmill.engine.plan import FileByFile, Forecast, Plan
 from recordmill.engine.published import is_current
 from recordmill.engine.units import Input, series_units, spaced
-from recordmill.errors import RecordmillError, Reject, as_text, some_of
+from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.index.convert import index_staging
-from recordmill.reading.paths import Found, find_records
-from recordmill.reading.promises import Promises
+from recordmill.reading.promises import find_usable
 from recordmill.schemas.manifest import Details, Receipt
 from recordmill.schemas.reading import IndexConfig, IndexFormat
 
@@ -46,13 +45,6 @@ def _index_paths(files: list[FileInfo], config: IndexConfig) -> dict[str, FileIn
             f"{clash} is named as data, but is another file's index. Leave it out."
         )
     return {path: each[0] for path, each in sharing.items()}
-
-
-def _notes(found: Found) -> list[str]:
-    names = [storage.split(path)[1] for path in found.passed_over]
-    return found.notes + [f"Passed over, since they are not TFRecords: {some_of(names)}."] * bool(
-        names
-    )
 
 
 def _cost(data: Input) -> int:
@@ -90,17 +82,9 @@ def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
 
 
 def find_files(config: IndexConfig) -> Plan[IndexConfig]:
-    found = find_records(config.paths)
-    rejects = {
-        each.path: each for each in (*found.missing, *filter(None, map(name_reject, found.files)))
-    }
-    promises = Promises.about(found) if config.check_manifest else Promises()
-    for problem in promises.broken():
-        remedy = f"{problem.remedy} --no-check_manifest indexes what is there."
-        rejects.setdefault(problem.path, Reject(problem.path, problem.reason, remedy))
-    files = sorted(file for file in set(found.files) if as_text(file.path) not in rejects)
-    if not files:
-        raise RecordmillError("There is nothing to index.", sorted(rejects.values()))
+    found, rejects = find_usable(config.paths, config, "indexes")
+    if not (files := sorted(set(found.files))):
+        raise RecordmillError("There is nothing to index.", rejects)
     indexes, stat = _index_paths(files, config), stat_by_listing()
 
     def current_receipt(path: str) -> Receipt | None:
@@ -110,7 +94,7 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
         return receipt if is_right and (receipt.is_ours or not config.overwrite) else None
 
     receipts = map_inputs(current_receipt, indexes, is_remote=any(map(storage.is_url, indexes)))
-    tally, inputs, folders = Tally(rejects=list(rejects.values()), notes=_notes(found)), [], set()
+    tally, inputs, folders = Tally(rejects=list(rejects), notes=found.remarks()), [], set()
     for (path, data), receipt in zip(indexes.items(), receipts, strict=True):
         if receipt:
             tally.receipts[data.path] = receipt

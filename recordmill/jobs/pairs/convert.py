@@ -9,7 +9,7 @@ from recordmill.engine.units import Input
 from recordmill.errors import InputError
 from recordmill.formats import arrays, storage
 from recordmill.formats.files import read_input
-from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, open_picture
+from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, image_form, open_picture
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
 from recordmill.schemas.features import single_values
 from recordmill.schemas.pairs import Pair, PairsConfig
@@ -61,6 +61,8 @@ def read_pair(pair: Input, config: PairsConfig, entry: Entry) -> Pair:
     digest = hashlib.sha256(image.data).hexdigest()[:_DIGEST_DIGITS]
     palette = [(*colours, mask_name) for colours in stored_mask.palette.items()]
     entry.facts = digest, bool(stored_mask.is_uniform), list(stored_mask.pixels.items()), palette
+    forms = image_form(stored_image.data, image), image_form(stored_mask.data, mask)
+    entry.saw_images(dict(zip(("image", "mask"), forms, strict=True)))
     return Pair(stored_image.data, stored_mask.data, pair.name, mask_name)
 
 

@@ -169,7 +169,7 @@ def arrange_proteins(plan: Plan[ProteinsConfig], findings: Findings) -> None:
         plan.for_review = {number: digest for number, (_, digest) in findings.items()}
     else:
         plan.inputs = proteins
-        if plan.config.shards == "auto":
+        if plan.destination.series[0].shards == "auto":
             # The longest first, so that dealing them out in turn is fair.
             proteins.sort(key=cost, reverse=True)
     budget, units = min(_COST_PER_UNIT, sum(map(cost, proteins)) / 16), list[Unit]()

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.samples import CLASS_ID_SUFFIX
 from recordmill.engine.units import Input
 from recordmill.errors import InputError
 from recordmill.formats.images import encode_png
@@ -18,6 +17,7 @@ from recordmill.formats.slide import Slide, slide_stem
 from recordmill.jobs.tiles import quality
 from recordmill.jobs.tiles.areas import Area, read_area
 from recordmill.jobs.tiles.finding import regions_file
+from recordmill.schemas.description import CLASS_ID_SUFFIX
 from recordmill.schemas.example import encode_example
 from recordmill.schemas.tiles import ROI_LABEL, Tile, TilesConfig
 

@@ -1,0 +1,1 @@
+"""The repack job: any TFRecord files to others, record for record."""

@@ -1,0 +1,150 @@
+"""The first pass: checking and counting every record, and finding where workers can start."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from recordmill.engine.books import Tally
+from recordmill.engine.job import Findings
+from recordmill.engine.plan import Plan
+from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.errors import InputError
+from recordmill.formats import storage
+from recordmill.formats.files import blaming
+from recordmill.formats.tfrecord.framing import Frames
+from recordmill.formats.tfrecord.ranges import frames_before, next_header
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
+from recordmill.jobs.repack.groups import MOST_GROUPS, group_numbers
+from recordmill.schemas.repack import RepackConfig
+
+RANGE_BYTES = 32 << 20
+# What opening a file costs, in bytes that could be read meanwhile.
+BYTES_PER_FILE = 100_000
+# All ranges' groups come to one worker.
+_MOST_GATHERED_GROUPS = 2_000_000
+_LEAST_GROUPS_PER_RANGE = 500
+
+
+class Range(NamedTuple):
+    """The records that start within these bytes. Without a stop, all of a file."""
+
+    source: Input
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def size(self) -> int:
+        return (self.stop or self.source.size) - self.start
+
+
+class Stretch(NamedTuple):
+    """Records in a row. In gzip the offsets are those of the inflated stream."""
+
+    path: str
+    start: int
+    end: int
+    records: int
+    groups: Counter[int] | None = None
+    """The records of each group, unless there are too many groups."""
+    first: int = 0
+    """The number of its first record, among those of all files."""
+
+    def read(self, config: RepackConfig) -> Iterator[tuple[int, Frames]]:
+        """Yields its frames, each batch with the number of its first record."""
+        with storage.open_file(self.path) as file:
+            scanner, first = Scanner(self.path, file, config), self.first
+            scanner.offset = self.start
+            for frames in frames_before(scanner, self.end):
+                yield first, frames
+                first += len(frames.ends)
+
+
+def _ranges(source: Input) -> list[Range]:
+    if source.size <= RANGE_BYTES:
+        return [Range(source)]
+    try:
+        with blaming(source.path):
+            is_gzip = detect_compression(
+                source.path, storage.read_bytes(source.path, 0, SNIFF_BYTES)
+            )
+    except InputError:
+        return [Range(source)]
+    edges = [*range(0, source.size, RANGE_BYTES), source.size]
+    return [Range(source)] if is_gzip else [Range(source, *e) for e in itertools.pairwise(edges)]
+
+
+def _most_groups(ranges: int) -> int:
+    return min(max(_MOST_GATHERED_GROUPS // ranges, _LEAST_GROUPS_PER_RANGE), MOST_GROUPS)
+
+
+def list_ranges(plan: Plan[RepackConfig]) -> Iterator[Unit]:
+    ranges = [each for source in plan.inputs for each in _ranges(source)]
+    for some in runs_of(ranges, lambda each: each.size + BYTES_PER_FILE, RANGE_BYTES):
+        yield Unit(part=(some, _most_groups(len(ranges))), size=sum(each.size for each in some))
+
+
+def _scanned(
+    span: Range, config: RepackConfig, most_groups: int, before: int | None = None
+) -> Stretch:
+    """`before` are the file's earlier records. Without it, the range's first is searched for."""
+    path, records = span.source.path, 0
+    groups = Counter[int]() if config.splits else None
+    with blaming(path, span.source.files), storage.open_file(path) as file:
+        is_known = before is not None or not span.start or span.stop is None
+        start = end = span.start if is_known else next_header(file, span.start, span.stop or 0)
+        scanner = Scanner(path, file, config)
+        scanner.offset, scanner.records = start, before or 0
+        for frames in frames_before(scanner, span.stop):
+            if groups is not None or config.key:
+                numbers = group_numbers(frames, config, path, (before or 0) + records).tolist()
+                if groups is not None:
+                    groups.update(numbers)
+                    groups = groups if len(groups) <= most_groups else None
+            records, end = records + len(frames.ends), end + int(frames.ends[-1])
+    return Stretch(path, start, end, records, groups)
+
+
+def count_ranges(unit: Unit, plan: Plan[RepackConfig], tally: Tally) -> None:
+    spans, most_groups = unit.part
+    for span in spans:
+        try:
+            found: Stretch | InputError = _scanned(span, plan.config, most_groups)
+        except InputError as error:
+            found = error
+        tally.findings[span.source.number, span.start] = span.stop, most_groups, found
+
+
+def _chained(source: Input, findings: Sequence[Any], config: RepackConfig) -> list[Stretch]:
+    """A range counts only if it starts where the last one ended, and else is read again."""
+    stretches, end, records = [], 0, 0
+    for start, (stop, most_groups, found) in findings:
+        if start and end >= stop:
+            continue
+        if start and (isinstance(found, InputError) or found.start != end):
+            found = _scanned(Range(source, end, stop), config, most_groups, records)
+        if isinstance(found, InputError):
+            raise found
+        stretches.append(found)
+        end, records = found.end, records + found.records
+    return stretches
+
+
+def settle_census(plan: Plan[RepackConfig], findings: Findings) -> list[Stretch]:
+    """Enters each file in the books. Returns the stretches of those that are whole."""
+    stretches, books = list[Stretch](), plan.tally
+    for number, own in itertools.groupby(sorted(findings), lambda key: key[0]):
+        source = plan.inputs[number]
+        try:
+            chain = _chained(source, [(key[1], findings[key]) for key in own], plan.config)
+        except InputError as error:
+            books.reject(source.name, error.reject)
+            continue
+        books.inputs += 1
+        for each in (each for each in chain if each.records):
+            stretches.append(each._replace(first=books.records))
+            books.records += each.records
+        if not any(each.records for each in chain):
+            books.remark("Some files hold no record.", source.name)
+    return stretches

@@ -1,0 +1,124 @@
+"""Each record's fate: its series, or being dropped. Only digests and numbers are regrouped."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.engine.books import Tally
+from recordmill.engine.pieces import read_pieces
+from recordmill.engine.run import Run
+from recordmill.engine.units import Unit, runs_of
+from recordmill.jobs.repack.groups import digests, group_numbers
+
+DROPPED = 255
+BLOCK_RECORDS = 1 << 19
+_ROW = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("series", "u1")])
+_KEPT = np.dtype([("place", "<u4"), ("series", "u1")])
+_BEFORE = "kept before"
+
+
+def _rows(unit: Unit, run: Run) -> Iterator[NDArray[Any]]:
+    config, division = run.plan.config, run.plan.context.division
+    for stretch in unit.part:
+        for first, frames in stretch.read(config):
+            rows = np.zeros(len(frames.ends), _ROW)
+            rows["number"] = np.arange(first, first + len(rows))
+            if config.drop_duplicates or not config.key:
+                rows["high"], rows["low"] = digests(frames.payloads(), config.seed).T
+            if config.key:
+                rows["series"] = division.series_of(group_numbers(frames, config, stretch.path, 0))
+            elif division:
+                rows["series"] = division.series_of(rows["high"])
+            yield rows
+
+
+def _firsts(rows: NDArray[Any]) -> NDArray[Any]:
+    rows = rows[np.lexsort((rows["number"], rows["low"], rows["high"]))]
+    differs = (rows["high"][1:] != rows["high"][:-1]) | (rows["low"][1:] != rows["low"][:-1])
+    return np.asarray(rows[np.append(True, differs)])
+
+
+def _by_key(keys: NDArray[Any], rows: NDArray[Any]) -> Iterator[tuple[int, bytes]]:
+    order = keys.argsort(kind="stable")
+    found, starts = np.unique(keys[order], return_index=True)
+    for key, own in zip(found.tolist(), np.split(rows[order], starts[1:]), strict=True):
+        yield key, own.tobytes()
+
+
+def scatter_digests(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
+    """Copies meet in one bucket. Each worker drops its own first, so that none can swell it."""
+    buckets = np.uint64(run.plan.context.records // BLOCK_RECORDS + 1)
+    for rows in map(np.concatenate, runs_of(_rows(unit, run), len, BLOCK_RECORDS)):
+        if run.plan.config.drop_duplicates:
+            rows = _firsts(rows)
+            yield from _by_key(rows["low"] % buckets, rows)
+        else:
+            yield from _by_key(rows["number"] // BLOCK_RECORDS, rows)
+
+
+def scatter_kept(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
+    """From a bucket of digests, yields by block the records to keep."""
+    rows = np.frombuffer(read_pieces(unit), _ROW)
+    kept = np.empty(len(rows := _firsts(rows) if run.plan.config.drop_duplicates else rows), _KEPT)
+    blocks, kept["place"] = np.divmod(rows["number"], BLOCK_RECORDS)
+    kept["series"] = rows["series"]
+    return _by_key(blocks, kept)
+
+
+def _counted(fates: NDArray[np.uint8], run: Run) -> NDArray[np.int64]:
+    return np.bincount(fates, minlength=DROPPED)[: len(run.destination.series)]
+
+
+def note_fates(unit: Unit, run: Run, tally: Tally) -> None:
+    kept, fates = np.frombuffer(read_pieces(unit), _KEPT), np.full(BLOCK_RECORDS, DROPPED, np.uint8)
+    fates[kept["place"]] = kept["series"]
+    run.put(f"fates {unit.order}", fates[: kept["place"].max() + 1])
+    tally.findings[unit.order] = _counted(fates, run)
+
+
+def total_fates(tallies: Iterable[Tally], run: Run) -> None:
+    blocks = run.plan.context.records // BLOCK_RECORDS + 1
+    counts = np.zeros((blocks + 1, len(run.destination.series)), np.int64)
+    for block, own in Tally.total(tallies).findings.items():
+        counts[block + 1] = own
+    run.put(_BEFORE, counts.cumsum(axis=0))
+
+
+class Fates:
+    """By a record's number."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._block = run, functools.lru_cache(maxsize=1)(self._read)
+        self._before = run.get(_BEFORE) if run.plan.config.chooses else None
+
+    @property
+    def totals(self) -> list[int]:
+        """The records of each series."""
+        return (
+            [self._run.plan.context.records] if self._before is None else self._before[-1].tolist()
+        )
+
+    def _read(self, block: int) -> NDArray[np.uint8]:
+        fates = np.full(BLOCK_RECORDS, 0 if self._before is None else DROPPED, np.uint8)
+        if self._before is not None and (self._before[block] != self._before[block + 1]).any():
+            noted = self._run.get(f"fates {block}")
+            fates[: len(noted)] = noted
+        return fates
+
+    def of(self, first: int, count: int) -> NDArray[np.uint8]:
+        block, place = divmod(first, BLOCK_RECORDS)
+        fates = self._block(block)[place : place + count]
+        rest = count - len(fates)
+        return np.append(fates, self.of(first + len(fates), rest)) if rest else fates
+
+    def kept_before(self, number: int) -> list[int]:
+        """For each series."""
+        if self._before is None:
+            return [number]
+        block, place = divmod(number, BLOCK_RECORDS)
+        return list(
+            (self._before[block] + _counted(self._block(block)[:place], self._run)).tolist()
+        )

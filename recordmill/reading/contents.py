@@ -1,0 +1,244 @@
+"""A dataset as one stream of like records: its files, its splits, and what each record holds."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from recordmill.engine.catalogue import lone_header
+from recordmill.engine.inputs import map_inputs
+from recordmill.engine.job import Job, job_names, load_job
+from recordmill.engine.outputs import Output, owners_of
+from recordmill.errors import InputError, RecordmillError, some_of
+from recordmill.formats import storage
+from recordmill.formats.images import image_form
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
+from recordmill.reading.access import access_file
+from recordmill.reading.described import described_features
+from recordmill.reading.inference import inferred_members
+from recordmill.reading.promises import find_checked
+from recordmill.reading.splits import of_splits, split_order, splits_of
+from recordmill.schemas.description import (
+    CLASS_ID_SUFFIX,
+    Feature,
+    ImageForms,
+    Member,
+    Members,
+    members_of,
+    merged_forms,
+)
+from recordmill.schemas.features import parse_message
+from recordmill.schemas.manifest import Manifest, Receipt
+from recordmill.schemas.reading import HeedsManifests, ReadLimits
+
+
+def payloads_of(path: str, limits: ReadLimits) -> Iterator[bytes]:
+    with storage.open_file(path) as file:
+        for _, frames in Scanner(path, file, limits):
+            yield from frames.payloads()
+
+
+def job_of(outputs: Iterable[Output]) -> Job | None:
+    """Returns the job whose records all these outputs hold, if there is one."""
+    names = {each.document.records_by if each.document else "" for each in outputs}
+    return load_job(*names) if len(names) == 1 and names <= set(job_names()) else None
+
+
+class RecordFile(NamedTuple):
+    path: str
+    size: int
+    split: str
+    owner: Output | None
+
+
+class Count(NamedTuple):
+    records: int
+    is_gzip: bool
+
+
+@dataclass
+class Contents:
+    """Its files are opened only for what no manifest tells."""
+
+    name: str
+    """As the user gave it."""
+    files: list[RecordFile]
+    config: HeedsManifests
+
+    @classmethod
+    def of(
+        cls, paths: Sequence[str], config: HeedsManifests, splits: Sequence[str] | None = None
+    ) -> "Contents":
+        found = find_checked(paths, check_manifest=config.check_manifest)[0].files
+        found = list(dict.fromkeys(found if splits is None else of_splits(found, splits)))
+        return cls.of_files(some_of(paths), found, config).main()
+
+    @classmethod
+    def of_files(cls, name: str, found: Sequence[FileInfo], config: HeedsManifests) -> "Contents":
+        owners = owners_of(names := [each.path for each in found])
+        files = [
+            RecordFile(each.path, each.size, split, owners.get(each.path))
+            for each, split in zip(found, splits_of(names, owners), strict=True)
+        ]
+        return cls(name, files, config)
+
+    def main(self) -> "Contents":
+        """Leaves out what a job stores beside its main records, such as smaller copies."""
+        if not (self.job and self.job.main_files):
+            return self
+        main = set(self.job.main_files([each.path for each in self.files]))
+        return self.only(each for each in self.files if each.path in main)
+
+    def only(self, files: Iterable[RecordFile]) -> "Contents":
+        return replace(self, files=list(files))
+
+    @property
+    def splits(self) -> list[str]:
+        return sorted({each.split for each in self.files}, key=split_order)
+
+    @functools.cached_property
+    def outputs(self) -> list[Output]:
+        """Empty unless every file has one."""
+        owners = {id(each.owner): each.owner for each in self.files}.values()
+        known = [each for each in owners if each and each.document]
+        return known if len(known) == len(owners) else []
+
+    @functools.cached_property
+    def job(self) -> Job | None:
+        return job_of(self.outputs)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """Those on which all its outputs agree."""
+        first, *others = [each.document.config for each in self.outputs if each.document] or [{}]
+        return {
+            key: value
+            for key, value in first.items()
+            if all(other.get(key) == value for other in others)
+        }
+
+    @functools.cached_property
+    def classes(self) -> list[str]:
+        """What each class number stands for, if all its outputs agree."""
+        header = functools.cache(lone_header)
+        found = {
+            tuple(
+                document.class_names
+                if isinstance(document, Manifest)
+                else header(each.destination.folder, document.job).classes
+            )
+            for each in self.outputs
+            if (document := each.document)
+        }
+        return list(*found) if len(found) == 1 else []
+
+    @functools.cached_property
+    def value_names(self) -> dict[str, list[str]]:
+        """By a feature's stored key, what its values stand for, from 0."""
+        stored = [getattr(each.document, "value_names", {}) for each in self.outputs] or [{}]
+        names = dict(stored[0]) if stored.count(stored[0]) == len(stored) else {}
+        names |= self.job.value_names(self.settings) if self.job else {}
+        stratified = (self.settings.get("stratify_column") or "").casefold()
+        kept = (
+            each for each in self.settings.get("keep_columns", ()) if each.casefold() == stratified
+        )
+        keys = [*(each + CLASS_ID_SUFFIX for each in kept), *self._columns_by_file]
+        return names | {
+            key: self.classes for key in keys if key.endswith(CLASS_ID_SUFFIX) and self.classes
+        }
+
+    @functools.cached_property
+    def _columns_by_file(self) -> set[str]:
+        """Those for which each file's receipt has one value."""
+        own = [set(e.document.config.get("columns", ())) for e in self.outputs if e.document]
+        is_by_file = all(isinstance(each.document, Receipt) for each in self.outputs)
+        return set.intersection(*own) if own and is_by_file else set()
+
+    @functools.cached_property
+    def counts(self) -> list[Count]:
+        def count(file: RecordFile) -> Count:
+            if self.config.check_manifest and file.owner:
+                promised = file.owner.files[file.path]
+                return Count(promised.records, promised.format.endswith("gzip"))
+            data = storage.stat(file.path) or FileInfo(file.path, file.size, 0)
+            compression = detect_compression(
+                data.path, storage.read_bytes(data.path, 0, SNIFF_BYTES)
+            )
+            return Count(len(access_file(data, self.config)), bool(compression))
+
+        return map_inputs(count, self.files, is_remote=storage.is_url(self.files[0].path))
+
+    def payloads(self) -> Iterator[bytes]:
+        return (each for file in self.files for each in payloads_of(file.path, self.config))
+
+    @functools.cached_property
+    def first(self) -> bytes:
+        if (payload := next(self.payloads(), None)) is None:
+            raise RecordmillError(f"{self.name} holds no record. Check the path.")
+        return payload
+
+    @functools.cached_property
+    def declared(self) -> Members | None:
+        """What the manifest or the job says of its records, without the forms of their images."""
+        if features := described_features(self.outputs):
+            return members_of(features)
+        if not (self.job and self.job.members and self.job.decode):
+            return None
+        members = self.job.members(self.first)
+        # Such as the columns of a samples table.
+        return members | {
+            name: Member(
+                name,
+                Feature.of("text" if isinstance(value, str) else "int64", ()),
+                is_per_file=name in self._columns_by_file,
+            )
+            for name, value in self.job.decode(self.first).items()
+            if name not in members
+        }
+
+    @property
+    def stated_images(self) -> ImageForms:
+        """The forms that every manifest gives."""
+        stated = [getattr(each.document, "images", {}) for each in self.outputs]
+        return {
+            name: form
+            for name, form in merged_forms(stated).items()
+            if all(name in each for each in stated)
+        }
+
+    def _read_images(self, keys: Sequence[str]) -> ImageForms:
+        def forms(file: RecordFile) -> Iterator[ImageForms]:
+            payloads = payloads_of(file.path, self.config)
+            # A file of one input, such as a slide, has images of one form.
+            is_alike = file.owner and isinstance(file.owner.document, Receipt)
+            for number, payload in enumerate(itertools.islice(payloads, 1 if is_alike else None)):
+                features = parse_message(payload)[0]
+                try:
+                    for key in keys:
+                        yield from ({key: image_form(e)} for e in features[key].bytes_list.value)
+                except InputError as error:
+                    reason = f"an image in record {number:,}: {error.reject.reason}"
+                    raise InputError(file.path, reason, error.reject.remedy) from error
+
+        is_remote = storage.is_url(self.files[0].path)
+        each_files = map_inputs(lambda e: merged_forms(forms(e)), self.files, is_remote=is_remote)
+        return merged_forms(each_files)
+
+    @functools.cached_property
+    def members(self) -> Members:
+        if not (declared := self.declared):
+            return inferred_members(self.name, itertools.chain([self.first], self.payloads()))
+        forms = self.stated_images
+        images = [each.key for each in declared.values() if each.feature.dtype == "image"]
+        if unknown := [key for key in images if key not in forms]:
+            forms |= self._read_images(unknown)
+        are_copies = any(getattr(each.document, "records_of", "") for each in self.outputs)
+        return {
+            name: each._replace(
+                image=forms.get(each.key), is_per_file=each.is_per_file and not are_copies
+            )
+            for name, each in declared.items()
+        }

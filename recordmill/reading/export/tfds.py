@@ -1,0 +1,250 @@
+"""A folder that `tfds.builder_from_directory` opens."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.engine.books import StagedFile
+from recordmill.engine.checksums import Checksum, checksum_file
+from recordmill.engine.documents import encode_document
+from recordmill.engine.groups import Content, Group, publish
+from recordmill.engine.layout import Destination
+from recordmill.engine.published import Place, fingerprint
+from recordmill.engine.units import runs_of
+from recordmill.engine.workspace import claimed
+from recordmill.errors import InputError, UsageError
+from recordmill.formats import storage
+from recordmill.formats.tfrecord.framing import frame_records
+from recordmill.reading.contents import Count, RecordFile, payloads_of
+from recordmill.reading.export import tfds_features
+from recordmill.reading.export.source import Exported, Source
+from recordmill.reading.inference import WHOLE_PAYLOAD
+from recordmill.reading.promises import REBUILD
+from recordmill.schemas.description import SHAPE_SUFFIX, members_of
+from recordmill.schemas.example import encode_example
+from recordmill.schemas.features import parse_message
+from recordmill.schemas.manifest import Details, FileFormat, Journal, Manifest, OutputFile
+from recordmill.schemas.reading import ExportConfig
+from recordmill.version import VERSION
+
+_JOB = "export"
+_INFO, _LABEL = "dataset_info.json", "label"
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_GLOBS = ("*.tfrecord-*-of-*", _INFO, "features.json", "metadata.json", "*.labels.txt")
+_BATCH_BYTES = 1 << 20
+
+
+@dataclass
+class _Layout:
+    """The features as TFDS will have them."""
+
+    source: Source
+    features: dict[str, tfds_features.Mapped]
+    names: dict[str, Sequence[str]]
+    labels: dict[str, NDArray[Any]]
+    """By path, a value for each of a file's records."""
+
+    @classmethod
+    def of(cls, source: Source) -> "_Layout":
+        members, names = source.members, source.value_names
+        features = {
+            key: tfds_features.mapped(key, each, names.get(key, ()))
+            for key, each in members.items()
+        }
+        for key, each in members.items():
+            if features[key].note and each.feature.has_shape_key:
+                shape = {key + SHAPE_SUFFIX: each.feature.of("int64", (None,))}
+                features |= {
+                    k: tfds_features.mapped(k, e, ()) for k, e in members_of(shape).items()
+                }
+        layout = cls(source, features, dict(names), {})
+        layout._add_labels()
+        return layout
+
+    def _add_labels(self) -> None:
+        files = [each for _, own in self.source.splits() for each in own]
+        found = {file.path: self.source.labels(file, count.records) for file, count in files}
+        tables = {path: rows for path, rows in found.items() if rows is not None}
+        if len(tables) < len(found) or len({rows.shape[1:] for rows in tables.values()}) != 1:
+            return
+        rows, classes = np.concatenate(list(tables.values())), self.source.contents.classes
+        if np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all() and len(classes) > 1:
+            self.labels = {path: each.argmax(axis=1)[:, None] for path, each in tables.items()}
+            self.features[_LABEL] = tfds_features.Mapped(tfds_features.class_label(classes))
+        else:
+            self.labels = tables
+            description = tfds_features.tensor(rows.dtype.name, rows.shape[1:], "bytes")
+            self.features[_LABEL] = tfds_features.Mapped(description)
+        self.names |= {_LABEL: classes} if classes else {}
+
+    @property
+    def is_as_stored(self) -> bool:
+        rewrites = any(each.rewrite for each in self.features.values())
+        return not (rewrites or self.labels or self.source.contents.members == WHOLE_PAYLOAD)
+
+    def payloads(self, path: str) -> Iterator[bytes]:
+        rewrites = {key: each.rewrite for key, each in self.features.items()}
+        for number, payload in enumerate(payloads_of(path, self.source.contents.config)):
+            if self.source.contents.members == WHOLE_PAYLOAD:
+                payload = encode_example(dict.fromkeys(WHOLE_PAYLOAD, payload))
+            elif any(rewrites.values()):
+                example = tfds_features.rewritten(*parse_message(payload), rewrites)
+                payload = example.SerializeToString(deterministic=True)
+            if self.labels:
+                row = self.labels[path][number]
+                payload += encode_example(
+                    {_LABEL: row.tobytes() if row.dtype.kind == "f" else row.tolist()}
+                )
+            yield payload
+
+    def documents(self) -> dict[str, bytes]:
+        described = {key: each.description for key, each in self.features.items()}
+        texts = {"features.json": json.dumps(tfds_features.features_dict(described), indent=1)}
+        for key, names in self.names.items():
+            if "numClasses" in json.dumps(described[key]):
+                # TFDS takes a line for a name, and refuses one that comes twice.
+                lines = [" ".join(name.split()) or "unnamed" for name in names]
+                is_distinct = len(set(lines)) == len(lines)
+                lines = lines if is_distinct else [f"{at} {e}" for at, e in enumerate(lines)]
+                texts[f"{key.replace('/', '.')}.labels.txt"] = "\n".join([*lines, ""])
+        if self.names:
+            texts["metadata.json"] = json.dumps({"class_names": self.names}, indent=1)
+        return {name: text.encode() for name, text in texts.items()}
+
+
+def _staged(
+    name: str, kind: FileFormat, pieces: Iterator[Any], folder: str, records: int = 0
+) -> StagedFile:
+    checksum = Checksum()
+    with storage.create(path := storage.join(folder, uuid.uuid4().hex), durable=True) as file:
+        for piece in pieces:
+            file.write(piece)
+            checksum.update(piece)
+    return StagedFile.of(path, name, kind, checksum, records)
+
+
+def _frames(file: RecordFile, count: Count, layout: _Layout) -> Iterator[Any]:
+    records = 0
+    for payloads in runs_of(layout.payloads(file.path), lambda each: len(each) + 16, _BATCH_BYTES):
+        records += len(payloads)
+        yield frame_records(payloads).data
+    if records != count.records:
+        reason = f"it has {records:,} records, but {count.records:,} were expected."
+        raise InputError(file.path, reason, REBUILD)
+
+
+def _linked(
+    file: RecordFile, name: str, count: Count, layout: _Layout, folder: str
+) -> StagedFile | None:
+    """A hard link stays as it is when the dataset is updated, since a job never writes in place."""
+    if (
+        count.is_gzip
+        or not layout.is_as_stored
+        or storage.is_url(file.path)
+        or storage.is_url(folder)
+    ):
+        return None
+    os.makedirs(folder, exist_ok=True)
+    try:
+        os.link(os.path.realpath(file.path), path := os.path.join(folder, uuid.uuid4().hex))
+    except OSError:
+        return None
+    if file.owner and layout.source.contents.config.check_manifest:
+        return StagedFile(path, file.owner.files[file.path].model_copy(update={"name": name}))
+    return StagedFile.of(path, name, "tfrecord", checksum_file(path), count.records)
+
+
+def _info(source: Source, config: ExportConfig, splits: dict[str, list[OutputFile]]) -> bytes:
+    info = {
+        "name": source.identifier,
+        "version": "1.0.0",
+        "description": source.description,
+        "fileFormat": "tfrecord",
+        "redistributionInfo": {"license": config.license},
+        "splits": [
+            {
+                "name": split,
+                "filepathTemplate": _TEMPLATE,
+                "numBytes": sum(each.bytes for each in files),
+                "shardLengths": [each.records for each in files],
+            }
+            for split, files in splits.items()
+        ],
+    }
+    return json.dumps(info, indent=1).encode()
+
+
+def _publish(place: Place, staged: list[StagedFile], source: Source, config: ExportConfig) -> None:
+    """As a job's commit does, so that `verify` and the next export know the files."""
+    destination, names = place.destination, [each.file.name for each in staged]
+    old = place.names_to_replace(_JOB, overwrite=config.overwrite, new=names)
+    inputs = list(filter(None, (storage.stat(each.path) for each in source.contents.files)))
+    manifest = Manifest(
+        job=_JOB,
+        config={"path": config.path, "to": config.to},
+        inputs=len(inputs),
+        fingerprint=fingerprint(inputs),
+        tool_version=VERSION,
+        run_id=uuid.uuid4().hex,
+        files=[each.file for each in staged],
+        globs=list(destination.globs),
+        rejects=0,
+        details=Details(),
+    )
+    changes: dict[str, Content] = dict.fromkeys(map(destination.path, old))
+    changes |= {destination.path(each.file.name): each for each in staged}
+    # TFDS opens nothing without this one, so it goes first and comes last.
+    info = {destination.path(_INFO): changes.pop(destination.path(_INFO))}
+    journal = Journal(run_id=manifest.run_id, names=sorted(old.union(names)))
+    publish(
+        Group(
+            destination.staging_root,
+            [dict.fromkeys(info), changes, info],
+            (destination.manifest_path, encode_document(manifest)),
+            (destination.journal_path, encode_document(journal)),
+        )
+    )
+    storage.remove(destination.journal_path)
+
+
+def _check_apart(source: Source, folder: str) -> None:
+    ours, its = (
+        storage.join(e if storage.is_url(e) else os.path.realpath(e), "")
+        for e in (folder, source.folder)
+    )
+    if ours == its or (ours.startswith(its) and source.is_a_folder):
+        raise UsageError(
+            f"--output_dir lies within {source.folder}, whose readers would then find each record "
+            "twice. Choose a folder beside it."
+        )
+
+
+def export_tfds(source: Source, config: ExportConfig) -> Exported:
+    _check_apart(source, folder := str(config.output_dir))
+    destination = Destination(folder, _JOB, (), _GLOBS, "")
+    Place.of(destination).names_to_replace(_JOB, overwrite=config.overwrite)
+    layout, staging = _Layout.of(source), destination.staging_root
+    done = Exported(folder, {}, notes=[each.note for each in layout.features.values() if each.note])
+    with claimed(destination), contextlib.ExitStack() as clearing:
+        clearing.callback(storage.remove_tree, staging)
+        staged, splits = [], dict[str, list[OutputFile]]()
+        for split, files in source.splits():
+            for at, (file, count) in enumerate(files):
+                name = f"{source.identifier}-{split}.tfrecord-{at:05d}-of-{len(files):05d}"
+                link = _linked(file, name, count, layout, staging)
+                frames = _frames(file, count, layout)
+                staged.append(link or _staged(name, "tfrecord", frames, staging, count.records))
+                splits.setdefault(split, []).append(staged[-1].file)
+                done.linked, done.written = done.linked + bool(link), done.written + (not link)
+            done.splits[split] = sum(count.records for _, count in files)
+        documents = layout.documents() | {_INFO: _info(source, config, splits)}
+        staged += (_staged(name, "json", iter([data]), staging) for name, data in documents.items())
+        _publish(Place.of(destination), staged, source, config)
+    return done

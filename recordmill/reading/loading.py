@@ -1,0 +1,139 @@
+"""Any dataset as a `tf.data.Dataset` of dicts."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from recordmill.errors import RecordmillError, import_tensorflow, some_of
+from recordmill.reading.balancing import balancer
+from recordmill.reading.contents import Contents
+from recordmill.reading.interleaving import in_order, interleaved, share_of, shuffled, stretches
+from recordmill.reading.splits import ALL, wanted_splits
+from recordmill.reading.tensors import TENSORFLOWS_FORMATS, parser, parses_batches
+from recordmill.schemas.config import absolute_path
+from recordmill.schemas.description import Members, is_fixed
+from recordmill.schemas.reading import HeedsManifests
+
+PathLike = str | os.PathLike[str]
+# More would only delay the first batch and swell a checkpoint.
+_MOST_SHUFFLED = 100_000
+_SAMPLED_RECORDS = 8
+_PARSED_BYTES = 256 << 10
+_MOST_PARSED = 512
+
+
+def _check_members(where: str, members: Members, batch_size: int | None) -> None:
+    for name, each in members.items():
+        if each.image and (odd := set(each.image.formats).difference(TENSORFLOWS_FORMATS)):
+            raise RecordmillError(
+                f"{where}: '{name}' holds {min(odd)} files, which TensorFlow cannot decode. Write "
+                "the dataset without --keep_bytes, or read it with RecordReader."
+            )
+        is_one_image = each.image and each.feature.shape == ()
+        shape = each.image.shape if each.image and is_one_image else each.feature.shape
+        if batch_size and not is_fixed(shape) and not each.feature.is_sequence:
+            raise RecordmillError(
+                f"{where}: '{name}' has the shape {shape}, which varies, so its records cannot be "
+                "stacked. Leave out batch_size; then crop or resize them, or use padded_batch."
+            )
+
+
+def _record_bytes(contents: Contents, total: int) -> float:
+    """The size of a gzip file says too little."""
+    sample = list(map(len, itertools.islice(contents.payloads(), _SAMPLED_RECORDS)))
+    return max(sum(each.size for each in contents.files) / total, sum(sample) / len(sample))
+
+
+def _parsed(payloads: Any, members: Members, batch_size: int | None, record_bytes: float) -> Any:
+    tf, parse = import_tensorflow(), parser(members)
+    parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
+    at_once = min(int(_PARSED_BYTES // record_bytes), _MOST_PARSED)
+    if parses_batches(members) and batch_size:
+        return payloads.batch(batch_size).map(parse, **parallel)
+    if parses_batches(members) and at_once > 1:
+        return payloads.batch(at_once).map(parse, **parallel).unbatch()
+    records = payloads.map(parse, **parallel)
+    return records.batch(batch_size) if batch_size else records
+
+
+def load(
+    path: PathLike | Iterable[PathLike],
+    split: str | None = None,
+    *,
+    seed: int = 0,
+    shuffle: bool = True,
+    folds: Iterable[int] | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = 1,
+    balance: str | None = None,
+    worker_index: int = 0,
+    worker_count: int = 1,
+    shuffle_mb: float = 256,
+    check_manifest: bool = True,
+) -> Any:
+    """Returns a `tf.data.Dataset` of dicts, in a new order for each epoch and each pass over it.
+
+        batches = recordmill.load("cells", "train", seed=1, batch_size=32)
+
+    Keys and values are those of `RecordReader(decode="schema")`. Records that no manifest describes
+    are read once, here, to find their features. A dataset with several splits needs `split`, which
+    may be "all", or `folds`. With `epochs=None` it has no end.
+
+    `balance` names a feature, such as "slide" or a class, whose values are then drawn equally
+    often. Workers that pass their own `worker_index` get disjoint shares, which differ by at most
+    one record. `shuffle_mb` bounds the records that are held for shuffling.
+    """
+    tf = import_tensorflow()
+    if not 0 <= worker_index < worker_count or seed < 0 or shuffle_mb <= 0:
+        raise ValueError(
+            "worker_index must be from 0 to worker_count - 1, seed not negative, and shuffle_mb "
+            "positive"
+        )
+    if any(each is not None and each < 1 for each in (batch_size, epochs)) or (
+        balance and not shuffle
+    ):
+        raise ValueError("batch_size and epochs must be at least 1, and balance needs shuffle")
+    named = [path] if isinstance(path, str | os.PathLike) else list(path)
+    contents = Contents.of(
+        [str(absolute_path(each)) for each in named],
+        HeedsManifests(check_manifest=check_manifest),
+        wanted_splits(split, folds),
+    )
+    if split is None and folds is None and len(splits := contents.splits) > 1:
+        names = some_of([each or "files in none" for each in splits], 12)
+        raise RecordmillError(
+            f"{contents.name} has several splits: {names}. Name one, or its files, or '{ALL}'."
+        )
+    _check_members(contents.name, members := contents.members, batch_size)
+    if (total := sum(each.records for each in contents.counts)) < worker_count:
+        raise RecordmillError(
+            f"{contents.name}: {worker_count:,} workers cannot share {total:,} records."
+        )
+    share, record_bytes = (
+        share_of(total, worker_index, worker_count),
+        _record_bytes(contents, total),
+    )
+    buffer = max(min(int(shuffle_mb * 10**6 / record_bytes), len(share), _MOST_SHUFFLED), 1)
+    own = list(stretches(contents, range(total) if balance else share))
+    balanced = balancer(contents, balance, own, record_bytes, buffer) if balance else None
+
+    def epoch(own_seed: Any) -> Any:
+        if balanced:
+            payloads = balanced(own_seed).shard(worker_count, worker_index).take(len(share))
+        elif shuffle:
+            payloads = shuffled(interleaved(own, own_seed, record_bytes), buffer, own_seed + 1)
+        else:
+            payloads = in_order(own)
+        return _parsed(payloads, members, batch_size, record_bytes)
+
+    # A checkpoint forgets the chance of any step that has ended. This one outlasts each epoch.
+    seeds = tf.data.Dataset.random(seed * worker_count + worker_index + 1, True)
+    records = seeds.take(epochs or -1).flat_map(epoch)
+    count = -(-len(share) // (batch_size or 1)) * epochs if epochs else tf.data.INFINITE_CARDINALITY
+    options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
+    # A strategy would share out by file, which fails where there are fewer files than workers.
+    policy = policies.OFF if worker_count > 1 else policies.DATA
+    options.experimental_distribute.auto_shard_policy = policy
+    records = records.apply(tf.data.experimental.assert_cardinality(count))
+    return records.with_options(options)

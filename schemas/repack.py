@@ -1,0 +1,67 @@
+"""The repack job's config."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from recordmill.schemas.config import FilePath, JobConfig, NamesShards, Seed, lower_case
+from recordmill.schemas.reading import HeedsManifests, NamesAKey, Paths
+from recordmill.schemas.splits import RATIO_TOLERANCE, SplitConfig
+
+
+class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
+    """Reshard, merge, compress, shuffle, deduplicate or split any TFRecord files."""
+
+    job = "repack"
+
+    paths: Paths
+    """TFRecord files, folders, globs or NAME@N patterns, in the order in which they are merged."""
+    output: FilePath
+    """One file, or NAME@N for N shards. With splits, the names start with train-, val- or test-."""
+    compression: Annotated[Literal["none", "gzip"] | None, BeforeValidator(lower_case)] = None
+    """Without it, the output is gzip if its name ends in .gz."""
+    shuffle: bool = False
+    """Write the records in a uniformly random order."""
+    seed: Seed = 0
+    """Decides the splits and the order."""
+    drop_duplicates: bool = False
+    """Keep only the first of the records that are the same byte for byte."""
+    train_size: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the records for training, such as 0.8. At 1 there are no splits."""
+    validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share for validation. The rest is the test set."""
+    key: str | None = None
+    """Keep records in one split if they agree in this feature, such as a patient."""
+
+    def _output_path(self) -> str:
+        return self.output
+
+    @property
+    def is_gzip(self) -> bool:
+        return self.compression == "gzip" or self.output.lower().endswith(".gz")
+
+    @property
+    def ratios(self) -> SplitConfig:
+        return SplitConfig(
+            train_size=self.train_size, validation_size=self.validation_size, group_by=".*"
+        )
+
+    @property
+    def splits(self) -> list[str]:
+        shares = self.ratios.shares if self.train_size < 1 else {}
+        return [split for split, share in shares.items() if share]
+
+    @property
+    def chooses(self) -> bool:
+        """Whether a record's fate depends on what it holds."""
+        return self.drop_duplicates or self.train_size < 1
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.train_size + self.validation_size > 1 + RATIO_TOLERANCE:
+            raise ValueError("--train_size and --validation_size add up to more than 1")
+        if self.key and self.train_size == 1:
+            raise ValueError("--key steers the splits: give --train_size under 1")
+        if self.compression == "none" and self.is_gzip:
+            raise ValueError("--compression is none, but the output's name ends in .gz")
+        return self
