@@ -40,12 +40,8 @@ def train(folder, steps=100):
     mean, std = ([row[key] for row in tables["channels"]] for key in ("mean", "std"))
     classes = 1 + max(row["class"] for row in tables["classes"])
 
-    batches = (
-        tf.data.TFRecordDataset(tf.io.gfile.glob(f"{folder}/train-*"))
-        .map(recordmill.record_parser(folder))
-        .map(lambda record: (tf.cast(record["image"], "float32"), record["mask"][..., 0]))
-        .repeat()
-        .batch(2)
+    batches = recordmill.load(folder, "train", batch_size=2, epochs=None).map(
+        lambda batch: (tf.cast(batch["image"], "float32"), batch["mask"][..., 0])
     )
     model = unet(manifest["features"]["image"]["shape"], classes, mean, std)
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))

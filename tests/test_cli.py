@@ -9,7 +9,7 @@ from recordmill.cli.run_config import read_run_configs
 from recordmill.engine.runners.options import beam_flags, pipeline_options
 from tests.helpers import JOBS, RECORDMILL, changed, coordinates_command, run_process
 
-TOOLS = ["run", "demo", "verify", "inspect", "inputs", "salvage", "report"]
+TOOLS = ["run", "demo", "verify", "inspect", "inputs", "salvage", "report", "overlap", "export"]
 CONFIG = """\
 job: coordinates
 partition_volumes: [v:volume.h5:af]

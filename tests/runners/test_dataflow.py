@@ -200,7 +200,15 @@ def many_slides(monkeypatch, folder, count):
     return recordmill.TilesConfig(slides="gs://b/in", tile_px=299, tile_um=302, output_dir=folder)
 
 
+def many_shards(monkeypatch, folder, count):
+    imagine_files(monkeypatch, lambda _: [f"{number}.tfrecord" for number in range(count)])
+    return recordmill.RepackConfig(
+        paths="gs://b/in", output=f"{folder}/x@9", shuffle=True, drop_duplicates=True
+    )
+
+
 VAST = {
+    "repack": many_shards,
     "build": many_spectra,
     "tiles": many_slides,
     "pyramids": many_images,
