@@ -138,6 +138,13 @@ def test_the_search_finds_what_comparing_all_pairs_does():
     assert (likeness.nearest(known, sought) == np.arange(2000)).mean() > 0.99
 
 
+def test_a_slice_is_matched_to_itself_and_not_to_the_next():
+    start, end = (likeness.thumbnail(np.asarray(picture(seed))) for seed in (0, 1))
+    slices = [start + (end - start) * step / 60 for step in range(30)]
+    outlines = likeness.sketched(slices, [(96, 96)] * 30)[2]
+    assert likeness.nearest(outlines, outlines).tolist() == list(range(30))
+
+
 @pytest.mark.parametrize("dataset", ["pairs", "patches"])
 def test_the_demos_splits_are_apart(dataset, demo, cli):
     assert cli("overlap", demo / dataset, "--images", "--json").json["sides"][0]["pictures"]

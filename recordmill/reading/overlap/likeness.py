@@ -93,20 +93,21 @@ def _hashes(outlines: NDArray[np.int8], planes: NDArray[np.float32]) -> NDArray[
 
 def nearest(known: NDArray[np.int8], sought: NDArray[np.int8]) -> NDArray[np.intp]:
     """Returns for each sought outline the known one that is most like it, or -1."""
-    best, scores = np.full(len(sought), -1), np.full(len(sought), _LEAST_OUTLINE_MATCH * _MOST**2)
+    farthest = 2 * (1 - _LEAST_OUTLINE_MATCH) * _MOST**2
+    best, least = np.full(len(sought), -1), np.full(len(sought), farthest)
     for number in range(_HASHES) if len(known) and len(sought) else ():
         planes = np.random.default_rng(number).standard_normal((OUTLINE_LENGTH, _HASH_BITS), "f4")
         order = (hashes := _hashes(known, planes)).argsort(kind="stable")
         places = hashes[order].searchsorted(_hashes(sought, planes))
         for some in _pieces(len(sought)):
             near = order[(places[some, None] + _NEIGHBOURS).clip(0, len(known) - 1)]
-            found = np.einsum("ijk,ik->ij", known[near].astype("f4"), sought[some].astype("f4"))
-            top = np.arange(len(near)), found.argmax(axis=1)
-            is_better = found[top] > scores[some]
-            best[some][is_better], scores[some][is_better] = (
-                near[top][is_better],
-                found[top][is_better],
-            )
+            # Not by their product: rounding alters an outline's length by more than a next slice.
+            gaps = np.subtract(known[near], sought[some, None], dtype="f4")
+            distances = np.einsum("ijk,ijk->ij", gaps, gaps)
+            top = np.arange(len(near)), distances.argmin(axis=1)
+            is_better = distances[top] < least[some]
+            best[some][is_better] = near[top][is_better]
+            least[some][is_better] = distances[top][is_better]
     return best
 
 
