@@ -22,27 +22,30 @@ def main() -> None:
     parser.add_argument("--margin", type=int, default=24)
     parser.add_argument("--copies", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--no_baseline", action="store_true", help="skip its three minutes")
+    parser.add_argument("--script", help="FFN's build_coordinates.py, as the baseline")
     with benchmark(parser) as (arguments, folder):
-        output = folder / "coords.gz"
-        if not arguments.no_baseline:
+        output, plain, baseline = folder / "out/coords.gz", folder / "baseline.gz", None
+        volume, margin = arguments.volume, arguments.margin
+        if arguments.script:
+            flags = f"--partition_volumes=v0:{volume}", f"--margin={margin},{margin},{margin}"
+            script = [sys.executable, arguments.script, *flags, f"--coordinate_output={plain}"]
+            baseline = measure(script)
+        elif not arguments.no_baseline:
             script = [sys.executable, "-m", "benchmarks.coordinates_baseline"]
-            plain = folder / "baseline.gz"
-            baseline = measure([*script, *arguments.volume.rsplit(":", 1), arguments.margin, plain])
-            baseline_rate = int(baseline.stdout) / baseline.seconds
-            baseline_size = plain.stat().st_size / int(baseline.stdout)
-            print(
-                f"baseline: {baseline}, {baseline_rate:,.0f} records/s, {baseline_size:.2f} B each"
-            )
+            baseline = measure([*script, *volume.rsplit(":", 1), margin, plain])
+        print(f"baseline: {baseline}")
         for copies in arguments.copies:
-            command = coordinates_command(arguments.volume, copies, arguments.margin, output)
-            result = median_of(arguments.runs, command)
-            records = json.loads(result.stdout)["records"]
-            rate, size = records / result.seconds, output.stat().st_size / records
-            print(f"{records:,} records: {result}, {rate:,.0f} records/s, {size:.2f} B each")
-            if not arguments.no_baseline:
-                print(
-                    f"  {rate / baseline_rate:.1f}x the speed, {size / baseline_size:.3f}x the size"
-                )
+            command = coordinates_command(volume, copies, margin, output)
+            ours = median_of(arguments.runs, command, output=output.parent)
+            records, size = json.loads(ours.stdout)["records"], output.stat().st_size
+            rate = records / ours.seconds
+            print(
+                f"{records:,} records: {ours}, {rate:,.0f} records/s, {size / records:.2f} B each"
+            )
+            if baseline:
+                speed = copies * baseline.seconds / ours.seconds
+                share = size / copies / plain.stat().st_size
+                print(f"  {speed:.1f}x the speed, {share:.3f}x the size")
 
 
 if __name__ == "__main__":

@@ -54,6 +54,16 @@ SequenceExample: Any = message_factory.GetMessageClass(
 )
 
 
+def encode_in_order(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
+    """As `encode_example`, but the features keep their order. Any order parses the same."""
+    singles = (Example.FromString(encode_example({name: features[name]})) for name in features)
+    # On the wire, a list of one bytes value looks like a message with one submessage.
+    wrapper = Example().features.feature[""].bytes_list
+    wrapper.value.append(b"".join(each.features.SerializeToString() for each in singles))
+    payload: bytes = wrapper.SerializeToString()
+    return payload
+
+
 def encode_example(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
     """Serialises one bytes value or a list of int64 per feature, in protobuf's canonical form."""
     example = Example()

@@ -17,12 +17,16 @@ NAMES = ["a", "fib25", "Gehirn-ü/脳 🧠", "\0\n", *("n" * size for size in (7
 
 
 def tensorflow_payload(center, name):
+    """With the name before the centre."""
     feature = {
-        "center": tf.train.Feature(int64_list=tf.train.Int64List(value=center)),
         "label_volume_name": tf.train.Feature(bytes_list=tf.train.BytesList(value=[name.encode()])),
+        "center": tf.train.Feature(int64_list=tf.train.Int64List(value=center)),
     }
     example = tf.train.Example(features=tf.train.Features(feature=feature))
-    return example.SerializeToString(deterministic=True)
+    entries = [tf.train.Features(feature={k: v}).SerializeToString() for k, v in feature.items()]
+    payload = example.SerializeToString()[: -example.features.ByteSize()] + b"".join(entries)
+    assert tf.train.Example.FromString(payload) == example
+    return payload
 
 
 def tensorflow_file(path, payloads):

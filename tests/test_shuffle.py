@@ -1,5 +1,6 @@
 """The balance is exact and the shuffle uniform, however the work is cut."""
 
+import itertools
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from recordmill import Coordinate, CoordinatesConfig
 from recordmill.engine.books import Tally
 from recordmill.engine.units import Unit
 from recordmill.formats.boxes import Box, block_shape
-from recordmill.jobs.coordinates import census, shuffle
+from recordmill.jobs.coordinates import census, permuting, shuffle
 from recordmill.jobs.coordinates.balance import Balance, plan_selections, split_sample
 from tests.helpers import assert_balanced, random_partitions, save_volume
 
@@ -113,3 +114,12 @@ def test_blocks_cover_a_box_once(seed):
         cover[block.slices()] += 1
     assert (cover[box.slices()] == 1).all()
     assert cover.sum() == box.voxels
+
+
+@pytest.mark.parametrize("dtype", ["u4", "i8"])
+def test_values_that_draw_the_same_key_take_any_order(dtype, monkeypatch):
+    monkeypatch.setattr(permuting, "_KEY", np.uint64(1 << 63))
+    rng, values = np.random.default_rng(0), np.array([5, 7, 2**32 - 1, 0], dtype)
+    orders = Counter(tuple(permuting.shuffled(values, rng).tolist()) for _ in range(2400))
+    assert set(orders) == set(itertools.permutations(values.tolist()))
+    assert stats.chisquare(list(orders.values())).pvalue > 0.001

@@ -27,6 +27,10 @@ class Frames(NamedTuple):
     data: Bytes
     ends: NDArray[np.int64]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Beam pickles some elements to measure them, and a memoryview cannot be."""
+        return Frames, (bytes(self.data), self.ends)
+
     def payloads(self) -> Iterator[bytes]:
         data, start = bytes(self.data), 0
         for end in self.ends.tolist():
@@ -53,6 +57,7 @@ class Frames(NamedTuple):
 
 
 crc32c: Callable[[Bytes], int] = google_crc32c.value
+extend_crc32c: Callable[[int, Bytes], int] = google_crc32c.extend
 
 
 def mask_crc(crc: int) -> int:

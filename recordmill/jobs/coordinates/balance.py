@@ -134,9 +134,9 @@ def unit_size(records: int) -> int:
     """Returns the records per selection and per bucket.
 
     Small units shuffle faster, but each selection sends each bucket a piece. With this size the
-    pieces number the square root of the records, until a unit would take more than 128 MB.
+    pieces number the square root of the records, until shuffling a unit would take over 300 MB.
     """
-    return min(max(math.isqrt(records * math.isqrt(records)), 1 << 17), 1 << 24)
+    return min(max(math.isqrt(records * math.isqrt(records)), 1 << 17), 10_000_000)
 
 
 def _even_shares(total: int, parts: int) -> list[int]:

@@ -1,12 +1,14 @@
 """Encoding coordinate records by the thousand, byte for byte as protobuf would.
 
-Records of one volume whose three varints have the same total length differ only in those varints
-and in the checksum. So protobuf makes one template of each kind, and NumPy fills in the rest.
-CRC32C is linear: a record's checksum is that of its template with zeros for the varints, XOR one
-table entry for each varint byte, found by the byte's value and its distance from the end.
+A frame is a head, three varints and a checksum. The head depends only on the volume and on the
+varints' total length, so protobuf makes one of each kind, and NumPy fills in the rest, two bytes of
+a varint at a time. CRC32C is linear: a record's checksum is that of its head with zeros for the
+varints, XOR a table entry for each such piece, found by its value and its distance from the end.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,26 +18,64 @@ from recordmill.schemas.coordinates import Coordinate
 
 _MAX_VARINT_BYTES = 9
 _KINDS_PER_VOLUME = 3 * _MAX_VARINT_BYTES + 1
+_PIECE_BITS = 14
+# Added to a piece's value if more of its varint follows. A piece that is not needed has a code too.
+_CONTINUED, _ABSENT = 1 << _PIECE_BITS, 2 << _PIECE_BITS
 
 
-def _crc_contributions(distances: int) -> NDArray[np.uint32]:
-    """Returns, at `[d, b]`, what the byte `b` adds to a CRC32C when `d` more bytes follow it."""
-    table = np.empty((distances, 256), np.uint32)
-    table[0] = [crc32c(bytes([byte])) ^ crc32c(b"\0") for byte in range(256)]
-    for distance in range(1, distances):
-        table[distance] = table[0][table[distance - 1] & 0xFF] ^ (table[distance - 1] >> 8)
-    return table
+class _Pieces(NamedTuple):
+    """By code."""
+
+    words: NDArray[np.uint16]
+    """Two bytes that end with the piece."""
+    widths: NDArray[np.int64]
+    crcs: NDArray[np.uint32]
+    """Flat, by the number of bytes that follow the piece, and then by code."""
 
 
-def _template(name: str, varint_bytes: int) -> tuple[bytes, int]:
-    """Returns a payload with zeros for its varints, and how many bytes follow them."""
-    widths = [(varint_bytes + axis) // 3 for axis in range(3)]
-    x, y, z = (1 << 7 * (width - 1) for width in widths)
-    payload = Coordinate((x, y, z), name).encode()
-    other = Coordinate((x + 1, y, z), name).encode()
-    start = next(at for at, byte in enumerate(payload) if byte != other[at])
-    tail = payload[start + varint_bytes :]
-    return payload[:start] + bytes(varint_bytes) + tail, len(tail)
+@functools.cache
+def _pieces() -> _Pieces:
+    codes = np.arange(_ABSENT + 1)
+    low, high = codes & 0x7F, codes >> 7 & 0xFF
+    first, last = np.where(high, low | 0x80, 0), np.where(high, high, low)
+    widths = np.where(high, 2, codes != _ABSENT)
+    adds = np.empty((_KINDS_PER_VOLUME + 1, 256), np.uint32)
+    adds[0] = [crc32c(bytes([byte])) ^ crc32c(b"\0") for byte in range(256)]
+    for distance in range(1, len(adds)):
+        adds[distance] = adds[0][adds[distance - 1] & 0xFF] ^ (adds[distance - 1] >> 8)
+    crcs = adds[1:, first] ^ adds[:-1, last]
+    return _Pieces((first | last << 8).astype("<u2"), widths, crcs.reshape(-1))
+
+
+def _codes(axis: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+    """Yields the pieces of the varints, the last first."""
+    if (most := int(axis.max())) < _CONTINUED:
+        yield axis
+        return
+    for shift in reversed(range(0, most.bit_length(), _PIECE_BITS)):
+        rest = axis >> shift
+        codes = np.where(rest < _CONTINUED, rest, rest % _CONTINUED + _CONTINUED)
+        yield np.where(rest, codes, _ABSENT) if shift else codes
+
+
+def _at_every_offset(data: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=(1,))
+
+
+def _head(name: str, varint_bytes: int) -> tuple[bytes, int]:
+    """Returns a frame up to its varints, and its checksum if those were zeros."""
+    x, y, z = (1 << 7 * ((varint_bytes + axis) // 3 - 1) for axis in range(3))
+    start = (payload := Coordinate((x, y, z), name).encode())[:-varint_bytes]
+    return frame_header(len(payload)) + start, crc32c(start + bytes(varint_bytes))
+
+
+class _Heads(NamedTuple):
+    """By kind. Those that no record has needed yet have the size 0."""
+
+    data: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    crcs: NDArray[np.uint32]
 
 
 class CoordinateFramer:
@@ -43,56 +83,44 @@ class CoordinateFramer:
 
     def __init__(self, volume_names: Sequence[str]) -> None:
         self._names = volume_names
-        kinds = len(volume_names) * _KINDS_PER_VOLUME
-        self._templates = np.empty(kinds, object)
-        self._sizes = np.zeros(kinds, np.int64)
-        self._tails = np.zeros(kinds, np.int64)
-        self._crcs = np.zeros(kinds, np.uint32)
-        longest = max(volume_names, key=lambda name: len(name.encode()))
-        self._contributions = _crc_contributions(len(_template(longest, 27)[0])).reshape(-1)
+        none = np.zeros(len(volume_names) * _KINDS_PER_VOLUME, np.int64)
+        self._heads = _Heads(np.zeros(0, np.uint8), none, none, none.astype(np.uint32))
 
     def frame(self, center_xyz: Sequence[NDArray[np.int64]], volume: NDArray[np.int64]) -> Frames:
-        # For each axis, which records have a second varint byte, which a third, and so on.
-        longer = [
-            [axis >= 1 << shift for shift in range(7, int(axis.max()).bit_length(), 7)]
-            for axis in center_xyz
-        ]
-        kinds = volume * _KINDS_PER_VOLUME + 3
-        for masks in longer:
-            for mask in masks:
-                kinds += mask
-        ends = self._sizes_of(kinds).cumsum()
-        data = bytearray().join(self._templates.take(kinds).tolist())
-        as_bytes = np.frombuffer(data, np.uint8)
-        crcs = self._crcs.take(kinds)
+        pieces, placed = _pieces(), []
+        distance, crcs = np.zeros(len(volume), np.int64), np.zeros(len(volume), np.uint32)
+        for codes in (codes for axis in center_xyz[::-1] for codes in _codes(axis)):
+            placed.append((pieces.words.take(codes), distance))
+            crcs ^= pieces.crcs.take(distance * len(pieces.words) + codes)
+            distance = distance + pieces.widths.take(codes)
+        heads = self._heads_for(kinds := volume * _KINDS_PER_VOLUME + distance)
+        sizes = heads.sizes.take(kinds)
+        ends = (lengths := sizes + distance + FOOTER.size).cumsum()
 
-        # From the last varint byte backwards. A record without this byte puts a zero, which adds
-        # nothing to its checksum, in the place that its next real byte will then take.
-        last_payload_byte = ends - (FOOTER.size + 1)
-        distance = self._tails.take(kinds)
-        for axis, masks in zip(center_xyz[::-1], longer[::-1], strict=True):
-            for number in range(len(masks), -1, -1):
-                byte = (axis >> 7 * number).astype(np.uint8)
-                if number < len(masks):
-                    byte |= masks[number].view(np.uint8) << 7
-                as_bytes[last_payload_byte - distance] = byte
-                crcs ^= self._contributions.take(distance << 8 | byte)
-                distance += masks[number - 1] if number else 1
+        # From each frame's end backwards, so that what a short piece spills is written over.
+        data = np.empty(ends[-1], np.uint8)
+        _at_every_offset(data, "<u4")[ends - FOOTER.size] = mask_crcs(crcs ^ heads.crcs.take(kinds))
+        as_words, last_word = _at_every_offset(data, "<u2"), ends - (FOOTER.size + 2)
+        for words, following in placed:
+            as_words[last_word - following] = words
+        starts, sources, least = ends - lengths, heads.starts.take(kinds), int(sizes.min())
+        target, source = (_at_every_offset(each, f"V{least}") for each in (data, heads.data))
+        target[starts] = source[sources]
+        for offset in range(least, int(sizes.max()), least):
+            shifts = np.minimum(offset, sizes - least)
+            target[starts + shifts] = source[sources + shifts]
+        return Frames(data.data, ends)
 
-        at_every_offset = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))
-        at_every_offset[last_payload_byte + 1] = mask_crcs(crcs)
-        return Frames(data, ends)
-
-    def _sizes_of(self, kinds: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Returns the frames' sizes, having made any template that is missing."""
-        sizes = self._sizes.take(kinds)
-        if sizes.all():
-            return sizes
-        for kind in np.unique(kinds[sizes == 0]).tolist():
+    def _heads_for(self, kinds: NDArray[np.int64]) -> _Heads:
+        """Makes any that are missing, in a copy, since other threads may be using the old."""
+        if (is_known := (heads := self._heads).sizes.take(kinds)).all():
+            return heads
+        data, starts = bytearray(heads.data), heads.starts.copy()
+        sizes, crcs = heads.sizes.copy(), heads.crcs.copy()
+        for kind in np.unique(kinds[is_known == 0]).tolist():
             volume, varint_bytes = divmod(kind, _KINDS_PER_VOLUME)
-            payload, self._tails[kind] = _template(self._names[volume], varint_bytes)
-            self._templates[kind] = frame_header(len(payload)) + payload + bytes(FOOTER.size)
-            self._crcs[kind] = crc32c(payload)
-            # Last, because a size tells other threads that the template is ready.
-            self._sizes[kind] = len(self._templates[kind])
-        return self._sizes.take(kinds)
+            head, crcs[kind] = _head(self._names[volume], varint_bytes)
+            starts[kind], sizes[kind] = len(data), len(head)
+            data += head
+        self._heads = heads = _Heads(np.frombuffer(data, np.uint8), starts, sizes, crcs)
+        return heads

@@ -18,6 +18,7 @@ from recordmill.formats.boxes import Box
 from recordmill.jobs.coordinates.balance import Balance, Draw, Stream, generator, shard_of
 from recordmill.jobs.coordinates.census import Source, read_partitions, usable_voxels
 from recordmill.jobs.coordinates.frames import CoordinateFramer
+from recordmill.jobs.coordinates.permuting import shuffled
 
 # Small enough for the encoder's arrays to stay in a core's cache.
 _RECORDS_PER_BATCH = 1 << 13
@@ -119,17 +120,19 @@ def deal_selection(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
             )
         ]
     )
-    generator(seed, Stream.SELECTION, unit.order).shuffle(records)
+    records = shuffled(records, generator(seed, Stream.SELECTION, unit.order))
     shares = np.split(records, selection.shares.cumsum()[:-1])
     for bucket, share in zip(selection.buckets.tolist(), shares, strict=True):
         yield bucket, share.tobytes()
 
 
 def frame_bucket(unit: Unit, run: Run, _: Tally) -> Iterator[Batch]:
-    """Shuffles a bucket in place and yields its records."""
+    """Shuffles a bucket and yields its records."""
     volumes, bucket = run.plan.context, unit.order
     records = np.frombuffer(read_pieces(unit), volumes.packing.dtype)
-    generator(run.plan.config.seed, Stream.BUCKET, *divmod(bucket, 1 << 32)).shuffle(records)
+    records = shuffled(
+        records, generator(run.plan.config.seed, Stream.BUCKET, *divmod(bucket, 1 << 32))
+    )
     for start in range(0, len(records), _RECORDS_PER_BATCH):
         *center_xyz, source = volumes.packing.unpack(records[start : start + _RECORDS_PER_BATCH])
         yield Batch(0, shard_of(bucket), volumes.framer.frame(center_xyz, source))
