@@ -64,7 +64,8 @@ def measure(command: Sequence[object], *, also: Sequence[int] = ()) -> Measureme
             if sample % 5 == 0:
                 family = _family(roots)
             peak = max(peak, sum(map(_resident_bytes, family)))
-            time.sleep(_SAMPLE_SECONDS)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_SAMPLE_SECONDS)
         seconds = time.perf_counter() - started
         stdout.seek(0)
         stderr.seek(0)

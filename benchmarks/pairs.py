@@ -1,8 +1,8 @@
-"""The pairs job on photo-sized pairs, beside a TensorFlow loop that makes the same checks."""
+"""The pairs job on photo-sized pairs, beside a TFDS builder, a TensorFlow loop and a copy."""
 
 import argparse
-import hashlib
 import io
+import itertools
 import os
 import shutil
 import sys
@@ -13,28 +13,8 @@ from PIL import Image
 from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
 from recordmill.jobs.pairs.demo import make_cells
 
+BASELINE = [sys.executable, "-m", "benchmarks.pairs_baselines"]
 RATIOS = ["--train_size=0.8", "--validation_size=0.1", "--mask_suffix=_mask.png"]
-
-
-def write_with_tensorflow(folder: Path, output: Path) -> None:
-    """Decodes both files, compares their sizes and hashes the image, as the job does."""
-    import tensorflow as tf
-
-    with tf.io.TFRecordWriter(str(output)) as writer:
-        for path in sorted(folder.glob("*.jpg")):
-            mask_path = path.with_name(f"{path.stem}_mask.png")
-            values = {"image": path.read_bytes(), "mask": mask_path.read_bytes()}
-            if len({tuple(tf.io.decode_image(data).shape[:2]) for data in values.values()}) > 1:
-                raise SystemExit(f"{path}: the sizes differ")
-            hashlib.sha256(values["image"]).digest()
-            values |= {
-                "image_filename": path.name.encode(),
-                "mask_filename": mask_path.name.encode(),
-            }
-            example = tf.train.Example()
-            for name, value in values.items():
-                example.features.feature[name].bytes_list.value.append(value)
-            writer.write(example.SerializeToString())
 
 
 def make_pairs(folder: Path, count: int) -> None:
@@ -42,7 +22,7 @@ def make_pairs(folder: Path, count: int) -> None:
     folder.mkdir()
     for seed in range(20):
         image, mask = make_cells(1280, 960, seed)
-        Image.fromarray(image).save(buffer := io.BytesIO(), "JPEG", quality=93)
+        Image.fromarray(image).save(buffer := io.BytesIO(), "JPEG", quality=91)
         Image.fromarray(mask).save(folder / f"{seed}_mask.png")
         for number in range(seed, count, 20):
             (folder / f"{number}.jpg").write_bytes(buffer.getvalue() + b"%d" % number)
@@ -62,29 +42,45 @@ def listing(folder: Path, names: int) -> None:
         print(f"--plan on {size:,} names: {measure([*RECORDMILL, *command, *RATIOS])}")
 
 
+def vast_mask(folder: Path, side: int) -> None:
+    folder.mkdir()
+    image, mask = (Image.fromarray(e).resize((side, side), 0) for e in make_cells(1000, 1000, 0))
+    image.save(folder / "a.jpg")
+    colours = "#000000=0,#010101=1,#020202=2"
+    command = ["pairs", f"--image_dir={folder}", f"--output_dir={folder}-out", "--force"]
+    for mode, flags in itertools.product(("L", "RGB"), ([], [f"--class_ids={colours}"])):
+        mask.convert(mode).save(folder / "a_mask.png", compress_level=1)
+        done = measure(
+            [*RECORDMILL, *command, "--train_size=1", "--validation_size=0", RATIOS[2], *flags]
+        )
+        print(f"one {mode} mask of {side:,} px{' with --class_ids' * bool(flags)}: {done}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=12_500)
+    parser.add_argument("--pairs", type=int, default=4000)
     parser.add_argument("--names", type=int, default=1_000_000)
+    parser.add_argument("--mask_side", type=int, default=16_000)
     with benchmark(parser) as (arguments, folder):
-        make_pairs(folder / "in", arguments.pairs)
-        output = folder / "baseline"
-        baseline = measure(
-            [sys.executable, "-m", "benchmarks.pairs", "baseline", folder / "in", output]
-        )
-        size = output.stat().st_size
-        print(f"{arguments.pairs:,} pairs, {size / 1e9:.1f} GB; TensorFlow: {baseline}")
-        output.unlink()
-        for shards in ("auto", 64):
-            flags = [f"--image_dir={folder}/in", f"--output_dir={folder}/out", f"--shards={shards}"]
-            ours = median_of(arguments.runs, [*RECORDMILL, "pairs", *flags, *RATIOS, "--force"])
-            print(f"  --shards {shards}: {ours}, {baseline.seconds / ours.seconds:.1f}x the speed")
+        make_pairs(inputs := folder / "in", arguments.pairs)
+        out, runs, peers = folder / "out", arguments.runs, {}
+        size = sum(each.stat().st_size for each in inputs.iterdir())
+        print(f"{arguments.pairs:,} pairs, {size / 1e9:.1f} GB")
+        for name in ("copy", "tfds_builder", "tensorflow_loop"):
+            peers[name] = median_of(runs, [*BASELINE, name, inputs, out], output=out)
+            print(f"  {name}: {peers[name]}")
+        for shards in ("auto", 8):
+            flags = [f"--image_dir={inputs}", f"--output_dir={out}", f"--shards={shards}"]
+            ours = median_of(runs, command := [*RECORDMILL, "pairs", *flags, *RATIOS], output=out)
+            again = median_of(runs, command)
+            ratios = ", ".join(f"{e.seconds / ours.seconds:.2f}x {key}" for key, e in peers.items())
+            print(f"  --shards {shards}: {ours}; its speed is {ratios}")
+            print(f"    up to date: {again.seconds:.2f} s, 1/{ours.seconds / again.seconds:.0f}")
+        if arguments.mask_side:
+            vast_mask(folder / "vast", arguments.mask_side)
         if arguments.names:
             listing(folder / "names", arguments.names)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["baseline"]:
-        write_with_tensorflow(*map(Path, sys.argv[2:]))
-    else:
-        main()
+    main()

@@ -4,13 +4,26 @@ import gzip
 import io
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from benchmarks.made_up import make_tiles
-from recordmill import FaciesConfig, ProteinsConfig, PyramidsConfig, RecordmillError, protein_labels
+from recordmill import (
+    FaciesConfig,
+    PairsConfig,
+    ProteinsConfig,
+    PyramidsConfig,
+    RecordmillError,
+    open_array,
+    protein_labels,
+)
+from recordmill.engine.books import Tally
+from recordmill.engine.samples import Samples
+from recordmill.engine.units import Input
 from recordmill.formats.images import open_picture
 from recordmill.formats.regions import read_regions
 from recordmill.formats.stacks import Stack
@@ -19,6 +32,7 @@ from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.index_files import encode_index, read_index
 from recordmill.jobs.facies.gslib import read_gslib
 from recordmill.jobs.facies.labels import facies_labels
+from recordmill.jobs.proteins.clusters import with_clusters
 from recordmill.jobs.proteins.contact_maps import read_contact_map
 from recordmill.jobs.proteins.demo import write_protein
 from recordmill.jobs.proteins.files import read_names
@@ -26,7 +40,12 @@ from recordmill.jobs.proteins.sequences import read_sequence
 from recordmill.jobs.proteins.ss3 import read_ss3
 from recordmill.jobs.pyramids.labels import from_table
 from recordmill.jobs.pyramids.prepare import picture_planes
-from recordmill.schemas.reading import ReadLimits
+from recordmill.reading.inference import inferred_members
+from recordmill.reading.overlap.naming import stored_name
+from recordmill.reading.overlap.survey import _sketch
+from recordmill.schemas.example import encode_example
+from recordmill.schemas.reading import OverlapConfig, ReadLimits
+from tests.array_files import SAVERS
 from tests.slide_files import NEST, STROMA, WRITERS
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
@@ -91,7 +110,29 @@ def label_table(path):
     assert np.isfinite(from_table(path, ["a.png", "b.png"], PYRAMIDS).values).all()
 
 
+def samples_table(path):
+    flags = {"samples": path, "group_column": "patient", "stratify_column": "kind"}
+    config = PairsConfig(image_dir=".", train_size=0.5, validation_size=0, **flags)
+    Samples.matched(["a.jpg", "b.jpg"], ".", config, Tally())
+
+
+def clusters(path):
+    config = ProteinsConfig(data_dir=".", output_dir=".", clusters=path, train_size=0.5)
+    with_clusters([Input(name, place=name) for name in ("1abcA", "2xyzB")], config, Tally())
+
+
+def anyones_record(path):
+    inferred_members(path, [payload := Path(path).read_bytes()])
+    stored_name(payload)
+    _sketch([(0, payload)], 0, path, None, OverlapConfig(paths="a", images=True, max_pixels=10**6))
+
+
+RECORD = {"name": b"a", "raw": bytes(range(64)), "shape": [8, 8], "image": image_case("PNG")[0]}
 CASES = {
+    "samples": (b"file;patient;kind\na.jpg;1;x\nb;2;y\n", samples_table),
+    "cd-hit": (b">Cluster 0\n0\t9aa, >1abcA... *\n1\t8aa, >2xyzB... at 90%\n", clusters),
+    "mmseqs": (b"1abcA\t1abcA\n1abcA\t2xyzB\n", clusters),
+    "a record": (encode_example(RECORD), anyones_record),
     "records": (FRAMES, lambda path: build_index(path, ReadLimits(), with_locations=True)),
     "gzip": (gzip.compress(FRAMES, mtime=0), lambda path: build_index(path, ReadLimits())),
     "names": (b"1abcA\n# note\n2xyz_B\n", lambda path: read_names(path, PROTEINS)),
@@ -187,3 +228,39 @@ def test_regions(viewer, tmp_path):
 def test_contact_arrays(suffix, save, tmp_path):
     data = written(lambda file: save(file, np.eye(4)))
     fuzz(data, lambda path: read_contact_map(path, "ACDE", PROTEINS), tmp_path / f"a{suffix}")
+
+
+HEADERS = {
+    **dict.fromkeys(["npy", "nii", "nii.gz", "mrc", "imagej", "ome-tiff", "bigtiff"], ""),
+    "zarr2": ".zarray",
+    "sharded": "zarr.json",
+    "ome-zarr2": ".zattrs",
+    "ome-zarr3": "zarr.json",
+    "n5": "attributes.json",
+    "precomputed": "info",
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", HEADERS)
+def test_arrays(form, tmp_path):
+    def read(_):
+        array = open_array(saved, {"n5": "xyz", "precomputed": None}.get(form, "zyx"))
+        array.read([0] * len(array.shape), [min(side, 4) for side in array.shape])
+
+    saved = SAVERS[form](tmp_path / "volume", np.arange(60, dtype="u2").reshape(2, 5, 6))
+    header = Path(saved, HEADERS[form])
+    fuzz(header.read_bytes(), read, header)
+
+
+@pytest.mark.parametrize("pages", [1, 2, 150])
+def test_tiff_pages_that_go_round(pages, tmp_path):
+    path = SAVERS["pillow-tiff"](tmp_path / "a", np.zeros((pages, 4, 4), np.uint8))
+    with tifffile.TiffFile(path) as tiff:
+        link, target = tiff.pages.next_page_offset, tiff.pages[pages * 3 // 4].offset
+    data = bytearray(Path(path).read_bytes())
+    data[link : link + 4] = target.to_bytes(4, "little")
+    Path(path).write_bytes(data)
+    for read in (lambda: open_array(path, "zyx"), lambda: open_picture("a", bytes(data), 99)):
+        with pytest.raises(RecordmillError, match="leads back"):
+            read()

@@ -269,3 +269,15 @@ def test_the_real_datasets(cli, tmp_path):
             record["image"][..., 0], tifffile.imread(root / record["image_filename"])
         )
     assert (len(axons), len(tiles), len(cells)) == (6, 7, 6)
+
+
+def test_notes_on_an_odd_number_of_channels_and_on_a_class_that_a_split_lacks(cli, tmp_path):
+    for number in range(4):
+        image = np.zeros((8, 8, 2) if number == 2 else (8, 8), np.uint8)
+        save_image(tmp_path / f"in/{number}.png", image)
+        save_image(tmp_path / f"in/{number}_m.png", np.eye(8, dtype=np.uint8) * (number == 0))
+    flags = ["--image_suffix=.png", "--mask_suffix=_m.png", "--class_ids=palette", "--no-shuffle"]
+    flags += ["--train_size=0.5", "--validation_size=0", "--output_dir=out"]
+    shown = cli("pairs", "--image_dir=in", *flags).out
+    assert "most have 1, but not 2.png." in shown
+    assert "missing from splits: 1 from test." in shown

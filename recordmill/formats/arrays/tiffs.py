@@ -31,7 +31,12 @@ from recordmill.formats.arrays.stored import (
 )
 from recordmill.formats.files import stat_input
 from recordmill.formats.images.picture import decoding
-from recordmill.formats.images.tiff import TiffPage, announces_another_page, is_smaller_copy
+from recordmill.formats.images.tiff import (
+    TiffPage,
+    announces_another_page,
+    check_pages_end,
+    is_smaller_copy,
+)
 from recordmill.formats.storage import FileInfo
 
 _INDICES = "TIFF files with a colour table were taken as their stored values, not as its colours."
@@ -76,6 +81,7 @@ def _opened(path: str, is_slice: bool) -> Iterator[tuple[Any, list[str]]]:
     name = storage.split(path)[1]
     with storage.open_file(path) as file, decoding(path):
         with tifffile.TiffFile(file, name=name, _multifile=False, **flags) as tiff:
+            check_pages_end(tiff)
             if not (others := _other_files(path, tiff)):
                 yield tiff, others
                 return

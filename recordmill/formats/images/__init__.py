@@ -13,7 +13,7 @@ from recordmill.errors import InputError
 from recordmill.formats.files import opened_input
 from recordmill.formats.images.jpeg import Jpeg
 from recordmill.formats.images.others import OtherPicture
-from recordmill.formats.images.picture import Picture, decoding, turned
+from recordmill.formats.images.picture import Picture, decoding, strips_of, turned
 from recordmill.formats.images.png import Png
 from recordmill.formats.images.tiff import Tiff
 from recordmill.schemas.description import ImageForm
@@ -27,6 +27,7 @@ __all__ = [
     "open_picture",
     "peek_picture",
     "png_values",
+    "strips_of",
     "turned",
 ]
 
@@ -126,5 +127,7 @@ def png_values(picture: Picture, pixels: NDArray[Any], remedy: str, is_mask: boo
 
 
 def encode_png(pixels: NDArray[Any]) -> bytes:
+    # The encoder refuses the stride of 0 that a last axis of one may have.
+    rows = pixels.ravel().reshape(pixels.shape)
     # Level 3 is several times as fast as zlib's default, and within a tenth of its size.
-    return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=3))
+    return bytes(imagecodecs.png_encode(rows, level=3))

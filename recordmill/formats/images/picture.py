@@ -79,6 +79,11 @@ def turned(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     return swapped[::rows, ::columns]
 
 
+def strips_of(pixels: NDArray[Any], most_pixels: int) -> Iterator[NDArray[Any]]:
+    rows = max(most_pixels // pixels.shape[1], 1)
+    return (pixels[at : at + rows] for at in range(0, len(pixels), rows))
+
+
 class Colouring(NamedTuple):
     """What a file says its values mean."""
 
@@ -164,6 +169,13 @@ class Picture(abc.ABC):
         with decoding(self.path):
             samples = self._samples()
             return samples.reshape(self.size[1], self.size[0], self.bands)
+
+    def strips(self, most_pixels: int) -> Iterator[NDArray[Any]]:
+        """Checks the whole file, and returns `stored` by some rows at a time.
+
+        Where the format allows, only the rows that are taken are decoded.
+        """
+        return strips_of(self.stored(), most_pixels)
 
     def shown(self) -> NDArray[Any]:
         """Returns (H, W, colours) as a viewer shows it, and then any transparency.

@@ -2,12 +2,13 @@
 
 import io
 import struct
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import imagecodecs
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -29,7 +30,15 @@ _LAYOUTS: dict[int, tuple[Model, int]] = {
     4: ("grey", 2),
     6: ("rgb", 4),
 }
-_COLOUR_TYPE_AT = 9
+_HEIGHT, _COLOUR_TYPE_AT = slice(4, 8), 9
+# The header's last bytes, for the only compression and filtering that exist, and no interlacing.
+_ROW_BY_ROW = bytes(3)
+_DEPTHS = {"grey": (1, 2, 4, 8, 16), "palette": (1, 2, 4, 8), "rgb": (8, 16)}
+# libpng refuses a longer side, and holds a stream to any smaller window that it states.
+_LONGEST_SIDE, _FULL_WINDOW = 1_000_000, b"\x78"
+_LAST_FILTER = 4
+_NOT_AS_STATED: Any = (EOFError, igzip_lib.IsalError)
+_INFLATED_AT_ONCE = 1 << 18
 _MAY_HOLD_ORIENTATION = (b"eXIf", b"iTXt", b"tEXt", b"zTXt")
 _MOST_METADATA_BYTES = 1 << 20
 
@@ -37,6 +46,11 @@ _MOST_METADATA_BYTES = 1 << 20
 def _chunk(kind: bytes, body: bytes) -> bytes:
     crc = isal_zlib.crc32(kind + body).to_bytes(_CRC_BYTES, "big")
     return _CHUNK.pack(len(body), kind) + body + crc
+
+
+def _decoded(header: bytes | bytearray, chunks: Iterable[bytes | memoryview]) -> NDArray[Any]:
+    whole = b"".join([_SIGNATURE, _chunk(b"IHDR", bytes(header)), *chunks, _chunk(b"IEND", b"")])
+    return np.atleast_3d(imagecodecs.png_decode(whole))
 
 
 class Png(Picture):
@@ -82,7 +96,7 @@ class Png(Picture):
 
         Damage to a chunk that holds no pixels, such as a comment, does no harm.
         """
-        data, offset, kind = memoryview(self.data), len(_SIGNATURE), b""
+        data, offset, kind, pixels_end = memoryview(self.data), len(_SIGNATURE), b"", None
         while kind != b"IEND":
             length, kind = _CHUNK.unpack_from(data, offset)
             end = offset + _CHUNK.size + length + _CRC_BYTES
@@ -92,28 +106,108 @@ class Png(Picture):
                 crc = int.from_bytes(data[end - _CRC_BYTES : end], "big")
                 if isal_zlib.crc32(data[offset + 4 : end - _CRC_BYTES]) != crc:
                     raise ValueError(f"the chunk at offset {offset:,} fails its checksum")
+            is_unknown = kind[:1].isupper() and kind not in (b"IHDR", b"PLTE", b"IDAT", b"IEND")
+            is_bad_palette = kind == b"PLTE" and (length % 3 or not 0 < length <= 768)
+            is_apart = kind == b"IDAT" and pixels_end not in (None, offset) and length
+            if is_unknown or is_apart or (is_bad_palette and self.model == "palette"):
+                raise ValueError(
+                    f"its {kind.decode()} chunk at offset {offset:,} breaks the format"
+                )
             if kind == b"IDAT":
-                yield data[offset:end]
+                yield data[offset : (pixels_end := end)]
             offset = end
 
-    def _decoded(self, header: bytes, *kinds: bytes) -> NDArray[Any]:
-        chunks = [_chunk(kind, self._head[kind]) for kind in kinds if kind in self._head]
-        head = b"".join([_SIGNATURE, _chunk(b"IHDR", header), *chunks])
-        whole = b"".join([head, *self._pixel_chunks(), _chunk(b"IEND", b"")])
-        return np.atleast_3d(imagecodecs.png_decode(whole))
+    def _filtered(self, rows_at_once: int) -> Iterator[bytes]:
+        """Yields whole rows as they inflate, each led by the number of its filter."""
+        inflater, left = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB), self.size[1]
+        bodies = (chunk[_CHUNK.size : -_CRC_BYTES] for chunk in list(self._pixel_chunks()))
+        inputs = (
+            body[at : at + _INFLATED_AT_ONCE]
+            for body in bodies
+            for at in range(0, len(body), _INFLATED_AT_ONCE)
+        )
 
-    def _samples(self) -> NDArray[Any]:
+        def inflated(size: int) -> Iterator[bytes]:
+            while size and not inflater.eof:
+                if (data := next(inputs, None) if inflater.needs_input else b"") is None:
+                    raise EOFError
+                yield (piece := inflater.decompress(data, size))
+                size -= len(piece)
+
+        while left:
+            yield b"".join(inflated((rows := min(left, rows_at_once)) * self._row_bytes))
+            left -= rows
+        if b"".join(inflated(1)):
+            raise EOFError
+
+    @property
+    def _row_bytes(self) -> int:
+        return 1 + -(-self.size[0] * self.bands * self.bits // 8)
+
+    def _is_flawless(self) -> bool:
+        """Tells, at the cost of inflating, that libpng would take the file. Any other it judges."""
+        header, first = self._head[b"IHDR"], next(self._pixel_chunks())
+        if (
+            header[_COLOUR_TYPE_AT + 1 :] != _ROW_BY_ROW
+            or self.bits not in _DEPTHS["rgb" if self.has_alpha else self.model]
+            or max(self.size) > _LONGEST_SIDE
+            or first[_CHUNK.size : -_CRC_BYTES][:1] != _FULL_WINDOW
+            or (self.model == "palette" and b"PLTE" not in self._head)
+        ):
+            return False
+        size, step = 0, self._row_bytes
+        try:
+            for rows in self._filtered(_INFLATED_AT_ONCE // step + 1):
+                size += len(rows)
+                if max(rows[::step], default=0) > _LAST_FILTER:
+                    return False
+        except _NOT_AS_STATED:
+            return False
+        return size == step * self.size[1]
+
+    def check(self) -> None:
+        self.strips(1)
+
+    def strips(self, most_pixels: int) -> Iterator[NDArray[Any]]:
+        with decoding(self.path):
+            is_flawless = self._is_flawless()
+        return self._unfiltered(most_pixels) if is_flawless else super().strips(most_pixels)
+
+    def _unfiltered(self, most_pixels: int) -> Iterator[NDArray[Any]]:
+        """libpng decodes each strip as a file that begins with the row above, unfiltered."""
+        header, above = self._header_of_values(), bytes(self._row_bytes)
+        for rows in self._filtered(max(most_pixels // self.size[0], 1)):
+            header[_HEIGHT] = (len(rows) // self._row_bytes + 1).to_bytes(4, "big")
+            # Whole bytes, since a filter also sees the bits that pad a row.
+            if self.bits < 8:
+                header[:4], header[8] = (self._row_bytes - 1).to_bytes(4, "big"), 8
+            pixels = _decoded(header, [_chunk(b"IDAT", zlib.compress(above + rows, 0))])[1:]
+            above = b"\0" + pixels[-1].astype(pixels.dtype.newbyteorder(">")).tobytes()
+            if self.bits < 8:
+                values = (
+                    pixels >> np.arange(0, 8, self.bits, dtype=np.uint8)[::-1] & 2**self.bits - 1
+                )
+                pixels = values.reshape(len(pixels), -1, 1)[:, : self.size[0]]
+            yield pixels
+
+    def _header_of_values(self) -> bytearray:
         header = bytearray(self._head[b"IHDR"])
         if self.model == "palette":
             self.palette()
             # As grey, so that libpng leaves the indices alone.
             header[_COLOUR_TYPE_AT] = 0
-        pixels = self._decoded(bytes(header))
-        return pixels // np.uint8(255 // (2**self.bits - 1)) if self.bits < 8 else pixels
+        return header
+
+    def _samples(self) -> NDArray[Any]:
+        pixels = _decoded(self._header_of_values(), self._pixel_chunks())
+        if self.bits < 8:
+            pixels //= np.uint8(255 // (2**self.bits - 1))
+        return pixels
 
     def palette(self) -> NDArray[np.uint8]:
         return np.frombuffer(self._head[b"PLTE"].ljust(768, b"\0"), np.uint8).reshape(256, 3)
 
     def shown(self) -> NDArray[Any]:
         with decoding(self.path):
-            return self._decoded(self._head[b"IHDR"], b"PLTE", b"tRNS")
+            colours = [_chunk(e, self._head[e]) for e in (b"PLTE", b"tRNS") if e in self._head]
+            return _decoded(self._head[b"IHDR"], [*colours, *self._pixel_chunks()])

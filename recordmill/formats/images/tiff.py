@@ -1,7 +1,9 @@
 """TIFF, with samples from tifffile. Pillow drops bands, swaps bytes and turns the picture."""
 
+import contextlib
 import itertools
 import math
+import struct
 from typing import IO, Any
 
 import imagecodecs
@@ -42,6 +44,21 @@ def is_smaller_copy(page: Any, main: Any) -> bool:
     return bool((page.is_reduced or is_level) and page.imagewidth < main.imagewidth)
 
 
+def check_pages_end(tiff: Any) -> None:
+    """Each page names the next. tifffile would follow a loop among them for ever."""
+    form, file, seen = tiff.tiff, tiff.filehandle, set[int]()
+    offset = tiff.pages.first.offset
+    with contextlib.suppress(struct.error):
+        while 0 < offset < file.size:
+            if offset in seen:
+                raise ValueError(f"its page {len(seen):,} leads back to an earlier one")
+            seen.add(offset)
+            file.seek(offset)
+            (tags,) = struct.unpack(form.tagnoformat, file.read(form.tagnosize))
+            file.seek(min(offset + form.tagnosize + tags * form.tagsize, file.size))
+            (offset,) = struct.unpack(form.offsetformat, file.read(form.offsetsize))
+
+
 def announces_another_page(tiff: Any) -> bool:
     """tifffile takes a file that is cut off between two pages for a shorter one."""
     tiff.filehandle.seek(tiff.pages.next_page_offset)
@@ -54,6 +71,7 @@ class Tiff(Picture):
 
     def _main_page(self, tiff: Any) -> Any:
         """Passes over thumbnails and a pyramid's smaller levels, which repeat the picture."""
+        check_pages_end(tiff)
         pages = [page.aspage() for page in itertools.islice(tiff.pages, _MOST_PAGES_COUNTED)]
         main = max(pages, key=lambda page: page.imagewidth * page.imagelength)
         own = [each for each in pages if each is main or not is_smaller_copy(each, main)]

@@ -16,7 +16,7 @@ Classes = Mapping[str, int] | str
 
 _UNMAPPED = -1
 _MOST_SHOWN = 5
-_IN_ALPHA = "Masks whose transparency varies. Class ids come from the other channels alone."
+IN_ALPHA = "Masks whose transparency varies. Class ids come from the other channels alone."
 _OVER_A_BYTE = (
     "Mask values over 255 became --ignore_label. To keep them as classes, give an "
     "--ignore_label over 255, or none."
@@ -90,7 +90,7 @@ def class_ids(
     mask: Colouring, pixels: NDArray[Any], classes: Classes, ignore_label: int | None
 ) -> tuple[NDArray[Any], list[str]]:
     """Returns the ids of a mask's stored `pixels`, and the remarks that they earn."""
-    remarks = [_IN_ALPHA] * bool(mask.has_alpha and np.ptp(pixels[..., -1]))
+    remarks = [IN_ALPHA] * bool(mask.has_alpha and np.ptp(pixels[..., -1]))
     values, in_colour = _values(mask, pixels[..., : pixels.shape[-1] - mask.has_alpha], classes)
     keys = values
     if not in_colour and values.dtype not in (np.uint8, np.uint16):

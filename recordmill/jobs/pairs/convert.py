@@ -1,7 +1,8 @@
 """One pair of files to one record."""
 
-import hashlib
 from typing import Any
+
+from isal import isal_zlib
 
 from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
@@ -10,11 +11,11 @@ from recordmill.errors import InputError
 from recordmill.formats import arrays, storage
 from recordmill.formats.files import read_input
 from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, image_form, open_picture
+from recordmill.formats.tfrecord.framing import crc32c
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
 from recordmill.schemas.features import single_values
 from recordmill.schemas.pairs import Pair, PairsConfig
 
-_DIGEST_DIGITS = 24
 TOO_LARGE = "'recordmill patches' cuts an image of any size into records."
 
 
@@ -58,7 +59,8 @@ def read_pair(pair: Input, config: PairsConfig, entry: Entry) -> Pair:
     for name, remarks in (pair.name, stored_image.remarks), (mask_name, stored_mask.remarks):
         for remark in remarks:
             entry.remark(remark, name)
-    digest = hashlib.sha256(image.data).hexdigest()[:_DIGEST_DIGITS]
+    # Enough to tell identical files for a note, at a tenth of SHA-256's cost.
+    digest = f"{len(image.data):x}{crc32c(image.data):08x}{isal_zlib.crc32(image.data):08x}"
     palette = [(*colours, mask_name) for colours in stored_mask.palette.items()]
     entry.facts = digest, bool(stored_mask.is_uniform), list(stored_mask.pixels.items()), palette
     forms = image_form(stored_image.data, image), image_form(stored_mask.data, mask)

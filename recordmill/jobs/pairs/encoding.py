@@ -1,14 +1,20 @@
 """An image or a mask as bytes that TensorFlow decodes to its values."""
 
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.formats.images import Picture, encode_png, png_values, turned
-from recordmill.jobs.pairs.classes import class_ids, is_grey, packed
+from recordmill.errors import InputError
+from recordmill.formats.images import Picture, encode_png, png_values, strips_of, turned
+from recordmill.jobs.pairs.classes import IN_ALPHA, Classes, class_ids, is_grey, packed
 from recordmill.schemas.pairs import PairsConfig
 
+# Most masks show a second class early. Mapping takes some 20 bytes for each pixel.
+_GLANCED_PIXELS, _MAPPED_PIXELS = 1 << 16, 1 << 22
 _PALETTE = (
     "Palette masks: TensorFlow decodes these to colours or grey levels, not to their indices. "
     "--class_ids stores class ids."
@@ -30,7 +36,10 @@ _WHITE_AT_ZERO = (
     "viewers show them."
 )
 LOSSY = "Lossy masks: JPEG blurs class values, most at edges. Export masks as PNG if you can."
-_DEEP = "16-bit files: decode these with dtype uint16, or TensorFlow drops the low byte."
+_DEEP = (
+    "16-bit files: recordmill.load keeps all bits. In a parser of your own, decode these with "
+    "dtype uint16, or TensorFlow drops the low byte."
+)
 _DEEP_IDS = (
     "Class ids over 255 are stored in 16 bits. Pair.parse(mask_dtype='uint16') gives the ids of 8 "
     "and 16 bits alike."
@@ -98,8 +107,25 @@ def encode_image(image: Picture, config: PairsConfig) -> Encoded:
     return Encoded(data, remarks + _common_remarks(image, config))
 
 
-def _without_class_ids(mask: Picture, pixels: NDArray[Any], config: PairsConfig) -> Encoded:
-    has_palette = mask.model == "palette"
+def _looks(mask: Picture, strips: Iterable[NDArray[Any]]) -> tuple[bool, bool]:
+    """Tells whether it is uniform and whether it has colours, from as few strips as show that."""
+    first, is_uniform, has_colours = None, True, False
+    for strip in strips:
+        bands = [strip[..., at] for at in range(mask.bands - mask.has_alpha)]
+        first = first or [each[0, 0] for each in bands]
+        is_uniform = is_uniform and all((e == v).all() for e, v in zip(bands, first, strict=True))
+        has_colours = has_colours or (mask.bands > 2 and not is_grey(strip[..., :3]))
+        if not is_uniform and (has_colours or mask.bands <= 2):
+            break
+    return is_uniform, has_colours
+
+
+def _without_class_ids(mask: Picture, config: PairsConfig) -> EncodedMask:
+    has_palette, indices = mask.model == "palette", set[int]()
+    # A GIF shows only when it is decoded whether TensorFlow would take it.
+    pixels = None if mask.format == "PNG" else mask.stored()
+    strips = mask.strips(_GLANCED_PIXELS) if pixels is None else strips_of(pixels, _GLANCED_PIXELS)
+    is_uniform, has_colours = _looks(mask, strips)
     # TensorFlow stretches 1, 2 and 4 bits to 255.
     suits_tensorflow = mask.suits_tensorflow and (has_palette or mask.bits >= 8)
     if _turns(mask, config) == 1 and (suits_tensorflow or config.keep_bytes):
@@ -110,28 +136,50 @@ def _without_class_ids(mask: Picture, pixels: NDArray[Any], config: PairsConfig)
         data, remarks = _as_png(mask, mask.shown(), "mask", config)
         remarks.append(_PALETTE)
     else:
-        data, remarks = _as_png(mask, pixels, "mask", config)
+        data, remarks = _as_png(
+            mask, pixels := mask.stored() if pixels is None else pixels, "mask", config
+        )
         remarks += [INDICES] if has_palette else [_FEW_BITS] * (mask.bits < 8)
-    return Encoded(data, remarks + [_COLOURS] * (mask.bands > 2 and not is_grey(pixels[..., :3])))
+        for strip in strips_of(pixels[..., 0], _MAPPED_PIXELS) if has_palette else ():
+            indices.update(np.unique(strip).tolist())
+    remarks += [_COLOURS] * has_colours
+    return EncodedMask(data, remarks, is_uniform, {}, _colours_of(mask, sorted(indices)))
+
+
+def _colours_of(mask: Picture, indices: Collection[int]) -> dict[int, int]:
+    colours = packed(mask.palette()) if indices else ()
+    return {index: int(colours[index]) for index in indices if index < len(colours)}
+
+
+def _with_class_ids(mask: Picture, classes: Classes, config: PairsConfig) -> EncodedMask:
+    # Deep colours show their scale only as a whole.
+    is_whole = math.prod(mask.size) <= _MAPPED_PIXELS or (mask.bands > 2 and mask.bits > 8)
+    strips = [mask.stored()] if is_whole else mask.strips(_MAPPED_PIXELS)
+    ids, top = np.empty(mask.size[::-1], np.uint8), 0
+    counts, remarks, alphas = Counter[int](), list[str](), set[Any]()
+    for strip in strips:
+        try:
+            values, own = class_ids(mask.colouring(), strip, classes, config.ignore_label)
+        except InputError as error:
+            rows = f"in rows {top:,} to {top + len(strip) - 1:,}, " * (not is_whole)
+            raise InputError(mask.path, rows + error.reject.reason, error.reject.remedy) from error
+        ids = ids.astype(np.promote_types(ids.dtype, values.dtype), copy=False)
+        ids[top : top + len(strip)], top = values, top + len(strip)
+        found = np.bincount(values.ravel())
+        counts.update({label: int(found[label]) for label in np.flatnonzero(found).tolist()})
+        remarks += own
+        alphas.add(strip[0, 0, -1] if mask.has_alpha else 0)
+    remarks = list(dict.fromkeys([IN_ALPHA] * (len(alphas) > 1) + remarks))
+    remarks += [_DEEP_IDS] * (ids.itemsize > 1)
+    data, pixels = encode_png(turned(ids, _turns(mask, config))), dict(sorted(counts.items()))
+    palette = _colours_of(mask, pixels if mask.model == classes == "palette" else ())
+    return EncodedMask(data, remarks, len(pixels) == 1, pixels, palette)
 
 
 def encode_mask(mask: Picture, config: PairsConfig) -> EncodedMask:
-    pixels, counts = mask.stored(), {}
     if config.class_ids:
-        values, remarks = class_ids(mask.colouring(), pixels, config.class_ids, config.ignore_label)
-        data = encode_png(turned(values, _turns(mask, config)))
-        remarks += [_DEEP_IDS] * (values.itemsize > 1)
-        found = np.bincount(values.ravel())
-        counts = {label: int(found[label]) for label in np.flatnonzero(found).tolist()}
-        is_uniform = len(counts) == 1
+        encoded = _with_class_ids(mask, config.class_ids, config)
     else:
-        data, remarks = _without_class_ids(mask, pixels, config)
-        bands = range(mask.bands - mask.has_alpha)
-        is_uniform = all(pixels[..., at].min() == pixels[..., at].max() for at in bands)
-    palette = {}
-    if mask.model == "palette" and (config.class_ids == "palette" or INDICES in remarks):
-        colours = packed(mask.palette())
-        indices = counts or np.unique(pixels[..., 0]).tolist()
-        palette = {index: int(colours[index]) for index in indices if index < len(colours)}
-    remarks += [LOSSY] * mask.is_lossy + _common_remarks(mask, config)
-    return EncodedMask(data, remarks, is_uniform, counts, palette)
+        encoded = _without_class_ids(mask, config)
+    encoded.remarks.extend([LOSSY] * mask.is_lossy + _common_remarks(mask, config))
+    return encoded

@@ -1,14 +1,16 @@
 """What only the whole dataset shows: leaks between splits, class shares, shifting palettes."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from recordmill.engine.books import Tally
+from recordmill.engine.entries import Entry, image_forms
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.splits import MOST_LEAKS, leak_rows, split_details
+from recordmill.errors import some_of
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.pairs import PairsConfig
 
@@ -29,6 +31,23 @@ def _palette_notes(colours: Iterable[tuple[int, int, str]]) -> Iterator[str]:
                 "--class_ids a map from colours."
             )
             return
+
+
+def _channel_notes(entries: Mapping[str, Entry]) -> Iterator[str]:
+    by_forms, by_channels = defaultdict(list), defaultdict(list)
+    for name, entry in entries.items():
+        by_forms[entry.images].append(name)
+    for names in by_forms.values():
+        if (form := image_forms([entries[names[0]]]).get("image")) and form.shape:
+            by_channels[form.shape[2]] += names
+    if len(by_channels) > 1:
+        usual, *others = sorted(by_channels, key=lambda count: (-len(by_channels[count]), count))
+        odd = sorted(name for count in others for name in by_channels[count])
+        yield (
+            f"The images differ in their channels, alpha included: most have {usual}, but not "
+            f"{some_of(odd)}. Pick channels after loading, or use 'recordmill patches' with "
+            "--channels."
+        )
 
 
 def class_rows(
@@ -63,6 +82,12 @@ def review_pairs(plan: Plan[PairsConfig], run: Run, books: Tally) -> None:
     if counts:
         splits = [series.stem for series in plan.destination.series]
         books.tables["classes"] = class_rows(counts, splits, "pixels", plan.config.class_names)
+        labels = sorted({label for label, _ in counts} - {plan.config.ignore_label})
+        if absent := [
+            f"{e} from {split}" for e in labels for split in splits if not counts[e, split]
+        ]:
+            books.notes.append(f"Mask classes are missing from splits: {some_of(absent, 10)}.")
+    books.notes += _channel_notes({each.name: books.entries[each.name] for each in pairs})
     if leaks := list(leak_rows(zip(pairs, digests, strict=True), "image")):
         books.tables["leaks"] = leaks[:MOST_LEAKS]
         books.notes.append(
