@@ -38,16 +38,20 @@ def write_with_tensorflow(folder: Path) -> None:
                 writer.write(example.SerializeToString())
 
 
+def make_arrays(folder: Path, inputs: int, records_each: int) -> None:
+    (folder / "in").mkdir()
+    (folder / "mine.py").write_text(CONVERTER)
+    for number in range(inputs):
+        rows = np.random.default_rng(number).random((records_each, 16), np.float32)
+        np.save(folder / f"in/{number:05}.npy", rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inputs", type=int, default=1000)
     parser.add_argument("--records_each", type=int, default=1000)
     with benchmark(parser) as (arguments, folder):
-        (folder / "in").mkdir()
-        (folder / "mine.py").write_text(CONVERTER)
-        for number in range(arguments.inputs):
-            rows = np.random.default_rng(number).random((arguments.records_each, 16), np.float32)
-            np.save(folder / f"in/{number:05}.npy", rows)
+        make_arrays(folder, arguments.inputs, arguments.records_each)
         output, runs = folder / "out", arguments.runs
         loop = [sys.executable, "-m", "benchmarks.build", "baseline", folder]
         baseline = median_of(runs, loop, output=output)

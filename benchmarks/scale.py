@@ -9,10 +9,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from benchmarks.build import make_arrays
 from benchmarks.measure import RECORDMILL, benchmark, measure
 from benchmarks.pairs import RATIOS, make_pairs
+from benchmarks.patches import write_volume
 from benchmarks.proteins import make_proteins
 from benchmarks.pyramids import make_images
+from benchmarks.repack import write_files
 from recordmill.jobs.coordinates.frames import CoordinateFramer
 from recordmill.jobs.facies.demo import make_channels
 from recordmill.jobs.partitions.demo import make_segmentation
@@ -101,6 +104,24 @@ def index(inputs: Path, out: Path, scale: int) -> Case:
     return f"{20 * scale} million records", [inputs, f"--output_dir={out}"]
 
 
+def build(inputs: Path, out: Path, scale: int) -> Case:
+    make_arrays(inputs, 1000 * scale, 1000)
+    flags = [f"--inputs={inputs}/in", f"--convert={inputs}/mine.py:convert", f"--output_dir={out}"]
+    return f"{scale} million records", [*flags, "--shuffle=records"]
+
+
+def patches(inputs: Path, out: Path, scale: int) -> Case:
+    write_volume(volume := inputs / "volume.zarr", 2 * scale)
+    flags = [f"--image={volume}", "--patch_size=64,64,64", f"--output_dir={out}"]
+    return f"{2 * scale} GiB of uint16", flags
+
+
+def repack(inputs: Path, out: Path, scale: int) -> Case:
+    write_files(inputs / "in", 2e9 * scale, 10_000)
+    flags = [inputs / "in", f"--output={out}/train@16", "--shuffle", "--drop_duplicates"]
+    return f"{2 * scale} GB of 10 kB records", flags
+
+
 CASES: list[Callable[[Path, Path, int], Case]] = [
     partitions,
     pairs,
@@ -109,6 +130,9 @@ CASES: list[Callable[[Path, Path, int], Case]] = [
     facies,
     tiles,
     index,
+    build,
+    patches,
+    repack,
 ]
 
 

@@ -1,3 +1,13 @@
-from recordmill.cli.main import main
+"""The `recordmill` command."""
 
-raise SystemExit(main())
+from recordmill.engine.collector import lasting_imports
+
+
+def main() -> int:
+    with lasting_imports():
+        from recordmill.cli import main as command
+    return command.main()
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

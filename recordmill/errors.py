@@ -66,6 +66,10 @@ class InputError(RecordmillError):
         self.reject = Reject(path, reason, remedy)
         super().__init__(str(self.reject))
 
+    @classmethod
+    def of(cls, reject: Reject) -> "InputError":
+        return InputError(reject.path, reject.reason, reject.remedy)
+
     def __reduce__(self) -> tuple[object, ...]:
         return InputError, (self.reject.path, self.reject.reason, self.reject.remedy)
 

@@ -21,7 +21,7 @@ from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord import index_files
 from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
+from recordmill.formats.tfrecord.streams import is_gzip_file
 from recordmill.reading.access import Access, GzipAccess, access_file, checked_payload
 from recordmill.reading.promises import heed_manifest
 from recordmill.schemas.config import absolute_path
@@ -221,7 +221,7 @@ def _payload(data: FileInfo, index: int, index_array: NDArray[Any] | None) -> by
     rows = np.asarray(index_array).reshape(-1, 2)
     number = _number(index, len(rows), data.path)
     offset, size = map(int, rows[number])
-    if detect_compression(data.path, storage.read_bytes(data.path, 0, SNIFF_BYTES)):
+    if is_gzip_file(data.path):
         return GzipAccess(data, Index(np.array([offset, offset + size]))).open()(0)
     frame = storage.read_bytes(data.path, offset, min(size, data.size))
     return checked_payload(frame, size, data.path, number, offset)

@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_core import PydanticSerializationError
 
 T = TypeVar("T")
+PathLike = str | os.PathLike[str]
 # Shard numbers have five digits in the names that trainers build.
 MAX_SHARDS = 99_999
 _LEAST_SHARD_BYTES = 10_000
@@ -161,7 +162,9 @@ Shards = Annotated[Annotated[int, Field(le=MAX_SHARDS)] | Literal["auto"], count
 class Config(BaseModel):
     """A command's settings. The fields are its flags, and their docstrings its help."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        defer_build=True, frozen=True, extra="forbid", use_attribute_docstrings=True
+    )
 
 
 class JobConfig(Config):

@@ -1,7 +1,7 @@
 """A record's features as plain data. docs/build.md gives the bytes of each storage."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -31,7 +31,7 @@ def is_fixed(shape: Shape) -> bool:
 
 
 class Feature(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     dtype: Annotated[str, Field(pattern=f"^({'|'.join(STRINGS + NUMBERS)})$")]
     shape: Shape
@@ -86,7 +86,7 @@ Features = dict[str, Feature]
 class ImageForm(BaseModel):
     """What all the image files in one feature decode to."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     formats: tuple[str, ...]
     dtypes: tuple[str, ...]
@@ -96,6 +96,20 @@ class ImageForm(BaseModel):
 
 
 ImageForms = dict[str, ImageForm]
+
+
+def unnamed(number: int) -> str:
+    return f"unnamed {number}"
+
+
+def merged_names(lists: Collection[Sequence[str]]) -> list[str]:
+    """Returns the longest list of class names, if each other is its start."""
+    longest = max(([*each] for each in lists), key=len, default=[])
+    return longest if all(each and longest[: len(each)] == list(each) for each in lists) else []
+
+
+def feature_rows(features: Mapping[str, Feature]) -> list[dict[str, int | float | str]]:
+    return [{"feature": name, "type": str(feature)} for name, feature in features.items()]
 
 
 def merged_forms(all_forms: Iterable[Mapping[str, ImageForm]]) -> ImageForms:

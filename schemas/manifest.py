@@ -24,7 +24,7 @@ def shown_cell(value: int | float | str) -> str:
 
 
 class Stored(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
 
 class OutputFile(Stored):

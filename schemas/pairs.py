@@ -16,7 +16,7 @@ from recordmill.schemas.config import (
     SizesShards,
     lower_case,
 )
-from recordmill.schemas.description import Feature, Member, Members
+from recordmill.schemas.description import Feature, Member, Members, unnamed
 from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.splits import SplitConfig
 
@@ -171,7 +171,7 @@ def _names_by_id(value: object) -> object:
 def mask_value_names(settings: Mapping[str, Any]) -> dict[str, list[str]]:
     names = settings.get("class_names") or {}
     count = min(max(map(int, names), default=-1), MOST_CLASS_ID) + 1
-    return {"mask": [names.get(str(at), f"unnamed {at}") for at in range(count)]} if names else {}
+    return {"mask": [names.get(str(at), unnamed(at)) for at in range(count)]} if names else {}
 
 
 class MaskConfig(Config):

@@ -47,7 +47,7 @@ def _split_path_and_dataset(text: str, form: str) -> dict[str, str]:
 class Volume(BaseModel):
     """An array, written `PATH`, or `PATH:DATASET` in a file that holds several."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(defer_build=True, frozen=True, extra="forbid")
 
     path: Annotated[str, BeforeValidator(_without_slash)]
     dataset: str = ""

@@ -70,7 +70,7 @@ class RunFn(beam.DoFn):
     def tallying(self, unit: Unit) -> Iterator[Tally]:
         with self.working():
             yield (tally := Tally(unit.order))
-        published = [receipt.file for receipt in tally.receipts.values()]
+        published = tally.published.values()
         count(
             inputs=tally.inputs + len(published),
             rejects=len(tally.rejects),

@@ -12,7 +12,7 @@ from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.transforms.base import RunFn, Transform, Units
-from recordmill.transforms.steps import spread
+from recordmill.transforms.spreading import spread
 
 # Flink sorts whole elements in a fixed buffer, which elements of 10 MB have overflowed.
 MAX_ELEMENT_BYTES = 1 << 20
@@ -71,7 +71,7 @@ class Regroup(Transform):
         sent = units | "Scatter" >> beam.ParDo(send(self.run, self.scatter, self.stage))
         groups = sent | beam.GroupByKey()
         regrouped: Units = (
-            spread(groups | "Tables" >> beam.ParDo(_MakeTables(self.run, make_tables)))
+            spread(groups | "Tables" >> beam.ParDo(_MakeTables(self.run, make_tables)), self.run)
             if self.run.shuffles_in_memory
             else groups | "Units" >> beam.Map(_as_unit)
         )

@@ -11,7 +11,7 @@ from apache_beam.pvalue import PCollection
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import History
 from recordmill.engine.changes import compare
-from recordmill.engine.collector import holding_all_inputs
+from recordmill.engine.collector import rarely_collecting
 from recordmill.engine.commit import commit
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place
@@ -19,6 +19,7 @@ from recordmill.engine.run import Run, require_space
 from recordmill.engine.taking_up import take_up
 from recordmill.engine.units import Unit
 from recordmill.transforms.base import RunFn, Tallies, Transform, Units, count
+from recordmill.transforms.spreading import spread
 
 
 def _gathered(tallies: Tallies) -> Any:
@@ -29,22 +30,12 @@ def _gathered(tallies: Tallies) -> Any:
 class _MakeUnits(RunFn):
     def process(self, group: tuple[int, Iterable[Tally]]) -> Iterator[tuple[int, Unit]]:
         order = -1
-        with self.working(), holding_all_inputs():
+        with self.working(), rarely_collecting():
             for order, unit in enumerate(self.work(group[1], self.run)):
                 yield order, replace(unit, order=order)
         # Beam does not gather nothing, so the steps that follow need an element.
         if order < 0:
             yield 0, Unit()
-
-
-def _units(group: tuple[int, Iterable[Unit]]) -> Iterable[Unit]:
-    return group[1]
-
-
-def spread(units: PCollection[tuple[int, Unit]]) -> Units:
-    """Gives all workers some of the units that one has made, each under a key of its own."""
-    dealt: Units = units | "Spread" >> beam.GroupByKey() | "Units" >> beam.FlatMap(_units)
-    return dealt
 
 
 @dataclass
@@ -59,7 +50,9 @@ class Deal(Transform):
             group = _gathered(tallies)
         else:
             group = tallies | beam.Impulse() | "Start" >> beam.Map(lambda _: (0, []))
-        return spread(group | "Make units" >> beam.ParDo(_MakeUnits(self.run, self.make_units)))
+        return spread(
+            group | "Make units" >> beam.ParDo(_MakeUnits(self.run, self.make_units)), self.run
+        )
 
 
 class _Work(RunFn):
@@ -158,7 +151,7 @@ class PlanUnits(Transform):
 
 class _Commit(RunFn):
     def process(self, group: tuple[int, Iterable[Tally]]) -> None:
-        with self.working(), holding_all_inputs():
+        with self.working(), rarely_collecting():
             self.work(group[1], self.run)
 
 

@@ -4,18 +4,15 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import apache_beam as beam
 from apache_beam.io.filesystem import CompressionTypes
-from apache_beam.io.filesystems import FileSystems
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.options.value_provider import RuntimeValueProvider, StaticValueProvider
 from apache_beam.pvalue import PCollection
 from apache_beam.transforms.window import TimestampedValue
 
 from recordmill.engine.books import StagedFile, Tally
 from recordmill.engine.run import Run
+from recordmill.engine.runners.sink_path import SinkPath
 from recordmill.engine.spans import sizes_by_first_frame
 from recordmill.engine.units import Unit
 from recordmill.formats import storage
@@ -29,23 +26,6 @@ _SECONDS_BETWEEN_SYNCS = 1
 _syncing: threading.Thread | None = None
 
 
-class _SinkPrefix(StaticValueProvider):
-    """A path that makes Beam's file systems usable in whichever process the sink asks for it.
-
-    Workers that Beam starts on the submitting machine get no options, and its S3 client insists
-    on having some.
-    """
-
-    def __init__(self, path: str) -> None:
-        self.value_type, self.value = str, path
-
-    def get(self) -> Any:
-        if FileSystems._pipeline_options is None and not RuntimeValueProvider.runtime_options:
-            FileSystems.set_options(PipelineOptions([]))
-        storage.connect(self.value)
-        return self.value
-
-
 @dataclass
 class WriteSeries(Transform):
     """One series' frames in. Out, empty tallies that tell when the sink has finished."""
@@ -57,7 +37,7 @@ class WriteSeries(Transform):
         folder, gzip = _folder(self.run, self.number), self.run.destination.series[self.number].gzip
         # Any num_shards but 0 would send every payload through a GroupByKey.
         sink = beam.io.WriteToTFRecord(
-            _SinkPrefix(storage.join(folder, _PREFIX)),
+            SinkPath(storage.join(folder, _PREFIX)),
             num_shards=0,
             compression_type=CompressionTypes.GZIP if gzip else CompressionTypes.UNCOMPRESSED,
         )

@@ -22,7 +22,8 @@ from recordmill.engine.units import Unit
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.schemas.config import MAX_SHARDS
 from recordmill.transforms.base import RunFn, Tallies, Transform, Units, count
-from recordmill.transforms.steps import Deal, ForEachUnit, spread
+from recordmill.transforms.spreading import spread
+from recordmill.transforms.steps import Deal, ForEachUnit
 from recordmill.transforms.stock_sink import WriteSeries, files_to_audit
 
 _TALLIES, _STRETCHES = "tallies", "stretches"
@@ -54,7 +55,7 @@ class _Convert(RunFn):
 
 class _ConvertToParts(_Convert):
     def _write(self, unit: Unit, run: Run, tally: Tally) -> None:
-        tally.parts = write_parts(unit.order, self.batches(unit, tally, spans := Spans()), run)
+        tally.parts = write_parts(unit, self.batches(unit, tally, spans := Spans()), run)
         spans.enter_in_parts(tally)
 
     def process(self, unit: Unit) -> Iterator[Any]:
@@ -133,7 +134,11 @@ class WriteRecords(Transform):
         files, stretches = parts | beam.GroupByKey() | join.with_outputs(_STRETCHES, main=_TALLIES)
         if not self.run.joins_in_parallel:
             return tallies, files
-        return tallies, files, spread(stretches) | "Fill" >> ForEachUnit(self.run, fill_stretch)
+        return (
+            tallies,
+            files,
+            spread(stretches, self.run) | "Fill" >> ForEachUnit(self.run, fill_stretch),
+        )
 
     def _by_the_sink(self, units: Units) -> Any:
         tags = list(map(str, range(len(self.run.destination.series))))

@@ -148,14 +148,16 @@ def show_summary(summary: Summary, *, as_json: bool, is_a_dataset: bool) -> None
     lines.append(f"{summary.job}: {_headline(summary)}")
     if "*" in summary.output and is_a_dataset:
         lines.append(
-            "Give TensorFlow a glob as below. A bare * would match the folder .recordmill too."
+            "Give recordmill.load the folder, or TensorFlow a glob as below. A bare * would match "
+            "the folder .recordmill too."
         )
     lines.append(f"Output: {summary.output}")
     print(printable("\n".join(lines)))
 
 
 def show_error(error: RecordmillError, status: str, *, as_json: bool) -> None:
-    lines = [f"recordmill: {error}", *_reject_lines(error.rejects)]
+    is_told = len(error.rejects) == 1 and str(error.rejects[0]) in str(error)
+    lines = [f"recordmill: {error}", *_reject_lines(() if is_told else error.rejects)]
     print(printable("\n".join(lines)), file=sys.stderr)
     if as_json:
         rejects = [dataclasses.asdict(reject) for reject in error.rejects]

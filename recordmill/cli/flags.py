@@ -153,10 +153,7 @@ def job_parser(config: type[JobConfig], prog: str) -> Parser:
     return parser
 
 
-def parse_tool(
-    config: type[AnyConfig], command: str, words: Sequence[str]
-) -> tuple[AnyConfig, bool]:
-    """Returns the config of a command that is not a job, and whether --json is on."""
+def tool_parser(config: type[Config], command: str) -> Parser:
     parser = Parser(prog=f"recordmill {command}", description=config.__doc__)
     for name, field in config.model_fields.items():
         if Positional in field.metadata:
@@ -166,7 +163,14 @@ def parse_tool(
         else:
             _add_field(parser, parser, name, field)
     add_display_flags(parser)
-    parsed, unknown = parser.parse_known_intermixed_args(words)
+    return parser
+
+
+def parse_tool(
+    config: type[AnyConfig], command: str, words: Sequence[str]
+) -> tuple[AnyConfig, bool]:
+    """Returns the config of a command that is not a job, and whether --json is on."""
+    parsed, unknown = tool_parser(config, command).parse_known_intermixed_args(words)
     if unknown:
         flags = [*config.model_fields, "json", "verbose"]
         hint = did_you_mean(unknown[0].lstrip("-").partition("=")[0], flags, "--")

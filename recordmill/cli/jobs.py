@@ -22,7 +22,7 @@ from recordmill.cli.flags import (
 from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_configs
 from recordmill.cli.tools import run_report
 from recordmill.engine import execution, runners
-from recordmill.engine.collector import lasting_imports
+from recordmill.engine.collector import lasting_imports, rarely_collecting
 from recordmill.engine.job import job_names, load_job
 from recordmill.engine.runners.launcher import start_launcher_early
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
@@ -58,7 +58,8 @@ def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | N
     """Runs a job with the flags in `words`, which override the `settings` from run configs."""
     if not {"--plan", "--help", "-h"}.intersection(words):
         start_launcher_early(name)
-    config_type = (job := load_job(name)).config
+    with rarely_collecting():
+        config_type = (job := load_job(name)).config
     fields = config_type.model_fields
     parsed, beam_words = job_parser(config_type, f"recordmill {name}").parse_known_args(words)
     values = {name: value for name, value in vars(parsed).items() if name in fields}

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from recordmill.engine.checksums import Checksum, ends_crc32
 from recordmill.engine.entries import Entry, Part
@@ -35,6 +35,19 @@ class StagedFile:
         return cls(path, file)
 
 
+class Published(NamedTuple):
+    """What the books keep of a file that has a receipt of its own. There may be millions."""
+
+    name: str
+    records: int
+    bytes: int
+    crc32: int
+
+    @classmethod
+    def of(cls, receipt: Receipt) -> "Published":
+        return cls(*(getattr(receipt.file, field) for field in cls._fields))
+
+
 @dataclass
 class Tally:
     """What became of some inputs. Each step fills one per unit, and the commit adds them up."""
@@ -56,7 +69,7 @@ class Tally:
     files: list[StagedFile] = field(default_factory=list)
     unjoined_bytes: int = 0
     """Of those files. Other tallies subtract what they have filled in."""
-    receipts: dict[str, Receipt] = field(default_factory=dict)
+    published: dict[str, Published] = field(default_factory=dict)
     """By input, in a job that publishes file by file."""
     tables: dict[str, list[Row]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -83,7 +96,7 @@ class Tally:
         self.parts += other.parts
         self.files += other.files
         self.unjoined_bytes += other.unjoined_bytes
-        self.receipts |= other.receipts
+        self.published |= other.published
         self.tables |= other.tables
         self.notes += other.notes
         self.counts.update(other.counts)
@@ -132,7 +145,7 @@ class Tally:
 
     def check(self, inputs: int) -> None:
         """Fails unless each input was converted or rejected, and the records due were written."""
-        converted = self.inputs + len(self.receipts)
+        converted = self.inputs + len(self.published)
         # A file with a gap could be any of them, so then none counts.
         written = 0 if self.unjoined_bytes else sum(staged.file.records for staged in self.files)
         if converted + len(self.rejects) != inputs or written != self.records:

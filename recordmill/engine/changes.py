@@ -122,7 +122,7 @@ def compare_files(plan: Plan[Any]) -> Changes:
     earlier, gone = known.earlier_outputs, known.gone
     changed = sum(each.path in earlier for each in plan.inputs)
     check_shrink(len(gone), len(earlier) + len(gone), plan.config, gone)
-    reused = len(plan.tally.receipts)
+    reused = len(plan.tally.published)
     new = len(plan.inputs) - changed
     return Changes(new=new, changed=changed, gone=len(gone), moved=known.moved, reused=reused)
 

@@ -21,8 +21,8 @@ def lasting_imports() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def holding_all_inputs() -> Iterator[None]:
-    """For the steps that one process does while all others wait. Scans took a third of those."""
+def rarely_collecting() -> Iterator[None]:
+    """For steps that make many objects while all else waits. Scans take a third of their time."""
     usual, *older = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_SCANS, *older)
     try:

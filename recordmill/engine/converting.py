@@ -16,7 +16,7 @@ from recordmill.engine.parts import Batch, MakeBatches
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.spans import UNREADABLE, read_span
-from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.engine.units import Input, Unit, reading_ahead, runs_of
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Frames, frame_records
 
@@ -65,7 +65,7 @@ def one_by_one(convert: Converter) -> MakeBatches:
             yield Batch(unit.series, unit.shard, frames, (each.name,))
 
     def batches(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
-        for each in unit.inputs:
+        for each in reading_ahead(unit.inputs):
             with contextlib.ExitStack() as files:
                 with tally.attempt(each) as own:
                     held = _held_back(framed(each, unit, run, entry := Entry()), run, files)

@@ -89,7 +89,7 @@ class Part:
     blocks: tuple[tuple[int, ...], ...] = ()
     """For gzip, each block's stored size, inflated size and number of records."""
     joined: tuple[str, int] | None = None
-    """Where it lies if not at `path`: within a file that an earlier run joined."""
+    """Where it lies if not at `path`: within a file of several parts."""
 
     @property
     def source(self) -> Source:

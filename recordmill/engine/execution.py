@@ -1,6 +1,8 @@
 """The course that every job takes: list, stop if up to date, and only then import Beam and run."""
 
 import contextlib
+import itertools
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +11,7 @@ from recordmill.engine import runners, summaries, workspace
 from recordmill.engine.books import check_rejects
 from recordmill.engine.catalogue import History
 from recordmill.engine.changes import Comparison, compare, compare_files
-from recordmill.engine.collector import holding_all_inputs
+from recordmill.engine.collector import rarely_collecting
 from recordmill.engine.documents import encode_rejects, read_rejects
 from recordmill.engine.events import ProgressCallback, timed
 from recordmill.engine.inputs import may_have_passed
@@ -153,7 +155,7 @@ def _explained() -> Iterator[None]:
         raise explained from error
 
 
-@holding_all_inputs()
+@rarely_collecting()
 def find(config: JobConfig) -> Plan[Any]:
     job = load_job(config.job)
     found = job.find(config)
@@ -161,7 +163,9 @@ def find(config: JobConfig) -> Plan[Any]:
     found.destination = found.destination.sized(getattr(config, "shard_size", None))
     found.check_rejects()
     if not found.file_by_file:
-        protect_inputs(found.destination, found.files)
+        local_rejects = (each for each in found.tally.rejects if os.path.isfile(each.path))
+        rejected = filter(None, (storage.stat(each.path) for each in local_rejects))
+        protect_inputs(found.destination, itertools.chain(found.files, rejected))
     return found
 
 

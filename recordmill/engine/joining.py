@@ -14,8 +14,14 @@ from recordmill.engine.books import StagedFile, Tally
 from recordmill.engine.checksums import END_BYTES, Checksum
 from recordmill.engine.entries import Part
 from recordmill.engine.layout import Series, block_table_path
-from recordmill.engine.notes import JOINED, write_note
-from recordmill.engine.parts import file_format, read_part, stage_array
+from recordmill.engine.parts import (
+    PLACED,
+    file_format,
+    note_places,
+    placed_path,
+    read_part,
+    stage_array,
+)
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.formats import storage
@@ -76,14 +82,25 @@ class _Layout:
         return tally
 
 
+def _file_of_just_these(layout: _Layout, run: Run) -> str | None:
+    """Parts that lie as they should need no copy, where no second attempt will look for them."""
+    if layout.gzip or not layout.parts or not run.writes_in_place:
+        return None
+    first = layout.parts[0]
+    if len(layout.parts) == 1 and not first.joined:
+        return first.path
+    path = placed_path(first.series, run)
+    places = [(path, each.start) for each in layout.segments if isinstance(each.content, Part)]
+    is_whole = (file := storage.stat(path)) and file.size == layout.stored.size
+    return path if is_whole and [part.joined for part in layout.parts] == places else None
+
+
 def join_parts(name: str, gzip: bool, parts: Iterable[Part], run: Run) -> Tally:
     """No parts give a valid empty file."""
     layout = _Layout(gzip, parts)
-    is_plain_copy = len(layout.parts) == 1 and not gzip and not layout.parts[0].joined
-    if is_plain_copy and run.is_local and not storage.is_url(run.staging):
-        # A file's only part needs no copy, where no second attempt will look for it.
-        storage.sync(path := layout.parts[0].path)
-        run.events.advance("Joining", layout.parts[0].records)
+    if path := _file_of_just_these(layout, run):
+        storage.sync(path)
+        run.events.advance("Joining", sum(part.records for part in layout.parts))
         return layout.tally(name, path, run)
     starts = {}
     with storage.create(path := run.new_staging_path(), durable=True) as joined:
@@ -97,10 +114,12 @@ def join_parts(name: str, gzip: bool, parts: Iterable[Part], run: Run) -> Tally:
             storage.start_flushing(path, joined)
             run.events.advance("Joining", content.records)
     release_parts(starts, path, run)
+    for placed in {e.source.path for e in layout.parts if e.source.path.endswith(PLACED)}:
+        run.release(placed)
     return layout.tally(name, path, run)
 
 
-class Stretch(NamedTuple):
+class _Stretch(NamedTuple):
     """Bytes of a file on a shared disk that one worker fills."""
 
     path: str
@@ -134,10 +153,10 @@ def begin_join(name: str, gzip: bool, parts: Iterable[Part], run: Run) -> tuple[
             file.writelines(_within(each, *ends) for each in layout.between(*ends))
     (tally := layout.tally(name, path, run)).unjoined_bytes = size
     pairs = itertools.pairwise([*edges, size])
-    return tally, [Unit(part=Stretch(path, *ends, layout.between(*ends))) for ends in pairs]
+    return tally, [Unit(part=_Stretch(path, *ends, layout.between(*ends))) for ends in pairs]
 
 
-def _stretch_bytes(stretch: Stretch, run: Run) -> Iterator[bytes]:
+def _stretch_bytes(stretch: _Stretch, run: Run) -> Iterator[bytes]:
     """A part is checked, whole, by the stretch in which it ends."""
     for segment in stretch.segments:
         if isinstance(segment.content, bytes) or segment.stop > stretch.stop:
@@ -160,10 +179,9 @@ def fill_stretch(unit: Unit, run: Run, tally: Tally) -> None:
 
 
 def release_parts(starts: Mapping[str, int], joined: str, run: Run) -> None:
-    """Frees their space, and leaves word of where they went for a run that resumes this one."""
+    """Frees their space, once a run that resumes this one can find them in the joined file."""
     if run.is_local and starts:
-        places = {storage.split(path)[1]: start for path, start in starts.items()}
-        write_note(run.new_scratch_path() + JOINED, [storage.split(joined)[1], places])
+        note_places(starts, joined, run)
         for path in starts:
             run.release(path)
 

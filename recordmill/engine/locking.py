@@ -72,7 +72,7 @@ def _take(lease: filelock.SoftFileLease, destination: Destination) -> None:
 
 @contextlib.contextmanager
 def locked(destination: Destination) -> Iterator[None]:
-    """Takes flock, which release 1 heeds, and a lease, since flock may hold on one node or none."""
+    """Takes flock, which older versions heed, and a lease, as flock may hold on one node only."""
     if storage.is_url(destination.folder):
         yield
         return

@@ -1,11 +1,12 @@
 """The first half of the ordered writer: workers write parts, which `joining` makes files of.
 
-Every attempt writes under a new name, so a runner may repeat any call.
+A cluster may repeat any call, so there every attempt writes under a new name.
 """
 
 import contextlib
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from recordmill.engine.books import StagedFile, Tally
 from recordmill.engine.checksums import Checksum
 from recordmill.engine.entries import Part
+from recordmill.engine.notes import JOINED, write_note
 from recordmill.engine.run import Run, changed_file
 from recordmill.engine.units import Unit
 from recordmill.formats import storage
@@ -21,6 +23,7 @@ from recordmill.formats.tfrecord.framing import Bytes, Frames
 from recordmill.formats.tfrecord.gzip_blocks import BlockCutter, deflate_block
 from recordmill.schemas.manifest import FileFormat
 
+PLACED = ".placed"
 _COPY_BYTES = 1 << 20
 
 
@@ -80,18 +83,34 @@ class _PartWriter:
         self._stored.update(data)
 
 
-def write_parts(order: int, batches: Iterable[Batch], run: Run) -> list[Part]:
+def placed_path(series: int, run: Run) -> str:
+    return storage.join(run.staging, f"{run.id}-{series}{PLACED}")
+
+
+def note_places(starts: Mapping[str, int], file: str, run: Run) -> None:
+    """Leaves word of where in a file these parts lie, for a run that resumes this one."""
+    places = {storage.split(path)[1]: start for path, start in starts.items()}
+    write_note(run.new_scratch_path() + JOINED, [storage.split(file)[1], places])
+
+
+def write_parts(unit: Unit, batches: Iterable[Batch], run: Run) -> list[Part]:
     """Writes one work unit's records: a part for each shard that it has records for.
 
-    Within a series, each shard's batches must come in a row.
+    Within a series, each shard's batches must come in a row. A part whose place is known goes
+    straight there, and then needs no joining.
     """
+    is_placed = unit.starts and run.writes_in_place
     writers: dict[int, tuple[int, _PartWriter, contextlib.ExitStack]] = {}
     parts = []
 
     def finish(series: int) -> None:
         shard, writer, file = writers.pop(series)
         with file:
-            parts.append(writer.finish(series, shard, order))
+            part = writer.finish(series, shard, unit.order)
+        if is_placed:
+            part = replace(part, joined=(path := placed_path(series, run), unit.starts[series]))
+            note_places({part.path: unit.starts[series]}, path, run)
+        parts.append(part)
 
     with contextlib.ExitStack() as files:
         for series, shard, frames, _ in batches:
@@ -100,7 +119,11 @@ def write_parts(order: int, batches: Iterable[Batch], run: Run) -> list[Part]:
             if series not in writers:
                 path, own = run.new_scratch_path(), files.enter_context(contextlib.ExitStack())
                 gzip = run.plan.destination.series[series].gzip
-                file = own.enter_context(storage.create(path))
+                file = own.enter_context(
+                    storage.write_within(placed_path(series, run), unit.starts[series])
+                    if is_placed
+                    else storage.create(path)
+                )
                 writers[series] = shard, _PartWriter(path, file, gzip), own
             writers[series][1].write(frames)
         for series in list(writers):

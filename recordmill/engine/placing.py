@@ -105,10 +105,8 @@ class Slots:
             slot, frame = self.series[unit.series].slot(key), frame_records([payload]).data
             if len(frame) != slot.size:
                 raise _misfit()
-            with open(path := self.path(unit.series, slot.shard), "r+b") as file:
-                file.seek(slot.offset)
+            with storage.write_within(self.path(unit.series, slot.shard), slot.offset) as file:
                 file.write(frame)
-                storage.start_flushing(path, file, slot.offset, slot.size)
             _enter(written, slot, frame)
         tally.findings[_WRITTEN] = unit.series, written
         # So that a run which resumes this one keeps the files.

@@ -152,14 +152,14 @@ def protect_inputs(destination: Destination, inputs: Iterable[FileInfo]) -> None
         found = os.stat(path)
         return found.st_dev, found.st_ino
 
-    ours = Place.of(destination).ours
-    at_risk = {
-        identity(destination.path(name))
-        for name in sizes_in_folder(destination)
-        if name in ours or destination.claims(name)
+    place = Place.of(destination)
+    ours = place.ours
+    sizes = {
+        name: size for name, size in place.sizes.items() if name in ours or destination.claims(name)
     }
-    for file in inputs if at_risk else ():
-        if identity(file.path) in at_risk:
+    at_risk, suspect_sizes = {identity(destination.path(name)) for name in sizes}, {*sizes.values()}
+    for file in inputs:
+        if file.size in suspect_sizes and identity(file.path) in at_risk:
             raise UsageError(
                 f"{file.path} is an input, and the output would replace it. Choose another output."
             )

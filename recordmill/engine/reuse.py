@@ -74,14 +74,15 @@ class Reusable:
     def _finished(self) -> Iterator[tuple[str, Entry]]:
         # The newest first, so that a chain of failed runs does not keep a copy from each.
         files = sorted(storage.list_files(self._scratch), key=lambda file: -file.modified_ns)
-        plan, paths, notes, seen = self._plan, [file.path for file in files], {}, set()
+        plan, paths, seen = self._plan, [file.path for file in files], set()
+        notes: dict[str, str] = {}
         for path in (path for path in paths if path.endswith(JOINED)):
             name, starts = read_note(path) or ("", {})
             if storage.stat(
                 file := storage.join(plan.destination.work_folder, storage.split(name)[1])
             ):
                 self.joined |= {part: (file, start) for part, start in starts.items()}
-                notes[file] = path
+                notes |= dict.fromkeys(starts, path)
         for path in (path for path in paths if path.endswith(FINISHED)):
             if not (note := read_note(path)) or note["signature"] != plan.signature:
                 continue
@@ -97,7 +98,9 @@ class Reusable:
                 self.resumed.update(current if note["work_key"] == plan.work_key else ())
                 self.units += is_ours and not tally.rejects
                 self.needed |= {path, *(each.path for each in sources.values())}
-                self.needed |= {notes[each.path] for each in sources.values() if each.path in notes}
+                self.needed |= {
+                    notes[e] for path in sources if (e := storage.split(path)[1]) in notes
+                }
                 for name, entry in current.items():
                     seen.add(name)
                     entry.spans = [span._replace(file=sources[span.file]) for span in entry.spans]

@@ -1,5 +1,6 @@
 """What every step of one run knows about it."""
 
+import errno
 import functools
 import glob
 import hmac
@@ -8,13 +9,13 @@ import pickle
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import cloudpickle
 
-from recordmill.engine.collector import holding_all_inputs
+from recordmill.engine.collector import rarely_collecting
 from recordmill.engine.events import Events
 from recordmill.engine.layout import Destination
 from recordmill.engine.plan import Plan
@@ -60,12 +61,12 @@ class Run:
     """Holds finished files until they are published. It is on the output's own disk or bucket."""
     scratch: str
     """Holds intermediate files. Every worker can reach it."""
-    is_local: bool
-    """The local runner never repeats a step."""
     shuffles_in_memory: bool
     """Whether the driver holds what is grouped, so that bulk data must go through files."""
     events: Events
     inspects: bool
+    local_workers: int
+    """0 on a cluster."""
 
     def put(self, name: str, value: object) -> None:
         data = cloudpickle.dumps(value)
@@ -79,6 +80,20 @@ class Run:
         """With `keep`, a worker reads it only once."""
         return (_read_once if keep else _read)(storage.join(self.handoffs, name), self.key)
 
+    def take_each(self, folder: str) -> Iterator[Any]:
+        """Yields what was put there under numbers. Of several local callers, only one gets each."""
+        # Network disks leave files of their own, for one that is removed while it is open.
+        names = filter(str.isdecimal, os.listdir(os.path.join(self.handoffs, folder)))
+        for name in sorted(names, key=int):
+            try:
+                value = self.get(f"{folder}/{name}")
+                os.remove(os.path.join(self.handoffs, folder, name))
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ESTALE):
+                    continue
+                raise
+            yield value
+
     def claim(self, name: str) -> bool:
         """Is true for the first caller alone; or for all, where the first may yet fail."""
         try:
@@ -88,7 +103,7 @@ class Run:
             return False
         return True
 
-    @holding_all_inputs()
+    @rarely_collecting()
     def put_plan(self, name: str, plan: Plan[Any]) -> None:
         self.put(name, plan.copy(units=()))
         self.put(f"{name}.brief", plan.brief())
@@ -97,6 +112,16 @@ class Run:
     def plan(self) -> Plan[Any]:
         """The brief of the arranged plan."""
         return cast(Plan[Any], self.get("plan.brief", keep=True))
+
+    @property
+    def is_local(self) -> bool:
+        """The local runner never repeats a step."""
+        return bool(self.local_workers)
+
+    @property
+    def writes_in_place(self) -> bool:
+        """On a network disk, two machines must never write within one page."""
+        return self.is_local and not storage.is_url(self.staging)
 
     @property
     def uses_the_sink(self) -> bool:

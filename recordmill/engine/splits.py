@@ -14,7 +14,7 @@ from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError, some_of
-from recordmill.schemas.config import JobConfig
+from recordmill.schemas.config import MAX_SHARDS, JobConfig
 from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.splits import SPLITS, SplitConfig
 
@@ -28,8 +28,9 @@ _FREE = ""
 # What opening an input's files costs, in bytes that could be converted meanwhile.
 _BYTES_PER_INPUT = 50_000
 # Large, since a shard that is one unit needs no joining.
+_BYTES_PER_SHARD = 256 << 20
 _BYTES_PER_UNIT = 128 << 20
-_LEAST_UNITS = 32
+_LEAST_UNITS = 64
 
 
 def group_of(name: str, pattern: str) -> str | None:
@@ -255,6 +256,21 @@ def split_details(plan: Plan[Any], inputs: Iterable[Input], noun: str) -> Detail
     note = f"Classes are missing from splits: {some_of(absent, 10)}. They need more inputs."
     tables = {"splits": rows} | ({"classes per split": classes} if classes else {})
     return Details(tables=tables, notes=[note] * bool(absent))
+
+
+def with_records(details: Details, records: Iterable[tuple[Input, int]], noun: str) -> Details:
+    """Adds each split's records to its row, from those of each input."""
+    by_split = Counter[Any]()
+    for each, count in records:
+        by_split[each.split] += count
+    rows = [row | {noun: by_split[row["split"]]} for row in details.tables["splits"]]
+    notes = [f"The {row['split']} split has no {noun}." for row in rows if not row[noun]]
+    return Details(tables=details.tables | {"splits": rows}, notes=[*details.notes, *notes])
+
+
+def shards_for(size: int) -> int:
+    """Returns the default count for a split of this many bytes."""
+    return min(size // _BYTES_PER_SHARD + 1, MAX_SHARDS)
 
 
 def leak_rows(digests: Iterable[tuple[Input, Hashable]], noun: str) -> Iterator[Row]:

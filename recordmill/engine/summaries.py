@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from recordmill.engine.books import Published
 from recordmill.engine.plan import FileByFile, Plan
 from recordmill.errors import Reject, some_of
 from recordmill.schemas.manifest import Details, Manifest, OutputFile
@@ -16,7 +17,7 @@ from recordmill.schemas.summary import Changes, Status, Summary
 def _of_files(
     plan: Plan[Any],
     status: Status,
-    files: Sequence[OutputFile],
+    files: Sequence[OutputFile | Published],
     rejects: Sequence[Reject],
     details: Details,
     notes: Iterable[str],
@@ -88,7 +89,7 @@ def of_manifest(
 def of_receipts(plan: Plan[Any], status: Status) -> Summary:
     """Counts the outputs that were current already together with the new ones."""
     books, notes = plan.tally, []
-    files, rejects = [receipt.file for receipt in books.receipts.values()], sorted(books.rejects)
+    files, rejects = list(books.published.values()), sorted(books.rejects)
     known = plan.file_by_file or FileByFile()
     earlier = known.earlier_outputs
     if stale := [earlier[each.path] for each in rejects if each.path in earlier]:
@@ -96,7 +97,7 @@ def of_receipts(plan: Plan[Any], status: Status) -> Summary:
             f"An earlier run's {some_of(stale, 10)} stays in the folder, although its input is "
             "rejected now. Delete it, unless you want it as it was."
         )
-    if 0 < (new := sum(each.path in books.receipts for each in plan.inputs)) < len(files):
+    if 0 < (new := sum(each.path in books.published for each in plan.inputs)) < len(files):
         notes.append(f"Written: {new:,}. Up to date already: {len(files) - new:,}.")
     summary = _of_files(plan, status, files, rejects, books.details(), notes)
     return summary.model_copy(update={"splits": dict(known.splits)})

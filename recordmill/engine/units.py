@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from recordmill.engine.entries import Entry
+from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
 
 T = TypeVar("T")
+_INPUTS_AHEAD, _MOST_READ_AHEAD_BYTES = 4, 8 << 20
 
 
 class Input(NamedTuple):
@@ -61,6 +63,8 @@ class Unit:
     """By how much it advances the progress bar."""
     order: int = 0
     """Its place among the units, which fixes that of its records in a file."""
+    starts: Sequence[int] = ()
+    """Where each series is one plain file: its records' offset in each, if no input is rejected."""
     earlier: Mapping[str, Entry] = field(default_factory=dict)
     """By name, the inputs whose records can be copied."""
 
@@ -77,6 +81,17 @@ def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> It
             run, spent = [], 0
     if run:
         yield run
+
+
+def reading_ahead(inputs: Sequence[Input]) -> Iterator[Input]:
+    """Of a large file, only a part may be wanted, and the system reads ahead by itself."""
+    asked = 0
+    for at, each in enumerate(inputs):
+        coming, asked = inputs[asked : at + _INPUTS_AHEAD], at + _INPUTS_AHEAD
+        for file in (file for other in coming for file in other.files):
+            if 0 < file.size <= _MOST_READ_AHEAD_BYTES:
+                storage.start_reading(file)
+        yield each
 
 
 def series_units(

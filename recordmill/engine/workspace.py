@@ -72,12 +72,12 @@ def _is_private(folder: str) -> bool:
 
 @contextlib.contextmanager
 def new_run(
-    found: Plan[Any], temp_folder: str, *, is_local: bool, shuffles_in_memory: bool
+    found: Plan[Any], temp_folder: str, *, local_workers: int, shuffles_in_memory: bool
 ) -> Iterator[Run]:
     """Makes a run's folders. If it fails, only its finished work stays."""
     run_id, destination = uuid.uuid4().hex, found.destination
     own, scratch = storage.join(destination.staging_root, run_id), destination.work_folder
-    if is_beside := is_local and storage.is_url(own):
+    if is_beside := local_workers and storage.is_url(own):
         scratch = path if _is_private(path := local_scratch(destination)) else temp_folder
     run = Run(
         id=run_id,
@@ -86,10 +86,10 @@ def new_run(
         handoffs=temp_folder if is_beside else own,
         staging=destination.work_folder,
         scratch=scratch,
-        is_local=is_local,
+        local_workers=local_workers,
         shuffles_in_memory=shuffles_in_memory,
         # Not beside the output: a worker must be able to report that its disk is full.
-        events=Events(os.path.join(temp_folder, "events") if is_local else None),
+        events=Events(os.path.join(temp_folder, "events") if local_workers else None),
         inspects=bool(found.job.inspect),
     )
     try:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +31,29 @@ _MOST_AHEAD_BYTES = 256 << 20
 _LEAST_THREADED_BYTES = 1 << 20
 Spec = list[tuple[tuple[int, ...], str]]
 """The shape and type of one item of each array in a batch."""
+
+
+def _uncopied_dataset(batches: Callable[[], Stream], shapes: Sequence[tuple[Any, str]]) -> Any:
+    """`from_generator` copies what it is given twice, so it gets only a ticket for each batch."""
+    tf, waiting, numbers = import_tensorflow(), dict[int, Arrays](), itertools.count()
+
+    def tickets() -> Iterator[int]:
+        for batch in batches():
+            waiting[number := next(numbers)] = batch
+            try:
+                yield number
+            finally:
+                waiting.pop(number, None)
+
+    def redeemed(ticket: Any) -> tuple[Any, ...]:
+        dtypes = [tf.as_dtype(dtype) for _, dtype in shapes]
+        tensors = tf.numpy_function(lambda number: waiting.pop(int(number)), [ticket], dtypes)
+        for tensor, (shape, _) in zip(tensors, shapes, strict=True):
+            tensor.set_shape(shape)
+        return tuple(tensors)
+
+    signature = tf.TensorSpec((), tf.int64)
+    return tf.data.Dataset.from_generator(tickets, output_signature=signature).map(redeemed)
 
 
 class Loader(abc.ABC):
@@ -157,7 +180,7 @@ class Loader(abc.ABC):
             parts = [next(self._streams[name]) for name in names or self._streams]
         except StopIteration:
             raise end_of_data() from None
-        except Exception:
+        except BaseException:
             # A generator that has failed would pass for one that has ended.
             self._configured = None
             raise
@@ -214,14 +237,11 @@ class Loader(abc.ABC):
                     yield tuple(itertools.chain(*parts))
             self._iterated = None
 
-        signature = tuple(
-            tf.TensorSpec([rows, *shape], dtype) for shape, dtype in self._spec(level)
-        )
         options = tf.data.Options()
         # Else TensorFlow takes batches ahead of its own accord, which `get_state` would count.
         options.experimental_optimization.inject_prefetch = False
-        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
-        return dataset.with_options(options)
+        shapes = [((rows, *shape), dtype) for shape, dtype in self._spec(level)]
+        return _uncopied_dataset(batches, shapes).with_options(options)
 
     def get_random_labels_np(self, minibatch_size: int) -> NDArray[Any]:
         """Returns rows of labels, drawn uniformly with replacement. The stream does not move."""

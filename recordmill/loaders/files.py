@@ -4,8 +4,9 @@ import glob
 import io
 import os
 import re
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,19 +18,20 @@ from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.arrays import wrappings
-from recordmill.formats.tfrecord.framing import FOOTER, HEADER, crc32c, mask_crc
+from recordmill.formats.tfrecord.framing import FOOTER, HEADER, crc32c, extend_crc32c, mask_crc
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import checked_payload
 from recordmill.reading.paths import Found
 from recordmill.reading.promises import Promises, foreign, refuse_broken
-from recordmill.schemas.config import absolute_path
+from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
-from recordmill.schemas.pyramids import Level
+from recordmill.schemas.pyramids import LEVEL_ENDING, Level
 from recordmill.schemas.reading import ReadLimits
 
-PathLike = str | os.PathLike[str]
 VALIDATION = "validation-"
-_LEVEL_NAME = re.compile(r"(.*)-1?r\d\d\.tfrecords")
+# TensorFlow takes an array's memory as it is if that starts at a multiple of this.
+_ALIGNMENT = 64
+_LEAST_IN_PLACE_BYTES = 1 << 16
 _REBUILD = "Write the dataset again."
 
 
@@ -41,7 +43,7 @@ class ArrayFile:
     """A file of arrays of one shape. Its records have one size, so it needs no index."""
 
     def __init__(self, file: FileInfo) -> None:
-        self.path = file.path
+        self._file, self.path = file, file.path
         with storage.open_file(file.path) as opened:
             scanner = Scanner(file.path, opened, ReadLimits())
             frames = next((stretch.frames for stretch in scanner), None)
@@ -57,7 +59,14 @@ class ArrayFile:
             raise InputError(file.path, reason, "Check it with 'recordmill verify'.")
         self._array_bytes, self._wrappings = first.nbytes, wrappings(first.shape, first.nbytes)
         self._read_at = storage.open_at_random(file.path)
+        self._descriptor = -1 if storage.is_url(file.path) else os.open(file.path, os.O_RDONLY)
+        if self._descriptor >= 0:
+            weakref.finalize(self, os.close, self._descriptor)
         self._whole: NDArray[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process must open it for itself."""
+        return type(self), (self._file,)
 
     def _decoded(self, payload: bytes, row: int) -> NDArray[Any]:
         try:
@@ -85,20 +94,31 @@ class ArrayFile:
             )
         return array.data.cast("B")
 
-    def _gathered(self, rows: Sequence[int], frames: Any) -> NDArray[Any]:
-        arrays = np.empty((len(rows), *self.shape), self.dtype)
-        target, size = arrays.reshape(-1).view(np.uint8).data, self._array_bytes
-        for place, (row, frame) in enumerate(zip(rows, frames, strict=True)):
-            target[place * size : (place + 1) * size] = self._array(frame, row)
-        return arrays
+    def _filled(self, rows: Sequence[int], fill: Callable[[memoryview, int], None]) -> NDArray[Any]:
+        spare = np.empty(len(rows) * (size := self._array_bytes) + _ALIGNMENT, np.uint8)
+        target = spare[-spare.ctypes.data % _ALIGNMENT :][: len(rows) * size].data
+        for place, row in enumerate(rows):
+            fill(target[place * size : (place + 1) * size], row)
+        return np.frombuffer(target, self.dtype).reshape(len(rows), *self.shape)
+
+    def _copy(self, target: memoryview, row: int) -> None:
+        target[:] = self._array(memoryview(self._read_at(self._size, row * self._size)), row)
+
+    def _read_in_place(self, target: memoryview, row: int) -> None:
+        """Fresh memory for each frame would cost more than reading it."""
+        for before, after in self._wrappings:
+            head, tail = bytearray(len(before)), bytearray(len(after) + FOOTER.size)
+            size = os.preadv(self._descriptor, [head, target, tail], row * self._size)
+            crc = extend_crc32c(extend_crc32c(crc32c(before[HEADER.size :]), target), after)
+            if size == self._size and head + tail == before + after + FOOTER.pack(mask_crc(crc)):
+                return
+        self._copy(target, row)
 
     def read(self, rows: NDArray[np.intp]) -> NDArray[Any]:
         if (whole := self._whole) is not None:
             return whole[rows]
-        numbers, size = rows.tolist(), self._size
-        return self._gathered(
-            numbers, (memoryview(self._read_at(size, row * size)) for row in numbers)
-        )
+        is_direct = self._descriptor >= 0 and self._size >= _LEAST_IN_PLACE_BYTES
+        return self._filled(rows.tolist(), self._read_in_place if is_direct else self._copy)
 
     def keep_in_memory(self, most_bytes: float) -> bool:
         """Reads a small enough file in one pass, since seeks cost most on small records."""
@@ -114,7 +134,11 @@ class ArrayFile:
             frames = (
                 piece[at : at + size] for piece in pieces for at in range(0, len(piece), size)
             )
-            self._whole = self._gathered(rows, frames)
+
+            def copy_next(target: memoryview, row: int) -> None:
+                target[:] = self._array(next(frames, memoryview(b"")), row)
+
+            self._whole = self._filled(rows, copy_next)
         return self._whole is not None
 
 
@@ -127,8 +151,8 @@ class Folder:
         self.files = {key: listed[key] for key in sorted(listed) if not key.startswith(".")}
         self._pyramids: dict[str, list[FileInfo]] = defaultdict(list)
         for key, file in self.files.items():
-            if found := _LEVEL_NAME.fullmatch(key):
-                self._pyramids[found[1]].append(file)
+            if found := LEVEL_ENDING.search(key):
+                self._pyramids[key[: found.start()]].append(file)
         names = [each for each in self._pyramids if not f"{each}-".startswith(VALIDATION)]
         own = storage.split(self.path)[1]
         self.name = name if name is not None else own if own in names else next(iter(names), "")
@@ -147,9 +171,12 @@ class Folder:
             for each in self._pyramids
             if f"{each}-".startswith(VALIDATION) and each != self.name
         ]
-        return (
-            VALIDATION + self.name if VALIDATION + self.name in names else next(iter(names), None)
+        spare = (
+            each
+            for each in names
+            if each[len(VALIDATION) :] not in self._pyramids.keys() - {self.name}
         )
+        return VALIDATION + self.name if VALIDATION + self.name in names else next(spare, None)
 
     def heed_manifest(
         self, label_file: PathLike | None, *, allow_missing_levels: bool = False
@@ -169,9 +196,7 @@ class Folder:
         owners = [promises.owners[file.path] for file in used if file.path in promises.owners]
         paths.update(path for owner in owners for path in owner.files)
         if allow_missing_levels:
-            paths = {
-                path for path in paths if not _LEVEL_NAME.fullmatch(path) or storage.stat(path)
-            }
+            paths = {path for path in paths if not LEVEL_ENDING.search(path) or storage.stat(path)}
         # Another tool's pyramid may share the folder with one of ours.
         refuse_broken(
             [each for each in promises.broken(paths) if owners or each != foreign(each.path)]

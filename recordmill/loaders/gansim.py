@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from recordmill.errors import InputError, RecordmillError
 from recordmill.loaders.core import Spec
-from recordmill.loaders.files import Folder, PathLike, load_labels
+from recordmill.loaders.files import Folder, load_labels
 from recordmill.loaders.pyramids import FileLoader, files_by_lod
 from recordmill.loaders.streams import Arrays, Draw, Order, Position, Stream, read_ahead
+from recordmill.schemas.config import PathLike
 from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
 
 # GANSim's megabytes have 2^17 bytes.

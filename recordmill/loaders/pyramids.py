@@ -12,13 +12,13 @@ from recordmill.loaders.core import Loader, check_resolution
 from recordmill.loaders.files import (
     ArrayFile,
     Folder,
-    PathLike,
     first_columns,
     load_labels,
     resolved,
 )
 from recordmill.loaders.streams import Arrays, Draw, Order, Position, Stream
 from recordmill.reading.promises import heed_manifest
+from recordmill.schemas.config import PathLike
 from recordmill.schemas.pyramids import level_sides
 
 _MOST_BUFFER_MB = 256

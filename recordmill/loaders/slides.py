@@ -13,9 +13,10 @@ from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats import storage
 from recordmill.formats.slide import Slide, import_openslide
 from recordmill.loaders.core import Loader, check_resolution
-from recordmill.loaders.files import Folder, PathLike, first_columns, load_labels, resolved
+from recordmill.loaders.files import Folder, first_columns, load_labels, resolved
 from recordmill.loaders.streams import Draw, Order
 from recordmill.loaders.tissue import Background, Corners, tissue_mask
+from recordmill.schemas.config import PathLike
 from recordmill.schemas.pyramids import level_sides
 
 _LOG = logging.getLogger(__name__)

@@ -26,10 +26,9 @@ from recordmill.formats.tfrecord.index_files import Stat, existing_indexes, matc
 from recordmill.formats.tfrecord.scan import DamageError, frame_ends
 from recordmill.formats.tfrecord.streams import (
     INFLATE_ERRORS,
-    SNIFF_BYTES,
     BrokenStream,
     Inflater,
-    detect_compression,
+    is_gzip_file,
 )
 from recordmill.schemas.reading import ReadLimits
 
@@ -195,7 +194,7 @@ def access_file(
     data: FileInfo, limits: ReadLimits, index_dir: str | None = None, stat: Stat = storage.stat
 ) -> Access:
     """Uses a block table or an index that fits the file, and otherwise scans it."""
-    is_gzip = detect_compression(data.path, storage.read_bytes(data.path, 0, SNIFF_BYTES))
+    is_gzip = is_gzip_file(data.path)
     if is_gzip and (table := block_table(data, stat)) is not None:
         return BlockAccess(data, table)
     paths = existing_indexes(data.path, index_dir, stat)

@@ -14,7 +14,7 @@ from recordmill.engine.inputs import map_inputs
 from recordmill.errors import RecordmillError, import_tensorflow, some_of
 from recordmill.formats import storage
 from recordmill.reading.contents import Contents, payloads_of
-from recordmill.reading.interleaving import Stretch, interleaved, shuffled
+from recordmill.reading.interleaving import Stretch, interleaved, seeds_from, shuffled
 from recordmill.reading.tensors import parser
 from recordmill.schemas.description import Member
 from recordmill.schemas.features import feature_values, parse_message
@@ -104,7 +104,7 @@ def balancer(
         present = {value for number in own_files for value in counts[number]}
         weights = {each: each_value / totals[each] * (each in values) for each in sorted(present)}
         some, resampled = [files[number] for number in own_files], _resampler(member, weights)
-        return tf.data.Dataset.random(seed).flat_map(
+        return seeds_from(seed).flat_map(
             lambda own: shuffled(interleaved(some, own, record_bytes, resampled), held, own + 1)
         )
 

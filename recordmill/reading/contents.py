@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ from recordmill.formats import storage
 from recordmill.formats.images import image_form
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
+from recordmill.formats.tfrecord.streams import is_gzip_file
 from recordmill.reading.access import access_file
 from recordmill.reading.described import described_features
 from recordmill.reading.inference import inferred_members
-from recordmill.reading.promises import find_checked
+from recordmill.reading.paths import shard_problems
+from recordmill.reading.promises import UNCHECKED, find_checked, refuse_broken
 from recordmill.reading.splits import of_splits, split_order, splits_of
 from recordmill.schemas.description import (
     CLASS_ID_SUFFIX,
@@ -29,6 +31,8 @@ from recordmill.schemas.description import (
     Members,
     members_of,
     merged_forms,
+    merged_names,
+    unnamed,
 )
 from recordmill.schemas.features import parse_message
 from recordmill.schemas.manifest import Manifest, Receipt
@@ -72,9 +76,13 @@ class Contents:
     def of(
         cls, paths: Sequence[str], config: HeedsManifests, splits: Sequence[str] | None = None
     ) -> "Contents":
-        found = find_checked(paths, check_manifest=config.check_manifest)[0].files
-        found = list(dict.fromkeys(found if splits is None else of_splits(found, splits)))
-        return cls.of_files(some_of(paths), found, config).main()
+        found = find_checked(paths, check_manifest=config.check_manifest)[0]
+        files = found.files if splits is None else of_splits(found.files, splits)
+        contents = cls.of_files(some_of(paths), list(dict.fromkeys(files)), config)
+        if config.check_manifest:
+            unlisted = (each.path for each in contents.files if not each.owner)
+            refuse_broken(list(shard_problems(unlisted, found)), UNCHECKED)
+        return contents.main()
 
     @classmethod
     def of_files(cls, name: str, found: Sequence[FileInfo], config: HeedsManifests) -> "Contents":
@@ -87,13 +95,46 @@ class Contents:
 
     def main(self) -> "Contents":
         """Leaves out what a job stores beside its main records, such as smaller copies."""
-        if not (self.job and self.job.main_files):
-            return self
-        main = set(self.job.main_files([each.path for each in self.files]))
+        main = set[str]()
+        for each in self._datasets():
+            paths = [file.path for file in each.files]
+            main.update(each.job.main_files(paths) if each.job and each.job.main_files else paths)
         return self.only(each for each in self.files if each.path in main)
 
     def only(self, files: Iterable[RecordFile]) -> "Contents":
         return replace(self, files=list(files))
+
+    def _datasets(self) -> list["Contents"]:
+        by_dataset = defaultdict(list)
+        for file in self.files:
+            place = file.owner and file.owner.document and file.owner.destination
+            by_dataset[place and place.manifest_path].append(file)
+        return [self.only(own) for own in by_dataset.values()]
+
+    def discord(self) -> str:
+        """Says why these records do not belong in one stream, if their manifests show that."""
+        datasets, meanings = self._datasets(), dict[tuple[str, int], str]()
+        paths = [file.path for file in self.files]
+        if self.job and self.job.main_files and len([*self.job.main_files(paths)]) < len(paths):
+            return "they hold records of several kinds or sizes"
+        if any(each._is_described for each in datasets) and not self._is_described:
+            return "no one description fits them all, since they come from different datasets"
+        for key, names in (item for each in datasets for item in each.value_names.items()):
+            for number, name in enumerate(names):
+                if name != unnamed(number) and meanings.setdefault((key, number), name) != name:
+                    return (
+                        f"{number} in '{key}' stands for {meanings[key, number]} in one dataset, "
+                        f"and for {name} in another. Build both with the same classes"
+                    )
+        return ""
+
+    def refuse_discord(self) -> None:
+        if self.config.check_manifest and (reason := self.discord()):
+            raise RecordmillError(f"{self.name}: {reason}. To mix them anyway, {UNCHECKED}.")
+
+    @property
+    def _is_described(self) -> bool:
+        return bool(described_features(self.outputs) or (self.job and self.job.decode))
 
     @property
     def splits(self) -> list[str]:
@@ -133,13 +174,14 @@ class Contents:
             for each in self.outputs
             if (document := each.document)
         }
-        return list(*found) if len(found) == 1 else []
+        return merged_names(found)
 
     @functools.cached_property
     def value_names(self) -> dict[str, list[str]]:
         """By a feature's stored key, what its values stand for, from 0."""
         stored = [getattr(each.document, "value_names", {}) for each in self.outputs] or [{}]
-        names = dict(stored[0]) if stored.count(stored[0]) == len(stored) else {}
+        names = {key: merged_names([each.get(key, ()) for each in stored]) for key in stored[0]}
+        names = {key: own for key, own in names.items() if own}
         names |= self.job.value_names(self.settings) if self.job else {}
         stratified = (self.settings.get("stratify_column") or "").casefold()
         kept = (
@@ -164,10 +206,7 @@ class Contents:
                 promised = file.owner.files[file.path]
                 return Count(promised.records, promised.format.endswith("gzip"))
             data = storage.stat(file.path) or FileInfo(file.path, file.size, 0)
-            compression = detect_compression(
-                data.path, storage.read_bytes(data.path, 0, SNIFF_BYTES)
-            )
-            return Count(len(access_file(data, self.config)), bool(compression))
+            return Count(len(access_file(data, self.config)), is_gzip_file(data.path))
 
         return map_inputs(count, self.files, is_remote=storage.is_url(self.files[0].path))
 

@@ -63,6 +63,15 @@ def shuffled(dataset: Any, buffer: int, seed: Any) -> Any:
     return tf.data.experimental.from_variant(variant, specs)
 
 
+def seeds_from(seed: Any) -> Any:
+    """`Dataset.random` fails on a tensor once the user has set TensorFlow's global seed to 0."""
+    tf = import_tensorflow()
+    variant = tf.raw_ops.RandomDataset(
+        seed=seed, seed2=2, output_types=[tf.int64], output_shapes=[()]
+    )
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.int64))
+
+
 def in_order(some: Sequence[Stretch]) -> Any:
     return _columns(some).flat_map(_reader(some))
 
@@ -75,8 +84,9 @@ def interleaved(
 ) -> Any:
     """The files come in a random order. `then` gets each one's payloads, and a seed for it."""
     tf, read = import_tensorflow(), _reader(some)
-    seeds = tf.data.Dataset.random(seed)
-    return tf.data.Dataset.zip(shuffled(_columns(some), len(some), seed), seeds).interleave(
+    return tf.data.Dataset.zip(
+        shuffled(_columns(some), len(some), seed), seeds_from(seed)
+    ).interleave(
         lambda stretch, own_seed: then(read(*stretch), own_seed),
         cycle_length=min(len(some), _OPEN_FILES),
         num_parallel_calls=tf.data.AUTOTUNE if record_bytes > _LEAST_THREADED_BYTES else None,

@@ -1,6 +1,7 @@
 """Any dataset as a `tf.data.Dataset` of dicts."""
 
 import itertools
+import numbers
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -11,11 +12,10 @@ from recordmill.reading.contents import Contents
 from recordmill.reading.interleaving import in_order, interleaved, share_of, shuffled, stretches
 from recordmill.reading.splits import ALL, wanted_splits
 from recordmill.reading.tensors import TENSORFLOWS_FORMATS, parser, parses_batches
-from recordmill.schemas.config import absolute_path
+from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.description import Members, is_fixed
 from recordmill.schemas.reading import HeedsManifests
 
-PathLike = str | os.PathLike[str]
 # More would only delay the first batch and swell a checkpoint.
 _MOST_SHUFFLED = 100_000
 _SAMPLED_RECORDS = 8
@@ -33,9 +33,15 @@ def _check_members(where: str, members: Members, batch_size: int | None) -> None
         is_one_image = each.image and each.feature.shape == ()
         shape = each.image.shape if each.image and is_one_image else each.feature.shape
         if batch_size and not is_fixed(shape) and not each.feature.is_sequence:
+            remedy = "use padded_batch, which also fills in a feature that some records lack"
+            if each.image and is_one_image:
+                has_channels = shape and shape[2]
+                remedy = (
+                    "crop, resize or pad them" if has_channels else "pick channels that all have"
+                )
             raise RecordmillError(
                 f"{where}: '{name}' has the shape {shape}, which varies, so its records cannot be "
-                "stacked. Leave out batch_size; then crop or resize them, or use padded_batch."
+                f"stacked. Leave out batch_size, and {remedy}."
             )
 
 
@@ -63,7 +69,7 @@ def load(
     *,
     seed: int = 0,
     shuffle: bool = True,
-    folds: Iterable[int] | None = None,
+    folds: Iterable[int] | int | None = None,
     batch_size: int | None = None,
     epochs: int | None = 1,
     balance: str | None = None,
@@ -85,15 +91,16 @@ def load(
     one record. `shuffle_mb` bounds the records that are held for shuffling.
     """
     tf = import_tensorflow()
-    if not 0 <= worker_index < worker_count or seed < 0 or shuffle_mb <= 0:
-        raise ValueError(
-            "worker_index must be from 0 to worker_count - 1, seed not negative, and shuffle_mb "
-            "positive"
-        )
-    if any(each is not None and each < 1 for each in (batch_size, epochs)) or (
-        balance and not shuffle
-    ):
-        raise ValueError("batch_size and epochs must be at least 1, and balance needs shuffle")
+    rules = {
+        "worker_index must be from 0 to worker_count - 1": 0 <= worker_index < worker_count,
+        "seed must be a whole number from 0": isinstance(seed, numbers.Integral) and seed >= 0,
+        "shuffle_mb must be positive. shuffle=False turns shuffling off": shuffle_mb > 0,
+        "batch_size must be at least 1": batch_size is None or batch_size >= 1,
+        "epochs must be at least 1, or None for no end": epochs is None or epochs >= 1,
+        "balance needs shuffle": shuffle or not balance,
+    }
+    for rule in (rule for rule, holds in rules.items() if not holds):
+        raise ValueError(rule)
     named = [path] if isinstance(path, str | os.PathLike) else list(path)
     contents = Contents.of(
         [str(absolute_path(each)) for each in named],
@@ -105,6 +112,7 @@ def load(
         raise RecordmillError(
             f"{contents.name} has several splits: {names}. Name one, or its files, or '{ALL}'."
         )
+    contents.refuse_discord()
     _check_members(contents.name, members := contents.members, batch_size)
     if (total := sum(each.records for each in contents.counts)) < worker_count:
         raise RecordmillError(
@@ -129,7 +137,8 @@ def load(
 
     # A checkpoint forgets the chance of any step that has ended. This one outlasts each epoch.
     seeds = tf.data.Dataset.random(seed * worker_count + worker_index + 1, True)
-    records = seeds.take(epochs or -1).flat_map(epoch)
+    # Nothing here needs AutoGraph, which would take seconds to rewrite it.
+    records = seeds.take(epochs or -1).flat_map(tf.autograph.experimental.do_not_convert(epoch))
     count = -(-len(share) // (batch_size or 1)) * epochs if epochs else tf.data.INFINITE_CARDINALITY
     options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     # A strategy would share out by file, which fails where there are fewer files than workers.

@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from recordmill.engine.inputs import glob_files, link_notes, matches_glob, split_glob
@@ -17,6 +18,7 @@ from recordmill.schemas.config import SHARD_COUNT
 _NOT_DATA = re.compile(
     r"(\.(index|index\.np[yz]|tfindex|idx|unfinished)|^manifest\.json|-index\.parquet)$", re.I
 )
+_SHARD_NAME = re.compile(r"(.*-)(\d{5})-of-(\d{5})(.*)")
 _DATA_NAME = re.compile(
     r"(\.(tfrecords?|tfrec|tfr|records?)|-\d+-of-\d+|^[^.]+(?=\.gz$))(\.gz)?$", re.I
 )
@@ -53,8 +55,35 @@ class Found:
         return path in self.named or self.sweeps(path)
 
 
+def shard_problems(paths: Iterable[str], found: Found) -> Iterator[Reject]:
+    """Finds missing shards, and those of two runs, by their names alone."""
+    series: dict[tuple[str, str], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for name in filter(None, map(_SHARD_NAME.fullmatch, paths)):
+        series[name[1], name[4]][int(name[3])].add(int(name[2]))
+    for (stem, suffix), generations in series.items():
+        if len(generations) > 1:
+            counts = " and of ".join(f"{count:,}" for count in sorted(generations))
+            reason = f"there are shards of {counts}, so a glob reads two runs' records together."
+            yield Reject(f"{stem}*{suffix}", reason, "Move the older ones away.")
+        for count, present in generations.items():
+            # Some tools count from 1.
+            first = int(count in present)
+            names = (
+                f"{stem}{number:05d}-of-{count:05d}{suffix}"
+                for number in range(first, first + count)
+                if number not in present
+            )
+            if missing := list(filter(found.sweeps, names)):
+                more = f" In all, {len(missing):,} of {count:,} are." if len(missing) > 1 else ""
+                yield Reject(missing[0], f"this shard is missing.{more}", "Restore it.")
+
+
+def is_side_file(path: str) -> bool:
+    return bool(_NOT_DATA.search(storage.split(path)[1]))
+
+
 def _without_indexes(files: Iterable[FileInfo]) -> list[FileInfo]:
-    return sorted(file for file in files if not _NOT_DATA.search(storage.split(file.path)[1]))
+    return sorted(file for file in files if not is_side_file(file.path))
 
 
 def _may_hold_records(file: FileInfo) -> bool:

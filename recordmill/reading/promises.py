@@ -9,11 +9,12 @@ from recordmill.engine.inputs import map_inputs, name_reject
 from recordmill.engine.outputs import Output, outputs_around
 from recordmill.errors import RecordmillError, Reject, as_text
 from recordmill.formats import storage
-from recordmill.reading.paths import Found, find_records
+from recordmill.reading.paths import Found, find_records, is_side_file
 from recordmill.schemas.manifest import OutputFile
 from recordmill.schemas.reading import HeedsManifests
 
 REBUILD = "Restore it, or run the job again."
+UNCHECKED = "pass check_manifest=False or --no-check_manifest"
 _FOREIGN = "it is not in the manifest, but a trainer would read it with the dataset."
 _SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+|\.tfrecord(\.gz)?$)")
 
@@ -34,10 +35,15 @@ class Promises:
     """All that shows without opening a file."""
 
     @classmethod
-    def about(cls, found: Found, more_folders: Iterable[str] = ()) -> "Promises":
+    def about(
+        cls, found: Found, more_folders: Iterable[str] = (), *, with_indexes: bool = False
+    ) -> "Promises":
+        def is_wanted(path: str) -> bool:
+            return (with_indexes or not is_side_file(path)) and found.covers(path)
+
         present = {file.path for file in found.files}
         folders = {storage.split(path)[0] for path in present | found.named}
-        near = outputs_around([*folders, *found.folders, *more_folders], found.covers)
+        near = outputs_around([*folders, *found.folders, *more_folders], is_wanted)
         promises = cls(owners={path: output for output in near for path in output.paths})
         strays = sorted(present - promises.owners.keys())
         # A list of shards has most likely come from a glob, which hides a missing one.
@@ -105,7 +111,7 @@ def find_checked(
     if found.missing or not found.files:
         raise RecordmillError(str(next(iter(found.missing), "No path was given.")), found.missing)
     promises = Promises.about(found) if check_manifest else Promises()
-    refuse_broken(promises.broken(), "pass check_manifest=False or --no-check_manifest")
+    refuse_broken(promises.broken(), UNCHECKED)
     return found, promises
 
 

@@ -16,15 +16,14 @@ from recordmill.formats import storage
 from recordmill.formats.tfrecord.index_files import stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import Fetch, access_file
-from recordmill.reading.contents import job_of
+from recordmill.reading.contents import Contents, job_of
 from recordmill.reading.described import decode_described, described_features
 from recordmill.reading.promises import REBUILD, find_checked, refuse_broken
 from recordmill.reading.splits import of_splits, wanted_splits
-from recordmill.schemas.config import absolute_path
+from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.features import decode_features
-from recordmill.schemas.reading import ReadLimits
+from recordmill.schemas.reading import HeedsManifests, ReadLimits
 
-PathLike = str | os.PathLike[str]
 _DEFAULTS = ReadLimits()
 
 
@@ -37,8 +36,8 @@ def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
         if (job := job_of(owners.values())) and job.decode:
             return job.decode
     raise RecordmillError(
-        f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic', or "
-        "copy the .recordmill folder along with them."
+        f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic' or a "
+        "function. If recordmill wrote them, copy the .recordmill folder along with them."
     )
 
 
@@ -51,7 +50,7 @@ class RecordReader:
     `paths` are files, folders, globs or NAME@N patterns, local or remote, plain or gzip. A file
     without a valid index is scanned once, here. `decode` is None for the payload's bytes, "schema"
     for the arrays of the job that wrote the dataset, "generic" for an array per feature, or a
-    function of the payload. `split` and `folds` take only those files of a dataset. `index_dir` is
+    function of the payload. `split` and `folds` take the files that `load` would. `index_dir` is
     where `recordmill index --output_dir` wrote.
 
     Where a manifest describes the files, a missing, cut, foreign or half-published one is an error,
@@ -66,7 +65,7 @@ class RecordReader:
         *,
         decode: Literal["schema", "generic"] | Decoder | None = None,
         split: str | None = None,
-        folds: Iterable[int] | None = None,
+        folds: Iterable[int] | int | None = None,
         index_dir: PathLike | None = None,
         check_manifest: bool = True,
         max_open_files: int = 64,
@@ -86,6 +85,10 @@ class RecordReader:
         )
         if (wanted := wanted_splits(split, folds)) is not None:
             found.files = of_splits(found.files, wanted)
+        if split or wanted:
+            contents = Contents.of_files("", found.files, HeedsManifests()).main()
+            main = {each.path for each in contents.files}
+            found.files = [each for each in found.files if each.path in main]
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
             access_file,

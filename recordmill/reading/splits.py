@@ -41,10 +41,11 @@ def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
     return list(map(split_of, paths))
 
 
-def wanted_splits(split: str | None, folds: Iterable[int] | None) -> list[str] | None:
+def wanted_splits(split: str | None, folds: Iterable[int] | int | None) -> list[str] | None:
     if split == ALL or (split is None and folds is None):
         return None
-    return [*filter(None, [split]), *(f"fold{number}" for number in folds or ())]
+    numbers = folds if isinstance(folds, Iterable) else () if folds is None else [folds]
+    return [*filter(None, [split]), *(f"fold{number}" for number in numbers)]
 
 
 def of_splits(files: Sequence[FileInfo], wanted: Sequence[str]) -> list[FileInfo]:
@@ -53,6 +54,6 @@ def of_splits(files: Sequence[FileInfo], wanted: Sequence[str]) -> list[FileInfo
     if absent := [name for name in wanted if name not in splits] or ["(none)"] * (not wanted):
         raise RecordmillError(
             f"{storage.split(files[0].path)[0]} has no split {absent[0]}. It has "
-            f"{some_of(sorted(set(splits) - {''}), 12) or 'none'}."
+            f"{some_of(sorted(set(splits) - {''}), 12) or 'none, so leave out the split'}."
         )
     return [file for file, split in zip(files, splits, strict=True) if split in wanted]

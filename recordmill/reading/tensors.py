@@ -155,7 +155,7 @@ def parser(members: Members, image_dtype: str | None = None) -> Parser:
 def record_parser(
     path: str | os.PathLike[str], *, image_dtype: str = "uint8"
 ) -> Callable[[Any], dict[str, Any]]:
-    """For `tf.data.Dataset.map`: parses the records of the `build` or `patches` dataset at `path`.
+    """For `tf.data.Dataset.map`: parses a dataset whose manifest describes its features.
 
     Each feature becomes a tensor of its own type and shape, and a feature list a ragged one. An
     image is decoded to (H, W, C), and never rescaled. A list of images stays encoded.
@@ -163,7 +163,7 @@ def record_parser(
     found, _ = find_checked([str(absolute_path(path))], check_manifest=True)
     if not (features := described_features(owners_of(each.path for each in found.files).values())):
         raise RecordmillError(
-            f"{path}: no manifest describes one set of features for it. Give one dataset that "
-            "build or patches wrote, or use recordmill.load."
+            f"{path}: no manifest describes one set of features for it. Give one dataset, or "
+            "use recordmill.load."
         )
     return parser(members_of(features), image_dtype)

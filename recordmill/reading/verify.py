@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,14 +17,13 @@ from recordmill.formats.tfrecord.index_files import Stat, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading import side_files
 from recordmill.reading.described import described_arrays, described_features
-from recordmill.reading.paths import Found, find_records
+from recordmill.reading.paths import find_records, shard_problems
 from recordmill.reading.promises import REBUILD, Promises, foreign
 from recordmill.schemas.description import Features
 from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile
 from recordmill.schemas.reading import ReadLimits, VerifyConfig
 
 _DESCRIBED_RECORDS = 20
-_SHARD_NAME = re.compile(r"(.*-)(\d{5})-of-(\d{5})(.*)")
 _LEVEL_NAME = re.compile(r"(.*-1?r)\d\d\.tfrecords")
 
 
@@ -91,29 +90,6 @@ def _check(
         return None, [error.reject]
 
 
-def _shard_problems(paths: Iterable[str], found: Found) -> Iterator[Reject]:
-    """Finds missing shards, and those of two runs, by their names alone."""
-    series: dict[tuple[str, str], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for name in filter(None, map(_SHARD_NAME.fullmatch, paths)):
-        series[name[1], name[4]][int(name[3])].add(int(name[2]))
-    for (stem, suffix), generations in series.items():
-        if len(generations) > 1:
-            counts = " and of ".join(f"{count:,}" for count in sorted(generations))
-            reason = f"there are shards of {counts}, so a glob reads two runs' records together."
-            yield Reject(f"{stem}*{suffix}", reason, "Move the older ones away.")
-        for count, present in generations.items():
-            # Some tools count from 1.
-            first = int(count in present)
-            names = (
-                f"{stem}{number:05d}-of-{count:05d}{suffix}"
-                for number in range(first, first + count)
-                if number not in present
-            )
-            if missing := list(filter(found.sweeps, names)):
-                more = f" In all, {len(missing):,} of {count:,} are." if len(missing) > 1 else ""
-                yield Reject(missing[0], f"this shard is missing.{more}", "Restore it.")
-
-
 def _level_problems(records: Mapping[str, int]) -> Iterator[Reject]:
     first_levels: dict[str, str] = {}
     for name in filter(None, map(_LEVEL_NAME.fullmatch, sorted(records))):
@@ -148,7 +124,8 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
     found.folders += [
         path for path in trees if any(own.startswith(storage.join(path, "")) for own in own_folders)
     ]
-    promises = Promises.about(found, (storage.split(own)[0] for own in own_folders))
+    folders = (storage.split(own)[0] for own in own_folders)
+    promises = Promises.about(found, folders, with_indexes=True)
     paths, stat = sorted({*(file.path for file in found.files), *promises.files}), stat_by_listing()
     with ThreadPoolExecutor(threads) as pool:
         results = list(pool.map(lambda path: _check(path, promises, config, stat), paths))
@@ -165,7 +142,7 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
         *side_files.leftover_problems(everything),
         *_level_problems({path: records[path] for path in unlisted if path in records}),
     ]
-    problems += _shard_problems(
+    problems += shard_problems(
         set(unlisted) - {problem.path for problem in problems if problem == foreign(problem.path)},
         found,
     )

@@ -32,8 +32,9 @@ def notes(found: Overlap) -> Iterator[str]:
         yield f"{blank:,} of {total:,} pictures are too blank to tell apart, and were not compared."
     if found.lookalikes:
         yield (
-            f"{len(found.lookalikes):,} more are nearly the same as a picture on the other side, as "
-            "neighbouring slices are. They do not count as copies; --output and --json list them."
+            f"{len(found.lookalikes):,} more are nearly the same as a picture on the other side, "
+            "as neighbouring slices are. They do not count as copies; --output and --json list "
+            "them."
         )
 
 

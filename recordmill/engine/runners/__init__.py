@@ -99,7 +99,9 @@ def execute(
         # Submitting a pipeline resets its runner.
         is_dry_run = cluster.is_dry_run(parsed)
         run = stack.enter_context(
-            workspace.new_run(found, temp_folder, is_local=is_local, shuffles_in_memory=is_ours)
+            workspace.new_run(
+                found, temp_folder, local_workers=workers * is_local, shuffles_in_memory=is_ours
+            )
         )
         found.job.steps(pipeline := beam.Pipeline(options.runner(parsed), parsed), run)
         if is_local:

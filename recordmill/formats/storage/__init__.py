@@ -1,5 +1,6 @@
 """Files by path, wherever they are kept. `Store` states what each operation promises."""
 
+import contextlib
 import os
 import posixpath
 from collections.abc import Iterator
@@ -87,6 +88,32 @@ def start_flushing(path: str, file: IO[bytes], offset: int = 0, size: int = 0) -
     """Lets the disk work while a durable file is still being written, and not only at its end."""
     if not is_url(path) and hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def write_within(path: str, offset: int) -> Iterator[IO[bytes]]:
+    """Opens a local file, of which other processes may be writing other stretches."""
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(offset)
+            yield file
+            file.flush()
+            start_flushing(path, file, offset, file.tell() - offset)
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
+
+
+def start_reading(file: FileInfo) -> None:
+    """Lets the disk fetch a local file while the one before is being converted."""
+    if not is_url(file.path) and hasattr(os, "posix_fadvise"):
+        # Whoever reads it will meet any error, and report it.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                os.posix_fadvise(descriptor, 0, file.size, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
 
 
 def reserve(file: IO[bytes], size: int) -> None:

@@ -7,6 +7,7 @@ from typing import IO, Any, Literal
 from isal import isal_zlib
 
 from recordmill.errors import InputError
+from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import HEADER, header_length
 from recordmill.formats.tfrecord.gzip_blocks import BLOCK_BYTES
 
@@ -28,6 +29,10 @@ def _inflate_start(start: bytes, window_bits: int) -> bytes:
 
 def starts_with_a_record(start: bytes) -> bool:
     return any(header_length(each) is not None for each in (start, _inflate_start(start, 31)))
+
+
+def is_gzip_file(path: str) -> bool:
+    return bool(detect_compression(path, storage.read_bytes(path, 0, SNIFF_BYTES)))
 
 
 def detect_compression(path: str, start: bytes) -> Compression:

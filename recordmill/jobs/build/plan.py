@@ -4,7 +4,6 @@ import contextlib
 import heapq
 import json
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +15,14 @@ from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.samples import Samples, kept_features, with_columns
-from recordmill.engine.splits import split_destination, split_details, split_inputs, split_units
+from recordmill.engine.splits import (
+    shards_for,
+    split_destination,
+    split_details,
+    split_inputs,
+    split_units,
+    with_records,
+)
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError
 from recordmill.formats import storage
@@ -34,11 +40,9 @@ from recordmill.jobs.build.functions import copy_function
 from recordmill.jobs.build.samples import find_samples
 from recordmill.jobs.build.sources import read_source_code
 from recordmill.schemas.build import BuildConfig, DatasetConfig, converter_name
-from recordmill.schemas.config import MAX_SHARDS
-from recordmill.schemas.description import Feature, Features, Shape, merged_shape
-from recordmill.schemas.manifest import Details, Row
+from recordmill.schemas.description import Feature, Shape, feature_rows, merged_shape
+from recordmill.schemas.manifest import Details
 
-_BYTES_PER_SHARD = 256 << 20
 _SAMPLED_INPUTS = 5
 _DESCRIBED_RECORDS = 100
 _DESCRIBED_BYTES = 32 << 20
@@ -57,8 +61,8 @@ class Trial(NamedTuple):
 
 def _series(split: str, inputs: Sequence[Input], config: DatasetConfig) -> Series:
     members = [each for each in inputs if each.split == split]
-    shards = sum(each.size for each in members) // _BYTES_PER_SHARD + 1
-    most = MAX_SHARDS if config.shuffle == "records" else min(len(members), MAX_SHARDS)
+    shards = shards_for(sum(each.size for each in members))
+    most = shards if config.shuffle == "records" else len(members)
     gzip = config.compression == "gzip"
     return Series(split, ".gz" * gzip, config.shards or min(shards, most), gzip)
 
@@ -173,10 +177,6 @@ def _until_a_record(plan: Plan[DatasetConfig], findings: Findings) -> list[Rejec
     return rejects
 
 
-def _feature_rows(features: Features) -> list[Row]:
-    return [{"feature": name, "type": str(feature)} for name, feature in features.items()]
-
-
 def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
     config, findings = plan.config, _with_earlier_trials(plan, findings)
     rejects = _until_a_record(plan, findings)
@@ -191,7 +191,7 @@ def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
     plan.conditions = repr(sorted((name, str(each)) for name, each in plan.features.items()))
     plan.units, plan.stages = split_units(plan), {"Converting": (len(plan.inputs), "inputs")}
     details = split_details(plan, plan.inputs, "inputs")
-    tables = {"features": _feature_rows(plan.features | kept_features(config))} | details.tables
+    tables = {"features": feature_rows(plan.features | kept_features(config))} | details.tables
     scale = (len(plan.inputs) - len(rejects)) / len(tried)
     records = round(scale * sum(each.counted for each in tried))
     size = round(scale * sum(each.counted * each.bytes_each for each in tried))
@@ -212,19 +212,16 @@ def review_records(plan: Plan[DatasetConfig], run: Run, books: Tally) -> None:
     if not books.records:
         raise RecordmillError("No input gave a record. Nothing was written.", sorted(books.rejects))
     inputs = [each for each in plan.inputs if each.name in books.entries]
-    shapes, records = dict[str, Shape](), Counter[Any]()
+    shapes = dict[str, Shape]()
     for each in inputs:
-        records[each.split] += (entry := books.entries[each.name]).records
-        for name, sizes in entry.facts.items():
+        for name, sizes in books.entries[each.name].facts.items():
             shape = None if sizes is None else tuple(sizes)
             shapes[name] = merged_shape(shapes.get(name, shape), shape)
     plan.features = {
         name: feature.model_copy(update={"shape": shapes.get(name, feature.shape)})
         for name, feature in (plan.features or {}).items()
     } | kept_features(plan.config)
-    details = split_details(plan, inputs, "inputs")
-    books.tables |= details.tables | {"features": _feature_rows(plan.features)}
-    books.tables["splits"] = [
-        row | {"records": records[row["split"]]} for row in details.tables["splits"]
-    ]
+    records = ((each, books.entries[each.name].records) for each in inputs)
+    details = with_records(split_details(plan, inputs, "inputs"), records, "records")
+    books.tables |= details.tables | {"features": feature_rows(plan.features)}
     books.notes += details.notes

@@ -2,7 +2,7 @@
 
 from isal import isal_zlib
 
-from recordmill.engine.books import Tally
+from recordmill.engine.books import Published, Tally
 from recordmill.engine.documents import encode_document, read_receipt
 from recordmill.engine.groups import Group, publish
 from recordmill.engine.layout import own_folder, receipt_path
@@ -87,7 +87,7 @@ def index_files(unit: Unit, run: Run, tally: Tally) -> None:
     for data in unit.inputs:
         run.require_current()
         with tally.attempt(data) as own:
-            own.receipts[data.path] = _index_file(data, run.plan.config)
+            own.published[data.path] = Published.of(_index_file(data, run.plan.config))
         run.events.advance("Indexing", data.size)
 
 

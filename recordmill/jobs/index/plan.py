@@ -1,17 +1,17 @@
 """Which files need an index."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import get_args
 
-from recordmill.engine.books import Tally
+from recordmill.engine.books import Published, Tally
 from recordmill.engine.documents import read_receipt
 from recordmill.engine.inputs import map_inputs
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import RECEIPT_SUFFIX, Destination, own_folder
+from recordmill.engine.packed import Packed
 from recordmill.engine.plan import FileByFile, Forecast, Plan
 from recordmill.engine.published import is_current
-from recordmill.engine.units import Input, series_units, spaced
+from recordmill.engine.units import Input, Unit, runs_of, spaced
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
@@ -19,7 +19,7 @@ from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.index.convert import index_staging
 from recordmill.reading.promises import find_usable
-from recordmill.schemas.manifest import Details, Receipt
+from recordmill.schemas.manifest import Details
 from recordmill.schemas.reading import IndexConfig, IndexFormat
 
 _BYTES_PER_WORKER = 100 << 20
@@ -30,21 +30,19 @@ _FORECAST_FILES = 200
 
 
 def _index_paths(files: list[FileInfo], config: IndexConfig) -> dict[str, FileInfo]:
-    sharing: dict[str, list[FileInfo]] = defaultdict(list)
+    indexes: dict[str, FileInfo] = {}
     for file in files:
-        sharing[index_path(file.path, config.format, config.output_dir)].append(file)
-    for path, (first, *others) in sharing.items():
-        if others:
+        path = index_path(file.path, config.format, config.output_dir)
+        if (first := indexes.setdefault(path, file)) is not file:
             raise RecordmillError(
-                f"{first.path} and {others[0].path} would share the index {path}. Rename one, or "
+                f"{first.path} and {file.path} would share the index {path}. Rename one, or "
                 "index them into different folders with --output_dir. Nothing was written."
             )
-    inputs = {file.path for file in files}
-    if clash := min(inputs & sharing.keys(), default=None):
+    if clash := min((file.path for file in files if file.path in indexes), default=None):
         raise RecordmillError(
             f"{clash} is named as data, but is another file's index. Leave it out."
         )
-    return {path: each[0] for path, each in sharing.items()}
+    return indexes
 
 
 def _cost(data: Input) -> int:
@@ -87,28 +85,35 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
         raise RecordmillError("There is nothing to index.", rejects)
     indexes, stat = _index_paths(files, config), stat_by_listing()
 
-    def current_receipt(path: str) -> Receipt | None:
+    def current_receipt(path: str) -> Published | None:
         if config.force or not (present := stat(path)) or not (receipt := read_receipt(path)):
             return None
         is_right = is_current(receipt, {"format": config.format}, [indexes[path]], present)
-        return receipt if is_right and (receipt.is_ours or not config.overwrite) else None
+        return (
+            Published.of(receipt)
+            if is_right and (receipt.is_ours or not config.overwrite)
+            else None
+        )
 
     receipts = map_inputs(current_receipt, indexes, is_remote=any(map(storage.is_url, indexes)))
-    tally, inputs, folders = Tally(rejects=list(rejects), notes=found.remarks()), [], set()
+    tally, stale, folders = Tally(rejects=list(rejects), notes=found.remarks()), [], set()
     for (path, data), receipt in zip(indexes.items(), receipts, strict=True):
         if receipt:
-            tally.receipts[data.path] = receipt
+            tally.published[data.path] = receipt
         else:
-            inputs.append(Input(data.path, (data,)))
+            stale.append(data)
             folders.add(index_staging(path, config.job))
     folder = config.output_dir or storage.split(files[0].path)[0]
     destination = Destination(folder, config.job, (), (), _describe(list(indexes)))
-    plan = Plan(config, destination, files, inputs, len(files) + len(rejects), tally)
+    # Large files first, so that no worker ends on one while the others idle.
+    stale.sort(key=lambda data: data.size, reverse=True)
+    inputs = Packed(Input(data.path, (data,)) for data in stale)
+    plan = Plan(config, destination, Packed(files), inputs, len(files) + len(rejects), tally)
     plan.workers = min(len(inputs), sum(map(_cost, inputs)) // _BYTES_PER_WORKER)
     earlier = {
         data.path: storage.split(path)[1]
         for path, data in indexes.items()
-        if data.path in tally.receipts or stat(path)
+        if data.path in tally.published or stat(path)
     }
     if gone := _orphans(indexes, config):
         fate = "Removed" if config.prune else "Pass --prune to remove these"
@@ -119,10 +124,8 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
 
 
 def arrange_files(plan: Plan[IndexConfig], _: Findings) -> None:
-    # Large files first, so that dealing them out in turn is fair.
-    files = sorted(plan.inputs, key=_cost, reverse=True)
-    plan.units = series_units(0, files, 1, _cost, _BYTES_PER_UNIT)
-    plan.stages = {"Indexing": (sum(each.size for each in files), "bytes")}
+    plan.units = map(Unit, runs_of(plan.inputs, _cost, _BYTES_PER_UNIT))
+    plan.stages = {"Indexing": (sum(each.size for each in plan.inputs), "bytes")}
 
 
 def forecast_indexes(plan: Plan[IndexConfig]) -> Forecast:

@@ -38,7 +38,7 @@ def _source(name: str, images: Sequence[Volume], mask: Volume | None, files: Fil
         listed = files.get(volume.path) or storage.stat(volume.path)
         own += [listed] if listed else store_files(volume.path) or [stat_input(volume.path)]
         if reject := quick_reject(own[-1]):
-            raise InputError(reject.path, reject.reason, reject.remedy)
+            raise InputError.of(reject)
         if volume.path.lower().endswith(arrays.LINKING_SUFFIXES):
             # Its faults show when it is read.
             with contextlib.suppress(InputError):

@@ -16,10 +16,17 @@ from recordmill.engine.job import Findings
 from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.samples import Samples, kept_features, with_columns
-from recordmill.engine.splits import input_cost, split_destination, split_details, split_inputs
+from recordmill.engine.samples import Samples, kept_features, refuse_kept, with_columns
+from recordmill.engine.splits import (
+    input_cost,
+    shards_for,
+    split_destination,
+    split_details,
+    split_inputs,
+    with_records,
+)
 from recordmill.engine.units import Input, Unit, runs_of
-from recordmill.errors import RecordmillError, Reject, UsageError, some_of
+from recordmill.errors import RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.arrays.sweep import Origins
 from recordmill.formats.files import stat_input
@@ -30,14 +37,13 @@ from recordmill.jobs.patches.cutting import Work, divide
 from recordmill.jobs.patches.finding import find_sources
 from recordmill.jobs.patches.records import NAMES, Layout, patch_features
 from recordmill.jobs.patches.sources import Source, open_source
-from recordmill.schemas.config import MAX_SHARDS
+from recordmill.schemas.description import feature_rows
 from recordmill.schemas.example import MAX_RECORD_BYTES
 from recordmill.schemas.manifest import Details
 from recordmill.schemas.patches import PatchesConfig
 
 _BYTES_PER_WORKER = 4 << 20
 _BYTES_PER_INSPECTION = 8 << 20
-_BYTES_PER_SHARD = 256 << 20
 _UNIT_BYTES = 8 << 20, 256 << 20
 _LEAST_UNITS = 32
 _RECORD_OVERHEAD = 120
@@ -60,10 +66,7 @@ def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
 
 def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
     tally, classes = Tally(), list[str]()
-    if taken := set(config.keep_columns).intersection(NAMES):
-        raise UsageError(
-            f"--keep_columns: the records have '{min(taken)}' already. Rename that column."
-        )
+    refuse_kept(config, NAMES)
     history = History(split_destination(config.output_dir, config, ()))
     found = find_sources(config, tally)
     files = [file for each in found for file in each.files]
@@ -214,13 +217,9 @@ def _units(
 
 def _split_rows(plan: Plan[PatchesConfig], patches: Mapping[str, int]) -> Details:
     """`patches` are by input."""
-    inputs, by_split = [each for each in plan.inputs if each.name in patches], Counter[Any]()
-    for each in inputs:
-        by_split[each.split] += patches[each.name]
+    inputs = [each for each in plan.inputs if each.name in patches]
     details = split_details(plan, inputs, "regions" if plan.config.split_axis else "sources")
-    rows = [row | {"patches": by_split[row["split"]]} for row in details.tables["splits"]]
-    notes = [f"The {row['split']} split has no patch." for row in rows if not row["patches"]]
-    return Details(tables=details.tables | {"splits": rows}, notes=[*details.notes, *notes])
+    return with_records(details, ((each, patches[each.name]) for each in inputs), "patches")
 
 
 def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
@@ -265,14 +264,11 @@ def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
         in_split = [(each, found) for each, found in members if each.split == own.stem]
         units += _units(number, in_split, budget, plan) if in_split else ()
         size = sum(len(found.origins) for _, found in in_split) * each_bytes
-        series.append(
-            replace(own, shards=config.shards or min(size // _BYTES_PER_SHARD + 1, MAX_SHARDS))
-        )
+        series.append(replace(own, shards=config.shards or shards_for(size)))
     plan.units, plan.destination = units, replace(plan.destination, series=tuple(series))
     plan.stages = {"Cutting": (records, "patches")}
     details = _split_rows(plan, {each.name: len(found.origins) for each, found in members})
-    rows: Any = [{"feature": name, "type": str(each)} for name, each in plan.features.items()]
-    plan.tally.tables["features"] = rows
+    plan.tally.tables["features"] = feature_rows(plan.features)
     scratch = 0 if shares.can_be_placed(plan) else records * each_bytes
     plan.forecast = Forecast(records, records * each_bytes, scratch, details=details)
 

@@ -96,7 +96,7 @@ def _listed(config: ProteinsConfig, tally: Tally) -> tuple[list[Input], list[Fil
             spellings, found = zip(*(folder.find(name) for folder in folders), strict=True)
             files += found
             if reject := next(filter(None, map(quick_reject, found)), None):
-                raise InputError(reject.path, reject.reason, reject.remedy)
+                raise InputError.of(reject)
             about = f"protein {spellings[0]}: "
             proteins.append(Input(spellings[0], found, number, place=found[-1].path, about=about))
     return proteins, files, len(names)
@@ -170,7 +170,7 @@ def arrange_proteins(plan: Plan[ProteinsConfig], findings: Findings) -> None:
     else:
         plan.inputs = proteins
         if plan.destination.series[0].shards == "auto":
-            # The longest first, so that dealing them out in turn is fair.
+            # The longest first, so that no worker ends on one while the others idle.
             proteins.sort(key=cost, reverse=True)
     budget, units = min(_COST_PER_UNIT, sum(map(cost, proteins)) / 16), list[Unit]()
     for number, series in enumerate(plan.destination.series):

@@ -14,7 +14,7 @@ from recordmill.engine.entries import Entry
 from recordmill.engine.parts import Batch, stage_array
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.engine.units import Input, Unit, reading_ahead, runs_of
 from recordmill.errors import InputError
 from recordmill.formats.files import read_input
 from recordmill.formats.images import open_picture
@@ -68,7 +68,8 @@ def _stack_rows(stack: Stack | None, inputs: Sequence[Input]) -> Sequence[Any]:
 def convert_images(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
     shape, stack = run.plan.context
     largest = max(math.prod(shape), stack.bytes // len(stack) if stack else 0)
-    for some in runs_of(unit.inputs, lambda _: 1, _BATCH_BYTES // largest):
+    inputs = unit.inputs if stack else reading_ahead(unit.inputs)
+    for some in runs_of(inputs, lambda _: 1, _BATCH_BYTES // largest):
         prepared = {}
         for each, row in zip(some, _stack_rows(stack, some), strict=True):
             with tally.attempt(each) as own:

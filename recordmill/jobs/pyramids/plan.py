@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from recordmill.engine.layout import Destination
 from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, series_units
+from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
@@ -56,7 +56,7 @@ def _folder_files(files: dict[str, FileInfo], config: PyramidsConfig) -> dict[st
 def peek(image: Input, config: PyramidsConfig) -> ImageShape:
     """Reads the header, so that odd sizes show before the heavy work."""
     if reject := quick_reject(image.files[0]):
-        raise InputError(reject.path, reject.reason, reject.remedy)
+        raise InputError.of(reject)
     return ImageShape.of(peek_picture(image.path, config.max_pixels), config)
 
 
@@ -168,13 +168,20 @@ def arrange_images(plan: Plan[PyramidsConfig], shapes: Findings) -> None:
     if config.shuffle:
         inputs = [inputs[at] for at in np.random.RandomState(config.seed).permutation(len(inputs))]
     step = math.ceil(len(inputs) / max(cost / _COST_PER_UNIT, 16))
-    plan.inputs, plan.units = inputs, series_units(0, inputs, 1, lambda _: 1, step)
+    plan.inputs, plan.units = inputs, _units(inputs, step, target)
     series = tuple(level_series(f"{_prefix(config)}-", target.width))
     plan.destination = replace(plan.destination, series=series)
     plan.context, plan.conditions = Pyramid(target, stack), str(tuple(target))
     if labels:
         _enter_labels(labels, plan)
     plan.forecast = _forecast(plan, target)
+
+
+def _units(inputs: list[Input], step: int, shape: ImageShape) -> Iterator[Unit]:
+    sizes = [frame_bytes(shape.channels, side) for side in level_sides(shape.width)]
+    for first in range(0, len(inputs), step):
+        own = inputs[first : first + step]
+        yield Unit(own, size=len(own), starts=[first * size for size in sizes])
 
 
 def _enter_labels(labels: Labels, plan: Plan[PyramidsConfig]) -> None:

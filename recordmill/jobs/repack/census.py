@@ -15,7 +15,7 @@ from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.ranges import frames_before, next_header
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
+from recordmill.formats.tfrecord.streams import is_gzip_file
 from recordmill.jobs.repack.groups import MOST_GROUPS, group_numbers
 from recordmill.schemas.repack import RepackConfig
 
@@ -66,9 +66,7 @@ def _ranges(source: Input) -> list[Range]:
         return [Range(source)]
     try:
         with blaming(source.path):
-            is_gzip = detect_compression(
-                source.path, storage.read_bytes(source.path, 0, SNIFF_BYTES)
-            )
+            is_gzip = is_gzip_file(source.path)
     except InputError:
         return [Range(source)]
     edges = [*range(0, source.size, RANGE_BYTES), source.size]

@@ -12,6 +12,7 @@ from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit, runs_of
 from recordmill.errors import RecordmillError, some_of
+from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
 from recordmill.jobs.repack.census import BYTES_PER_FILE, Stretch, settle_census
@@ -19,6 +20,7 @@ from recordmill.jobs.repack.choosing import Fates
 from recordmill.jobs.repack.groups import Division, divide
 from recordmill.reading.contents import Contents
 from recordmill.reading.described import described_features
+from recordmill.reading.paths import shard_problems
 from recordmill.reading.promises import find_usable
 from recordmill.schemas.manifest import Details, Receipt, Row
 from recordmill.schemas.repack import RepackConfig
@@ -44,6 +46,13 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     tally = Tally(rejects=rejects, rejected=[each.path for each in rejects], notes=found.remarks())
     if len(once := list(dict.fromkeys(files))) < len(files):
         tally.notes.append("Files that were named more than once are read once.")
+    paths, folder = [each.path for each in once], destination.folder
+    tally.notes += map(str, shard_problems(paths + tally.rejected, found))
+    if found.sweeps(destination.path("x")) or folder in {storage.split(e)[0] for e in paths}:
+        tally.notes.append(
+            "The output lies among its inputs, so whatever reads that whole folder finds each "
+            "record twice."
+        )
     if not once:
         raise RecordmillError("There is nothing to repack.", rejects)
     inputs = [Input(each.path, (each,), number) for number, each in enumerate(once)]
@@ -71,6 +80,8 @@ def _carry_description(plan: Plan[RepackConfig]) -> None:
             f"The inputs' splits {some_of(splits, 12)} are merged. To keep them apart, repack each "
             "on its own."
         )
+    if reason := contents.discord():
+        plan.tally.notes.append(f"The inputs are merged, although {reason}.")
     plan.features = described_features(contents.outputs)
     if len(contents.main().files) == len(files) and (plan.features or contents.job):
         (name, *_) = (each.document.records_by for each in contents.outputs if each.document)

@@ -1,9 +1,8 @@
 """The slides as a cohort: what the table says of each, and their splits."""
 
 import io
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import (
@@ -18,7 +17,12 @@ from recordmill.engine.changes import compare
 from recordmill.engine.layout import Destination
 from recordmill.engine.plan import FileByFile, Plan
 from recordmill.engine.samples import Samples, refuse_kept, with_columns
-from recordmill.engine.splits import keeps_splits, split_details, split_inputs
+from recordmill.engine.splits import (
+    keeps_splits,
+    split_details,
+    split_inputs,
+    with_records,
+)
 from recordmill.engine.units import Input
 from recordmill.errors import RecordmillError, Reject, UsageError, some_of
 from recordmill.formats.slide import MOST_MPP, SUFFIXES
@@ -115,19 +119,16 @@ def check_changes(plan: Plan[TilesConfig], cohort: Cohort) -> int:
 
 
 def _done(plan: Plan[TilesConfig], cohort: Cohort) -> list[Input]:
-    return [slide for slide in cohort.slides if slide.path in plan.tally.receipts]
+    return [slide for slide in cohort.slides if slide.path in plan.tally.published]
 
 
 def cohort_details(plan: Plan[TilesConfig], cohort: Cohort, *, is_done: bool) -> Details:
     if not plan.config.is_split:
         return Details()
-    slides, tiles = _done(plan, cohort) if is_done else cohort.slides, Counter[Any]()
+    slides = _done(plan, cohort) if is_done else cohort.slides
     details = split_details(_as_plan(plan, cohort), slides, "slides")
-    for slide in slides if is_done else ():
-        tiles[slide.split] += plan.tally.receipts[slide.path].file.records
-    for row in details.tables["splits"] if is_done else ():
-        row["tiles"] = tiles[row["split"]]
-    return details
+    tiles = ((slide, plan.tally.published[slide.path].records) for slide in slides)
+    return with_records(details, tiles, "tiles") if is_done else details
 
 
 def enter_splits(plan: Plan[TilesConfig], cohort: Cohort) -> None:
@@ -144,14 +145,14 @@ def enter_splits(plan: Plan[TilesConfig], cohort: Cohort) -> None:
 
 def encode_catalogue(plan: Plan[TilesConfig], cohort: Cohort) -> bytes:
     """A slide that is gone or rejected is in no split, although its file may stay."""
-    receipts, done = plan.tally.receipts, _done(plan, cohort)
+    published, done = plan.tally.published, _done(plan, cohort)
     rows = {each.name: CatalogueRow(each.name, status=REJECTED) for each in cohort.found}
     for row in (keeps_splits(plan.config) and History(plan.destination).rows()) or ():
         rows[row.name] = CatalogueRow(*row[:3], REJECTED if row.name in rows else GONE)
     for each in cohort.slides:
         rows[each.name] = CatalogueRow(each.name, each.split, each.group, REJECTED)
     for each in done:
-        records = receipts[each.path].file.records
+        records = published[each.path].records
         rows[each.name] = CatalogueRow(*rows[each.name][:3], CONVERTED, each.fingerprint(), records)
     header = CatalogueHeader(
         signature="",
@@ -169,7 +170,7 @@ def check_frozen(plan: Plan[TilesConfig], cohort: Cohort) -> None:
     lost = [
         each.name
         for each in cohort.slides
-        if each.split in plan.config.freeze and each.path not in plan.tally.receipts
+        if each.split in plan.config.freeze and each.path not in plan.tally.published
     ]
     before = (lost and History(plan.destination).rows()) or ()
     if broken := [row.name for row in before if row.name in lost and row.status == CONVERTED]:

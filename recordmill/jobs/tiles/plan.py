@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from recordmill.engine.books import Tally
+from recordmill.engine.books import Published, Tally
 from recordmill.engine.inputs import map_inputs, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.outputs import owners_of, refuse_to_replace
@@ -105,7 +105,7 @@ def _review(
 
 
 def _has_its_catalogue(plan: Plan[TilesConfig], cohort: Cohort) -> bool:
-    if not plan.config.is_split or not plan.tally.receipts:
+    if not plan.config.is_split or not plan.tally.published:
         return True
     path = plan.destination.catalogue_path
     return bool(storage.stat(path)) and storage.read_bytes(path) == encode_catalogue(plan, cohort)
@@ -136,7 +136,7 @@ def find_uncut(config: TilesConfig) -> Plan[TilesConfig]:
     )
     for slide, found in zip(cohort.slides, reviewed, strict=True):
         if isinstance(found, Receipt):
-            tally.receipts[slide.path] = found
+            tally.published[slide.path] = Published.of(found)
         elif found:
             tally.reject(slide.name, found)
         else:

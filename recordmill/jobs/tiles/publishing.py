@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from recordmill.engine.books import StagedFile, Tally
+from recordmill.engine.books import Published, StagedFile, Tally
 from recordmill.engine.checksums import TRUSTED
 from recordmill.engine.documents import encode_document
 from recordmill.engine.groups import Content, Group, publish
@@ -83,7 +83,7 @@ def _finish(slide: Input, cuts: list[Any], run: Run, tally: Tally) -> None:
         if any(cut.records for cut in cuts):
             staged = merge_cuts(slide, cuts, run)
             survey = make_survey(overview, fates, staged.file.crc32)
-            tally.receipts[slide.path] = _publish(slide, staged, survey, run)
+            tally.published[slide.path] = Published.of(_publish(slide, staged, survey, run))
             tally.findings["seen", slide.number] = overview.remarks, overview.classes, survey.counts
         else:
             tally.reject(slide.name, no_tiles(slide.path, count_fates(fates), cuts[0].is_dark))
@@ -188,7 +188,7 @@ def review_slides(plan: Plan[TilesConfig], run: Run, books: Tally) -> None:
     books.rejects = list(set(books.rejects))
     _enter_findings(plan, books)
     cohort, pruned = plan.for_review
-    if plan.config.is_split and books.receipts:
+    if plan.config.is_split and books.published:
         check_frozen(plan, cohort)
         catalogue = plan.destination.catalogue_path, encode_catalogue(plan, cohort)
         publish(Group(run.staging, [], catalogue))

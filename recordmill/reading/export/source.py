@@ -42,7 +42,7 @@ class Source:
 
     @classmethod
     def of(cls, config: ExportConfig) -> "Source":
-        contents = Contents.of([config.path], config)
+        (contents := Contents.of([config.path], config)).refuse_discord()
         first = contents.files[0].path
         is_a_folder = first.startswith(storage.join(config.path, ""))
         folder = config.path if is_a_folder else storage.split(first)[0]

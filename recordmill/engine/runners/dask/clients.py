@@ -27,6 +27,7 @@ _SECONDS_BETWEEN_NOTES = 60
 _SECONDS_PER_WORKER = 0.003
 _SECONDS_UNTIL_STUCK = 20
 _DISCONNECTING_SECONDS = 5
+_SHORT_TRY_SECONDS = 1, 2, 2, 4
 _CLOSING_SECONDS = 60
 
 
@@ -165,6 +166,16 @@ def _client(settings: DaskSettings, security: Any = None) -> Any:
         ) from error
 
 
+def _client_of(host: _Host, settings: DaskSettings, security: Any) -> Any:
+    """A host that fails at once, as without sbatch, would be waited for until the timeout."""
+    for seconds in _SHORT_TRY_SECONDS:
+        try:
+            return _client(settings._replace(connection_timeout=seconds), security)
+        except RecordmillError:
+            host.check()
+    return _client(settings, security)
+
+
 def _private_folder(settings: DaskSettings, run: Run) -> str:
     """Makes one for the credentials and the logs, which batch jobs must see too."""
     parent = settings.shared_dir
@@ -207,7 +218,7 @@ def connected(settings: DaskSettings, client: Any, run: Run) -> Iterator[Cluster
                     tls_client_cert=certificate,
                     tls_client_key=key,
                 )
-                stack.callback((client := _client(own, security)).close)
+                stack.callback((client := _client_of(host, own, security)).close)
             finally:
                 host.check()
         elif client.status != "running" or client.asynchronous:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
-from recordmill.engine.collector import holding_all_inputs
+from recordmill.engine.collector import rarely_collecting
 from recordmill.engine.inputs import map_inputs
 from recordmill.engine.run import changed_file
 from recordmill.engine.runners.dask.stages import Store
@@ -32,7 +32,7 @@ class Filed(NamedTuple):
 
 Packet = bytes | Filed
 """Some values of one key."""
-Packed = list[tuple[Store, Any, Packet]]
+Packets = list[tuple[Store, Any, Packet]]
 
 
 class Packer(contextlib.ExitStack):
@@ -44,7 +44,7 @@ class Packer(contextlib.ExitStack):
         self._file: IO[bytes] | None = None
         self._held: dict[tuple[Store, Any], list[bytes]] = defaultdict(list)
         self._held_bytes = self._offset = 0
-        self._filed: Packed = []
+        self._filed: Packets = []
 
     def add(self, store: Store, element: Any) -> None:
         key, value = element if store.is_keyed else (None, element)
@@ -63,7 +63,7 @@ class Packer(contextlib.ExitStack):
         self._held.clear()
         self._held_bytes = 0
 
-    def packed(self) -> Packed:
+    def packed(self) -> Packets:
         if self._held_bytes > _MOST_SENT_BYTES:
             self._write()
         return self._filed + [(*at, pickle.dumps(values)) for at, values in self._held.items()]
@@ -76,7 +76,7 @@ def _values(packet: Packet) -> list[Any]:
     return list(map(pickle.loads, pickle.loads(data)))
 
 
-@holding_all_inputs()
+@rarely_collecting()
 def unpack(packets: Sequence[Packet]) -> list[Any]:
     is_remote = any(isinstance(each, Filed) and storage.is_url(each.path) for each in packets)
     return [value for own in map_inputs(_values, packets, is_remote=is_remote) for value in own]

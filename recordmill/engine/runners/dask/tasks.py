@@ -18,7 +18,7 @@ from apache_beam.transforms.window import GlobalWindows
 from recordmill.engine import events
 from recordmill.engine.events import Event
 from recordmill.engine.runners.dask.checks import Terms, problem_with
-from recordmill.engine.runners.dask.elements import Packed, Packer, Packet, unpack
+from recordmill.engine.runners.dask.elements import Packer, Packet, Packets, unpack
 from recordmill.engine.runners.dask.stages import Stage, Step, Store
 from recordmill.engine.runners.dask.turns import Turns
 from recordmill.engine.runners.launcher import KEPT_FREE_BYTES
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     groups: int = 0
     """How many of the task's were done."""
     seconds: float = 0
-    packed: Packed = []  # noqa: RUF012
+    packed: Packets = []  # noqa: RUF012
     news: list[Event] = []  # noqa: RUF012
     problem: str | None = None
     """Why this worker is unfit."""
