@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# With this set, Python compiles the package in every process that a test or benchmark starts.
+unexport PYTHONDONTWRITEBYTECODE
 PACKAGING := pyproject.toml setup.py constraints.txt
 
 # The runner tests have their own environment, since the gcp extra doubles Beam's import time.
@@ -19,7 +21,7 @@ demo: $(VENV)/.base  ## Run every job on small made-up inputs.
 	$(BIN)/recordmill demo
 
 test: $(VENV)/.dev  ## Run the tests.
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-runners: $(RUNNERS_VENV)/.ready $(TOOLS)/prism $(TOOLS)/fake-gcs-server flink  ## Needs root, SLURM, Go, Java and Maven.
 	RECORDMILL_TOOLS=$(abspath $(TOOLS)) $(RUNNERS_VENV)/bin/pytest -n 2 --dist loadgroup tests/runners

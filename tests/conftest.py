@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -8,9 +9,19 @@ from dataclasses import dataclass
 import filelock
 import pytest
 
+from recordmill.cores import usable_cores
 from tests.helpers import run_process
+from tests.quick_beam import remember_what_beam_asks_again
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+remember_what_beam_asks_again()
+# With TensorFlow and Beam imported, each full scan takes half a second.
+gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests wait for disks and for other processes."""
+    return usable_cores() + 1
 
 
 @dataclass

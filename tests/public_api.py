@@ -8,7 +8,14 @@ import re
 from pydantic import BaseModel
 
 from recordmill.cli.flags import job_parser, names_of
-from recordmill.schemas.reading import InputsConfig, InspectConfig, SalvageConfig, VerifyConfig
+from recordmill.schemas.reading import (
+    ExportConfig,
+    InputsConfig,
+    InspectConfig,
+    OverlapConfig,
+    SalvageConfig,
+    VerifyConfig,
+)
 from recordmill.schemas.report import ReportConfig
 from tests.helpers import JOBS, ROOT
 
@@ -25,6 +32,8 @@ TOOLS = {
     "inputs": InputsConfig,
     "salvage": SalvageConfig,
     "report": ReportConfig,
+    "overlap": OverlapConfig,
+    "export": ExportConfig,
 }
 
 

@@ -19,11 +19,20 @@ per_partition: 10
 """
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in [*JOBS, *TOOLS])])
-def test_help_imports_no_beam(command):
-    python = [sys.executable, "-X", "importtime", "-m", "recordmill"]
-    result = run_process(*command, "--help", "--verbose", command=python)
-    assert result.stdout.startswith("usage: recordmill")
+EVERY_HELP = """
+import contextlib, sys
+from recordmill.cli.main import main
+for command in [[], *([name] for name in sys.argv[1:])]:
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help", "--verbose"])
+"""
+
+
+def test_help_imports_no_beam():
+    python = [sys.executable, "-X", "importtime", "-c", EVERY_HELP]
+    result = run_process(*JOBS, *TOOLS, command=python)
+    for name in ["COMMAND", *JOBS, *TOOLS]:
+        assert f"usage: recordmill {name} " in result.stdout
     assert "pydantic" in result.stderr
     assert "apache_beam" not in result.stderr
 

@@ -184,4 +184,7 @@ def test_the_real_training_image(rule, cli, tmp_path):
 def test_the_sets_are_splits(cli):
     cli(*FACIES)
     for split, folder in ("train", "out/TrainingData"), ("test", "out/TestData"):
-        assert RecordReader("out", split=split).paths == RecordReader(folder).paths
+        assert (
+            RecordReader("out", split=split).paths
+            == RecordReader(f"{folder}/*-1r04.tfrecords").paths
+        )

@@ -26,6 +26,15 @@ def copy_source(target, *, links):
     return target
 
 
+def package_files(folder):
+    return {
+        os.path.relpath(os.path.join(root, name), folder)
+        for root, _, names in os.walk(folder, followlinks=True)
+        for name in names
+        if "__pycache__" not in root
+    }
+
+
 def wheel_by_way_of_an_sdist(source):
     run_process("--no-isolation", source, command=[sys.executable, "-m", "build"])
     return next((source / "dist").glob("*.whl"))
@@ -71,7 +80,10 @@ def test_installed(package, links, tmp_path):
         "cwd": work,
         "env": os.environ | {"PYTHONPATH": "."},
     }
-    assert "coordinates: done" in run_process("demo", **options).stdout
+    installed = next(prefix.glob("lib/*/site-packages/recordmill"))
+    assert package_files(installed) == package_files(ROOT / "recordmill")
+    if links:
+        assert "coordinates: done" in run_process("demo", **options).stdout
     assert (
         "done"
         in run_process(*coordinates_command(work, "--direct_num_workers=2"), **options).stdout

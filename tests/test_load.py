@@ -263,7 +263,8 @@ found = []
 for at, (path, options, count) in enumerate(json.loads(sys.argv[1])):
     iterator = iter(recordmill.load(path, **options).repeat())
     tf.train.Checkpoint(iterator=iterator).read(f"saved{at}").assert_consumed()
-    found.append([repr(tf.nest.map_structure(lambda t: np.asarray(t).tolist(), next(iterator))) for _ in range(count)])
+    batches = [next(iterator) for _ in range(count)]
+    found.append([repr(tf.nest.map_structure(lambda t: np.array(t).tolist(), e)) for e in batches])
 print(json.dumps(found))
 """
 
@@ -337,3 +338,65 @@ def test_the_real_foreign_files():
             dataset, recordmill.RecordReader(path, decode="generic"), strict=True
         ):
             assert present(loaded) == present(read)
+
+
+def test_a_missing_shard_of_another_tool_is_not_passed_over(cli):
+    for name in ("train-00000-of-00003", "train-00001-of-00003", "test-00000-of-00001"):
+        write_records(f"gap/{name}", [encode_example({"name": name.encode()})])
+    with pytest.raises(RecordmillError, match="train-00002-of-00003: this shard is missing"):
+        recordmill.load("gap", "train")
+    assert len(recordmill.load("gap", "test")) == len(recordmill.load("gap/train-00000-*")) == 1
+    assert len(recordmill.load("gap", "train", check_manifest=False)) == 2
+    for words in (["overlap", "gap"], ["export", "gap", "--to=croissant"]):
+        assert cli(*words, expect=1).err.count("this shard is missing") == 1
+    assert "this shard is missing" in cli("repack", "gap", "--output=re/x").out
+    assert "record twice" in cli("repack", "gap/test-*", "--output=gap/x").out
+
+
+def test_datasets_that_disagree_are_not_mixed_unsaid(demo, cli, tmp_path):
+    for name, classes in {"a": "dwarf,giant", "b": "giant,dwarf", "c": "dwarf,giant,nova"}.items():
+        cli(
+            *("build", f"--inputs={demo}/spectra", f"--convert={demo}/mine.py:convert"),
+            *(f"--samples={demo}/stars.csv", "--stratify_column=type", "--keep_columns=type"),
+            *(f"--classes={classes}", f"--output_dir={name}", "--max_rejects=all"),
+        )
+    assert len(recordmill.load(["a", "c"])) == 2 * len(recordmill.load("a"))
+    mixes = {
+        "stands for dwarf in one": ["a", "b"],
+        "no one description": [demo / "pairs", demo / "patches"],
+    }
+    for reason, paths in mixes.items():
+        with pytest.raises(RecordmillError, match=reason):
+            recordmill.load(paths, "train")
+        assert reason in cli("repack", *paths, "--output=re/x").out
+    assert "several kinds" in cli("repack", demo / "pyramid", "--output=re/x").out
+    cli("pyramids", f"--image_dir={demo}/stains", "--resolution=8", "--output_dir=small")
+    with pytest.raises(RecordmillError, match="several kinds or sizes"):
+        recordmill.load([demo / "pyramid", "small"])
+    cli("repack", "a", "c", "--output=both/x")
+    assert "nova" in (tmp_path / "both/.recordmill/x.manifest.json").read_text()
+
+
+@pytest.mark.parametrize(("dataset", "split"), [("pyramid", "all"), ("facies", "train")])
+def test_the_reader_takes_the_same_level(dataset, split, demo):
+    reader = recordmill.RecordReader(demo / dataset, split=split)
+    assert len(reader) == len(recordmill.load(demo / dataset, split))
+
+
+def test_one_fold_or_an_array_of_them(tmp_path):
+    for fold in range(3):
+        write_records(tmp_path / f"fold{fold}.tfrecord", [encode_example({"fold": [fold]})])
+    for folds, expected in (0, [0]), (np.array([0, 2]), [0, 2]):
+        found = recordmill.load(tmp_path, folds=folds, shuffle=False)
+        assert [int(each["fold"]) for each in found] == expected
+    with pytest.raises(ValueError, match=r"^seed must"):
+        recordmill.load(tmp_path, "all", seed=None)
+
+
+def test_a_global_seed_of_zero(demo):
+    tf.random.set_seed(0)
+    try:
+        for options in ({}, {"balance": "slide"}):
+            assert len(list(recordmill.load(demo / "tiles", **options).take(3))) == 3
+    finally:
+        tf.random.set_seed(None)

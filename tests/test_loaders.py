@@ -1,4 +1,5 @@
 import hashlib
+import pickle
 import shutil
 import sys
 
@@ -16,6 +17,7 @@ from recordmill.loaders import (
     SyntheticDataset,
     TFRecordDataset,
 )
+from recordmill.schemas.example import encode_in_order
 from tests.helpers import (
     REAL_DATA,
     flip,
@@ -281,3 +283,39 @@ def test_a_third_partys_mnist():
     assert labels[:10].argmax(axis=1).tolist() == [4, 9, 8, 9, 2, 0, 0, 5, 8, 8]
     digest = "d3f3b2ef2e4a9e0ff468938fa53b953f285db0da48e9df9e2baf5e0b8089c150"
     assert hashlib.sha256(images).hexdigest() == digest
+
+
+def test_large_records_are_read_in_place_and_checked(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (4, 1, 256, 256), np.uint8)
+    orders = [("data", "shape"), ("shape", "data")] * 2
+    features = [{"data": each.tobytes(), "shape": each.shape} for each in images]
+    payloads = [
+        encode_in_order({key: own[key] for key in order})
+        for own, order in zip(features, orders, strict=True)
+    ]
+    path = write_records(tmp_path / "a-r08.tfrecords", payloads)
+    options = {"buffer_mb": 0, "shuffle": False, "repeat": False, "allow_missing_levels": True}
+    loader = pickle.loads(pickle.dumps(TFRecordDataset(tmp_path, **options)))
+    batches = [each.numpy() for each, _ in loader.as_tf_dataset(3)]
+    assert np.array_equal(np.concatenate(batches), images)
+    flip(path, -1000)
+    with pytest.raises(RecordmillError, match="record 3"):
+        loader.get_minibatch_np(4)
+
+
+def test_another_datasets_validation_set_is_not_taken(tmp_path):
+    for name in ("a", "b", "validation-b"):
+        write_pyramid(tmp_path, name, 2)
+    found = [TFRecordDataset(tmp_path, prefix=name).has_validation_set for name in "ab"]
+    assert found == [False, True]
+
+
+def test_an_interrupt_is_not_taken_for_the_end(folder, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    loader = TFRecordDataset(folder)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(loader, "_images", interrupt)
+        loader.get_minibatch_np(2)
+    assert len(loader.get_minibatch_np(2)[0]) == 2

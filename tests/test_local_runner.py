@@ -7,6 +7,7 @@ import tempfile
 import psutil
 import pytest
 
+from recordmill import RecordReader
 from recordmill.cores import usable_cores
 from tests.helpers import (
     coordinates_command,
@@ -99,3 +100,32 @@ def test_a_containers_quota_limits_the_cores(files, cores, tmp_path, monkeypatch
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+SLOW_FIRST = """
+import glob, os, time
+
+def convert(sample):
+    # The trials come before the plan.
+    if not glob.glob(os.path.dirname(sample.path) + "/../out/.recordmill/*.staging/*/plan"):
+        yield {"seen": -1}
+        return
+    others = os.path.join(os.path.dirname(sample.path), "../done")
+    deadline = time.monotonic() + 20
+    while sample.name == "00" and len(os.listdir(others)) < 9 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    seen = len(os.listdir(others))
+    open(os.path.join(others, sample.name), "w").close()
+    yield {"seen": seen}
+"""
+
+
+def test_a_free_worker_takes_the_units_that_a_slow_one_would_have_had(cli, tmp_path):
+    for name in ("in", "done"):
+        (tmp_path / name).mkdir()
+    for number in range(10):
+        (tmp_path / f"in/{number:02}").write_text("x")
+    (tmp_path / "slow.py").write_text(SLOW_FIRST)
+    flags = ["--no-shuffle", "--features=seen=int64", "--direct_num_workers=2"]
+    cli("build", "--inputs=in", "--convert=slow.py:convert", "--output_dir=out", *flags)
+    assert RecordReader("out", decode="schema")[0]["seen"] == 9

@@ -1,12 +1,15 @@
 """The manual's examples and every shipped run config, on the demo's data."""
 
+import ast
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
+from tests import flag_reference
 from tests.helpers import JOBS, ROOT
 
 # Their examples need a cluster or a bucket. tests/runners covers the same flags.
@@ -38,6 +41,10 @@ def examples(page):
     ids=lambda page: page.name,
 )
 def test_examples(page, work, cli):
+    for text, name in re.findall(
+        r"^```yaml\n(# (\S+\.yaml)\n.*?)^```", page.read_text(), re.M | re.S
+    ):
+        Path(name).write_text(text)
     for example in examples(page):
         if example.startswith("recordmill "):
             cli(*shlex.split(example, comments=True)[1:])
@@ -53,6 +60,25 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w-]", "", each.replace(" ", "-")) for each in headings]
+
+
+def test_the_flag_reference_is_current():
+    current = flag_reference.flag_reference()
+    assert flag_reference.PAGE.read_text() == current, "run: python -m tests.flag_reference"
+
+
+def test_the_common_errors_are_the_codes_own_words():
+    folders = (ROOT / name for name in ("recordmill", "schemas"))
+    trees = (ast.parse(path.read_text()) for folder in folders for path in folder.rglob("*.py"))
+    texts = "\n".join(
+        str(node.value)
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant)
+    )
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/errors.md").read_text(), re.M)
+    assert quoted
+    assert [each for each in quoted if each not in texts] == []
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -79,3 +79,33 @@ def test_version_2_reads_without_its_converter(cli, tmp_path):
     record = recordmill.RecordReader(tmp_path / "build/train-*", decode="schema")[0]
     assert (record["grid"].tolist(), record["grid"].dtype) == ([[0, 1, 2], [3, 4, 5]], "uint16")
     assert (record["name"], record["tenth"], record["count"]) == ("a", 0.1, 7)
+
+
+def test_version_2s_patches_copies_and_exports(tmp_path):
+    import tensorflow_datasets as tfds
+
+    shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path, dirs_exist_ok=True)
+    volume = np.arange(64).reshape(4, 4, 4, 1) * 1000
+    datasets = [recordmill.load(tmp_path / name, shuffle=False) for name in ("patches", "repack")]
+    datasets.append(tfds.builder_from_directory(tmp_path / "tfds").as_dataset("train"))
+    for dataset in datasets:
+        (batch,) = dataset.batch(2).as_numpy_iterator()
+        assert np.array_equal(np.concatenate(batch["image"]), volume)
+        assert np.array_equal(np.concatenate(batch["mask"]), volume > 30000)
+    assert recordmill.open_array(tmp_path / "partitions/af.zarr").read().shape[:3] == (4, 4, 4)
+
+
+def test_version_2s_cohort_and_loader_state():
+    folder = ROOT / "tests/fixtures/v2"
+    slides = [
+        {
+            each["slide"]
+            for each in recordmill.RecordReader(folder / "cohort", split=split, decode="schema")
+        }
+        for split in ("train", "test")
+    ]
+    assert sorted(map(sorted, slides)) == [["case0"], ["case1"]]
+    saved = json.loads((folder / "loader_state.json").read_text())
+    loader = TFRecordDataset(V1 / "pyramid", max_label_size="full", seed=3)
+    loader.set_state(saved["state"])
+    assert loader.get_minibatch_np(3)[0].sum(axis=(1, 2, 3)).tolist() == saved["next"]

@@ -1,4 +1,4 @@
-"""The README's two commands, on the FIB-25 sample."""
+"""Both jobs, on the FIB-25 sample."""
 
 import numpy as np
 
