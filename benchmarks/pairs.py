@@ -6,7 +6,9 @@ import itertools
 import os
 import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 from PIL import Image
 
@@ -56,26 +58,33 @@ def vast_mask(folder: Path, side: int) -> None:
         print(f"one {mode} mask of {side:,} px{' with --class_ids' * bool(flags)}: {done}")
 
 
+def compare(inputs: Path, out: Path, peers: list[str], runs: int) -> None:
+    """In turns, since a shared machine's speed drifts."""
+    ours = [*RECORDMILL, "pairs", f"--image_dir={inputs}", f"--output_dir={out}", *RATIOS]
+    commands = {name: [*BASELINE, name, inputs, out] for name in peers}
+    commands |= {"--shards 8": [*ours, "--shards=8"], "recordmill": ours}
+    found = defaultdict(list)
+    for _ in range(runs):
+        for name, command in commands.items():
+            found[name].append(median_of(1, command, output=out))
+        found["up to date"].append(median_of(3, ours))
+    seconds = {name: median(each.seconds for each in own) for name, own in found.items()}
+    for name, own in found.items():
+        share = seconds[name] / seconds["recordmill"]
+        print(f"  {name}: {seconds[name]:.2f} s, {share:.3f}x ours ({'; '.join(map(str, own))})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=4000)
     parser.add_argument("--names", type=int, default=1_000_000)
+    parser.add_argument("--peers", nargs="*", default=["copy", "tensorflow_loop", "tfds_builder"])
     parser.add_argument("--mask_side", type=int, default=16_000)
     with benchmark(parser) as (arguments, folder):
         make_pairs(inputs := folder / "in", arguments.pairs)
-        out, runs, peers = folder / "out", arguments.runs, {}
         size = sum(each.stat().st_size for each in inputs.iterdir())
         print(f"{arguments.pairs:,} pairs, {size / 1e9:.1f} GB")
-        for name in ("copy", "tfds_builder", "tensorflow_loop"):
-            peers[name] = median_of(runs, [*BASELINE, name, inputs, out], output=out)
-            print(f"  {name}: {peers[name]}")
-        for shards in ("auto", 8):
-            flags = [f"--image_dir={inputs}", f"--output_dir={out}", f"--shards={shards}"]
-            ours = median_of(runs, command := [*RECORDMILL, "pairs", *flags, *RATIOS], output=out)
-            again = median_of(runs, command)
-            ratios = ", ".join(f"{e.seconds / ours.seconds:.2f}x {key}" for key, e in peers.items())
-            print(f"  --shards {shards}: {ours}; its speed is {ratios}")
-            print(f"    up to date: {again.seconds:.2f} s, 1/{ours.seconds / again.seconds:.0f}")
+        compare(inputs, folder / "out", arguments.peers, arguments.runs)
         if arguments.mask_side:
             vast_mask(folder / "vast", arguments.mask_side)
         if arguments.names:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -60,12 +61,13 @@ def tiles(folder: Path, files: int, runs: int) -> Path:
 
 def many_files(folder: Path, count: int) -> None:
     """The memory for each file is the growth from a fifth of the files to all."""
-    folder.mkdir()
     data, peaks = frame_records([b"x"] * 10).data, []
     for files in (count // 5, count):
+        folder.mkdir()
         for number in range(files):
             (folder / f"{number}.tfrecords").write_bytes(data)
-        runs = [measure([*RECORDMILL, "index", folder, *flags]) for flags in (["--force"], [])]
+        runs = [measure([*RECORDMILL, "index", folder]) for _ in range(2)]
+        shutil.rmtree(folder)
         print(f"{files:,} small files: {runs[0]}; up to date: {runs[1]}")
         peaks.append(np.array([each.peak_bytes for each in runs]))
     print(
@@ -77,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=20_000_000)
     parser.add_argument("--tile_files", type=int, default=50)
-    parser.add_argument("--small_files", type=int, default=100_000)
+    parser.add_argument("--small_files", type=int, default=50_000)
     with benchmark(parser) as (arguments, folder):
         many_files(folder / "many", arguments.small_files)
         files = {

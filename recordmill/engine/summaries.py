@@ -1,6 +1,7 @@
 """A `Summary` from each way in which a job can end."""
 
 import hashlib
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,16 @@ from recordmill.engine.plan import FileByFile, Plan
 from recordmill.errors import Reject, some_of
 from recordmill.schemas.manifest import Details, Manifest, OutputFile
 from recordmill.schemas.summary import Changes, Status, Summary
+
+
+def _fingerprint(files: Sequence[OutputFile | Published]) -> str:
+    """Piece by piece, and by one key at a time, since there may be millions."""
+    ordered, digest = list(files), hashlib.sha256()
+    for key in ("crc32", "bytes", "name"):
+        ordered.sort(key=operator.attrgetter(key))
+    for each in ordered:
+        digest.update(repr((each.name, each.bytes, each.crc32)).encode())
+    return digest.hexdigest()
 
 
 def _of_files(
@@ -33,9 +44,7 @@ def _of_files(
         rejects=sorted(rejects),
         rejects_file=plan.destination.rejects_path if rejects else None,
         details=Details(tables=details.tables, notes=[*details.notes, *notes]),
-        fingerprint=hashlib.sha256(
-            repr(sorted((each.name, each.bytes, each.crc32) for each in files)).encode()
-        ).hexdigest(),
+        fingerprint=_fingerprint(files),
     )
 
 

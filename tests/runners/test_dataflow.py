@@ -20,7 +20,7 @@ from recordmill.formats.arrays.hdf5 import Hdf5
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.volumes import VolumeInfo
 from recordmill.jobs.coordinates import census
-from recordmill.jobs.index import plan as index_job
+from recordmill.reading import promises
 from tests.cases import CASES, make_inputs
 from tests.helpers import JOBS, ROOT, run_process
 from tests.test_install import OFFLINE, PIP, copy_source
@@ -136,10 +136,14 @@ def many_blocks(monkeypatch, folder, count):
     )
 
 
+def imagine_records(monkeypatch, folder, count):
+    files = [FileInfo(f"{folder}/in/{number}.tfrecords", 1, 1) for number in range(count)]
+    monkeypatch.setattr(promises, "find_records", lambda paths: promises.Found(files))
+    return [file.path for file in files]
+
+
 def many_record_files(monkeypatch, folder, count):
-    files = [FileInfo(f"{folder}/{number}.tfrecords", 1, 1) for number in range(count)]
-    monkeypatch.setattr(index_job, "find_records", lambda paths: index_job.Found(files))
-    return recordmill.IndexConfig(paths=[file.path for file in files])
+    return recordmill.IndexConfig(paths=imagine_records(monkeypatch, folder, count))
 
 
 def imagine_files(monkeypatch, names):
@@ -201,9 +205,9 @@ def many_slides(monkeypatch, folder, count):
 
 
 def many_shards(monkeypatch, folder, count):
-    imagine_files(monkeypatch, lambda _: [f"{number}.tfrecord" for number in range(count)])
+    paths = imagine_records(monkeypatch, folder, count)
     return recordmill.RepackConfig(
-        paths="gs://b/in", output=f"{folder}/x@9", shuffle=True, drop_duplicates=True
+        paths=paths, output=f"{folder}/x@9", shuffle=True, drop_duplicates=True
     )
 
 

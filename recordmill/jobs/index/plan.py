@@ -26,6 +26,8 @@ _BYTES_PER_WORKER = 100 << 20
 _BYTES_PER_UNIT = 16 << 20
 # What opening a file and writing its index costs, in bytes that could be scanned meanwhile.
 _BYTES_PER_FILE = 1 << 20
+# Each unit's tally takes 2 kB until the commit, so there are few for many small files.
+_MOST_UNITS = 512
 _FORECAST_FILES = 200
 
 
@@ -61,14 +63,16 @@ def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
     for folder in {storage.split(path)[0] for path in indexes}:
         own = own_folder(storage.join(folder, "any"))
         names = (storage.split(file.path)[1] for file in storage.list_files(own))
-        paths = {
+        paths = (
             storage.join(folder, name.removesuffix(RECEIPT_SUFFIX))
             for name in names
             if name.endswith(RECEIPT_SUFFIX)
-        }
-        data = storage.list_files(storage.split(own)[0]) if not config.output_dir else ()
-        taken = {index_path(file.path, kind) for file in data for kind in get_args(IndexFormat)}
-        for path in sorted(paths - taken - set(indexes)):
+        )
+        spare = {path for path in paths if path not in indexes}
+        is_beside = spare and not config.output_dir
+        for file in storage.list_files(storage.split(own)[0]) if is_beside else ():
+            spare -= {index_path(file.path, kind) for kind in get_args(IndexFormat)}
+        for path in sorted(spare):
             receipt = read_receipt(path)
             if receipt and receipt.job == config.job and receipt.is_ours and storage.stat(path):
                 # In format version 1 a receipt does not name its data, which lay beside it.
@@ -124,7 +128,8 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
 
 
 def arrange_files(plan: Plan[IndexConfig], _: Findings) -> None:
-    plan.units = map(Unit, runs_of(plan.inputs, _cost, _BYTES_PER_UNIT))
+    budget = max(_BYTES_PER_UNIT, len(plan.inputs) * _BYTES_PER_FILE // _MOST_UNITS)
+    plan.units = map(Unit, runs_of(plan.inputs, _cost, budget))
     plan.stages = {"Indexing": (sum(each.size for each in plan.inputs), "bytes")}
 
 
