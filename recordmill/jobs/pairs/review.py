@@ -34,7 +34,7 @@ def _palette_notes(colours: Iterable[tuple[int, int, str]]) -> Iterator[str]:
 
 
 def _channel_notes(entries: Mapping[str, Entry]) -> Iterator[str]:
-    by_forms, by_channels = defaultdict(list), defaultdict(list)
+    by_forms, by_channels = defaultdict(list), defaultdict[Any, list[str]](list)
     for name, entry in entries.items():
         by_forms[entry.images].append(name)
     for names in by_forms.values():
