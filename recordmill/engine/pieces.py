@@ -7,9 +7,10 @@ keys, and a worker turns one share's lists into a table for each key.
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
 from recordmill.engine.inputs import map_inputs
@@ -86,3 +87,11 @@ def read_pieces(unit: Unit) -> bytearray:
     for start in range(0, len(ranges), step):
         joined += b"".join(_read_all(ranges[start : start + step]))
     return joined
+
+
+def pieces_by_key(keys: NDArray[Any], rows: NDArray[Any]) -> Iterator[tuple[int, bytes]]:
+    """Yields each key with its rows, in their order, as a scatter does."""
+    order = keys.argsort(kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    for key, own in zip(distinct.tolist(), np.split(rows[order], starts[1:]), strict=False):
+        yield key, own.tobytes()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.pieces import read_pieces
+from recordmill.engine.pieces import pieces_by_key, read_pieces
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.formats.boxes import Box, zyx
@@ -45,13 +45,6 @@ def _sum_by_id(
     return distinct, totals
 
 
-def _split_by(keys: NDArray[Any], rows: NDArray[Any]) -> Iterator[tuple[int, bytes]]:
-    order = keys.argsort(kind="stable")
-    distinct, starts = np.unique(keys[order], return_index=True)
-    for key, group in zip(distinct.tolist(), np.split(rows[order], starts[1:]), strict=False):
-        yield key, group.tobytes()
-
-
 def measure_block(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     """Yields the sizes of a block's segments, in groups that each own a share of all ids."""
     task = run.plan.context
@@ -63,7 +56,7 @@ def measure_block(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     rows = np.empty(len(ids), _SIZE_ROW)
     rows["id"], rows["block"], rows["voxels"] = ids, unit.order, voxels
     # Mixed first, since ids often step by a power of two.
-    return _split_by((ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % groups, rows)
+    return pieces_by_key((ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % groups, rows)
 
 
 def keep_segments(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
@@ -74,7 +67,7 @@ def keep_segments(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     if whitelist is not None:
         counts &= np.isin(ids, _as_uint64(whitelist))
     kept = rows[(counts | (ids == 0))[ids.searchsorted(rows["id"])]]
-    return _split_by(kept["block"], kept["id"])
+    return pieces_by_key(kept["block"], kept["id"])
 
 
 def read_labels(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
-from recordmill.engine.pieces import read_pieces
+from recordmill.engine.pieces import pieces_by_key, read_pieces
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit, runs_of
 from recordmill.jobs.repack.groups import digests, group_numbers
@@ -41,22 +41,15 @@ def _firsts(rows: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(rows[np.append(True, differs)])
 
 
-def _by_key(keys: NDArray[Any], rows: NDArray[Any]) -> Iterator[tuple[int, bytes]]:
-    order = keys.argsort(kind="stable")
-    found, starts = np.unique(keys[order], return_index=True)
-    for key, own in zip(found.tolist(), np.split(rows[order], starts[1:]), strict=True):
-        yield key, own.tobytes()
-
-
 def scatter_digests(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     """Copies meet in one bucket. Each worker drops its own first, so that none can swell it."""
     buckets = np.uint64(run.plan.context.records // BLOCK_RECORDS + 1)
     for rows in map(np.concatenate, runs_of(_rows(unit, run), len, BLOCK_RECORDS)):
         if run.plan.config.drop_duplicates:
             rows = _firsts(rows)
-            yield from _by_key(rows["low"] % buckets, rows)
+            yield from pieces_by_key(rows["low"] % buckets, rows)
         else:
-            yield from _by_key(rows["number"] // BLOCK_RECORDS, rows)
+            yield from pieces_by_key(rows["number"] // BLOCK_RECORDS, rows)
 
 
 def scatter_kept(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
@@ -65,7 +58,7 @@ def scatter_kept(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     kept = np.empty(len(rows := _firsts(rows) if run.plan.config.drop_duplicates else rows), _KEPT)
     blocks, kept["place"] = np.divmod(rows["number"], BLOCK_RECORDS)
     kept["series"] = rows["series"]
-    return _by_key(blocks, kept)
+    return pieces_by_key(blocks, kept)
 
 
 def _counted(fates: NDArray[np.uint8], run: Run) -> NDArray[np.int64]:
