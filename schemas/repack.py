@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from recordmill.schemas.config import FilePath, JobConfig, NamesShards, Seed, lower_case
 from recordmill.schemas.reading import HeedsManifests, NamesAKey, Paths
-from recordmill.schemas.splits import RATIO_TOLERANCE, SplitConfig
+from recordmill.schemas.splits import check_ratios, shares_of
 
 
 class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
@@ -41,14 +41,12 @@ class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
         return self.compression == "gzip" or self.output.lower().endswith(".gz")
 
     @property
-    def ratios(self) -> SplitConfig:
-        return SplitConfig(
-            train_size=self.train_size, validation_size=self.validation_size, group_by=".*"
-        )
+    def shares(self) -> dict[str, float]:
+        return shares_of(self.train_size, self.validation_size)
 
     @property
     def splits(self) -> list[str]:
-        shares = self.ratios.shares if self.train_size < 1 else {}
+        shares = self.shares if self.train_size < 1 else {}
         return [split for split, share in shares.items() if share]
 
     @property
@@ -58,8 +56,7 @@ class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if self.train_size + self.validation_size > 1 + RATIO_TOLERANCE:
-            raise ValueError("--train_size and --validation_size add up to more than 1")
+        check_ratios(self.train_size, self.validation_size)
         if self.key and self.train_size == 1:
             raise ValueError("--key steers the splits: give --train_size under 1")
         if self.compression == "none" and self.is_gzip:

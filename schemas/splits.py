@@ -21,6 +21,17 @@ SPLITS = ("train", "val", "test")
 RATIO_TOLERANCE = 1e-6
 
 
+def shares_of(train: float, val: float) -> dict[str, float]:
+    if train + val < 1 - RATIO_TOLERANCE:
+        return {"train": train, "val": val, "test": 1 - train - val}
+    return {"train": train if val else 1.0, "val": 1 - train if val else 0.0, "test": 0.0}
+
+
+def check_ratios(train: float, val: float) -> None:
+    if train + val > 1 + RATIO_TOLERANCE:
+        raise ValueError("--train_size and --validation_size add up to more than 1")
+
+
 class SplitConfig(JobConfig, TextLimit):
     placing = JobConfig.placing | {
         *("train_size", "validation_size", "shuffle", "split_mode", "freeze", "folds", "split_by"),
@@ -66,16 +77,11 @@ class SplitConfig(JobConfig, TextLimit):
     @property
     def shares(self) -> dict[str, float]:
         """Every split that there may be, with its share of the inputs."""
-        train, val = self.train_size, self.validation_size
-        if train + val >= 1 - RATIO_TOLERANCE:
-            train, val, test = (train, 1 - train, 0.0) if val else (1.0, 0.0, 0.0)
-        else:
-            test = 1 - train - val
-        if self.folds:
-            return {f"fold{at}": (1 - test) / self.folds for at in range(self.folds)} | {
-                "test": test
-            }
-        return {"train": train, "val": val, "test": test}
+        shares = shares_of(self.train_size, self.validation_size)
+        if not self.folds:
+            return shares
+        fold = (1 - shares["test"]) / self.folds
+        return {f"fold{at}": fold for at in range(self.folds)} | {"test": shares["test"]}
 
     @property
     def is_grouped(self) -> bool:
@@ -96,8 +102,7 @@ class SplitConfig(JobConfig, TextLimit):
 
     @model_validator(mode="after")
     def _splits_agree(self) -> Self:
-        if self.train_size + self.validation_size > 1 + RATIO_TOLERANCE:
-            raise ValueError("--train_size and --validation_size add up to more than 1")
+        check_ratios(self.train_size, self.validation_size)
         if self.columns and not self.samples:
             raise ValueError(f"the column '{self.columns[0]}' needs a table: give --samples")
         for one, other in ("group_by", "group_column"), ("split_by", "split_column"):

@@ -11,7 +11,7 @@ from recordmill import PairsConfig
 from recordmill.engine.books import Tally
 from recordmill.engine.splits import split_inputs
 from recordmill.engine.units import Input
-from recordmill.jobs.pairs.pairing import Naming, pair_names
+from recordmill.jobs.pairs.pairing import NameFlags, Naming, pair_names
 
 
 def config(**fields):
@@ -25,7 +25,8 @@ def split_names(names, config):
 
 
 def paired(names, **fields):
-    return pair_names(names, names, Naming(config(**fields), "/d", "/d"))
+    flags = NameFlags(**config(**fields).model_dump(include=set(NameFlags._fields)))
+    return pair_names(names, names, Naming(flags, "/d", "/d"))
 
 
 @pytest.mark.parametrize(

@@ -566,3 +566,11 @@ def test_remedies_name_the_flag_that_gives_the_right_data(patches, tmp_path):
     assert "give it as --image" in str(
         patches("--image_dir=planes", "--patch_size=8,8,8", expect=1)
     )
+
+
+def test_overwrite_spares_a_mask_without_an_image(patches, tmp_path):
+    for name, values in {"a": GREY, "a_mask": MASK, "train-b_mask": MASK}.items():
+        np.save(tmp_path / f"{name}.npy", values)
+    flags = "--image_dir=.", "--mask_suffix=_mask.npy", "--patch_size=8,32,32", "--overwrite"
+    assert "is an input" in patches(*flags, out=".", expect=2)["error"]
+    assert np.array_equal(np.load("train-b_mask.npy"), MASK)

@@ -11,8 +11,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from recordmill.schemas.splits import SplitConfig
-
 # Up to here every assignment is tried: 3^12 is half a million.
 _MOST_GROUPS_FOR_SEARCH = 12
 # Enough that many rare classes do not all go to the largest split.
@@ -25,7 +23,7 @@ def draw(seed: int, name: str) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _by_count(count: int, shares: Sequence[float]) -> list[int]:
+def by_count(count: int, shares: Sequence[float]) -> list[int]:
     train = round(count * shares[0])
     val = min(round(count * shares[1]), count - train) if shares[2] else count - train
     return [0] * train + [1] * val + [2] * (count - train - val)
@@ -85,15 +83,12 @@ def by_hash(keys: Sequence[str], shares: Sequence[float], seed: int) -> list[int
     return [bisect.bisect(edges, draw(seed, key)) for key in keys]
 
 
-def by_ratios(keys: Sequence[str], sizes: Sequence[int], config: SplitConfig) -> list[int]:
-    """For train, val and test, when nothing is placed yet. `keys` are in their seeded order."""
-    shares = list(config.shares.values())
-    if not config.is_grouped:
-        return _by_count(len(keys), shares)
+def by_sizes(sizes: Sequence[int], shares: Sequence[float], *, in_order: bool = False) -> list[int]:
+    """For groups in their seeded order, among train, val and test, when none is placed yet."""
     targets = [share * sum(sizes) for share in shares]
-    if not config.shuffle:
+    if in_order:
         return _in_order(sizes, targets)
-    if len(keys) <= _MOST_GROUPS_FOR_SEARCH:
+    if len(sizes) <= _MOST_GROUPS_FOR_SEARCH:
         return _searched(sizes, targets)
     return _improved(_in_order(sizes, targets), sizes, targets)
 

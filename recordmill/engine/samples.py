@@ -4,9 +4,10 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from recordmill.engine.books import Tally
+from recordmill.engine.catalogue import History
 from recordmill.engine.inputs import map_inputs
 from recordmill.engine.name_column import NameFinder, headings_of, rows_by_input
 from recordmill.engine.units import Input
@@ -179,14 +180,31 @@ def refuse_kept(config: SplitConfig, own_features: Collection[str]) -> None:
         )
 
 
+class Labelled(NamedTuple):
+    inputs: list[Input]
+    """With what their rows say."""
+    classes: list[str]
+    """In the order of their ids."""
+    samples: Samples | None
+
+
+def table_files(config: SplitConfig) -> list[FileInfo]:
+    return [stat_input(config.samples)] if config.samples else []
+
+
+def with_samples(
+    inputs: list[Input], folder: str, config: SplitConfig, history: History, tally: Tally
+) -> Labelled:
+    """Finds each input's row, if there is a table. `folder` is where their names start."""
+    if not (config.samples and inputs):
+        return Labelled(inputs, [], None)
+    samples = Samples.matched([each.name for each in inputs], folder, config, tally)
+    return with_columns(inputs, samples, config, history, tally)
+
+
 def with_columns(
-    inputs: Iterable[Input],
-    samples: Samples,
-    config: SplitConfig,
-    earlier: Sequence[str],
-    tally: Tally,
-) -> tuple[list[Input], list[str]]:
-    """Returns the inputs with what their rows say, and the classes in the order of their ids."""
+    inputs: Iterable[Input], samples: Samples, config: SplitConfig, history: History, tally: Tally
+) -> Labelled:
     table, usable, features = samples.table, [], kept_features(config)
     cells = {column: samples.cells(column) for column in config.columns}
     needed = [*config.group_column, *filter(None, [config.stratify_column])]
@@ -195,7 +213,7 @@ def with_columns(
         tally.notes += lookalike_notes(column, set(cells[column].values()) - {""}, table, noun)
     labels = cells.get(config.stratify_column or "", {})
     classes = numbered_classes(
-        sorted(set(labels.values()) - {""}, key=class_order), earlier, config.classes
+        sorted(set(labels.values()) - {""}, key=class_order), history.classes, config.classes
     )
     numbers = {name: number for number, name in enumerate(classes)}
     for each in inputs:
@@ -227,4 +245,4 @@ def with_columns(
             )
             continue
         tally.reject(name, Reject(each.path, reason, remedy))
-    return usable, classes
+    return Labelled(usable, classes, samples)

@@ -151,7 +151,11 @@ def _assigned(
     if not free or (config.split_mode == "stable" and not config.freeze):
         numbers = assignment.by_hash(free, shares, config.seed) if free else []
     elif not (fixed or closed or config.folds or config.stratify_column):
-        numbers = assignment.by_ratios(free, [sizes[key] for key in free], config)
+        numbers = (
+            assignment.by_sizes([sizes[key] for key in free], shares, in_order=not config.shuffle)
+            if config.is_grouped
+            else assignment.by_count(len(free), shares)
+        )
     else:
         groups, placed = (
             {key: Counter[str]() for key in free},

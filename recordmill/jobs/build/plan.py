@@ -14,7 +14,13 @@ from recordmill.engine.job import Findings
 from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.samples import Samples, kept_features, with_columns
+from recordmill.engine.samples import (
+    Samples,
+    kept_features,
+    table_files,
+    with_columns,
+    with_samples,
+)
 from recordmill.engine.splits import (
     shards_for,
     split_destination,
@@ -26,7 +32,6 @@ from recordmill.engine.splits import (
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError
 from recordmill.formats import storage
-from recordmill.formats.files import stat_input
 from recordmill.jobs.build.convert import Convert, UserCode, records_of
 from recordmill.jobs.build.features import (
     Described,
@@ -68,18 +73,16 @@ def _series(split: str, inputs: Sequence[Input], config: DatasetConfig) -> Serie
 
 
 def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
-    tally, samples, classes = Tally(), None, list[str]()
-    history = History(split_destination(config.output_dir, config, ()))
+    tally, history = Tally(), History(split_destination(config.output_dir, config, ()))
     if config.inputs:
-        folder, found = find_samples(config, tally)
-        if config.samples and found:
-            samples = Samples.matched([each.name for each in found], folder, config, tally)
+        folder, listed = find_samples(config, tally)
+        found, classes, samples = with_samples(listed, folder, config, history, tally)
     else:
-        samples, found = Samples.alone(config, tally)
-    count, files = len(found) + len(tally.rejects), [file for each in found for file in each.files]
+        table, listed = Samples.alone(config, tally)
+        found, classes, samples = with_columns(listed, table, config, history, tally)
+    count = len(found) + len(tally.rejects)
+    files = [*(file for each in listed for file in each.files), *table_files(config)]
     if samples:
-        files.append(stat_input(samples.table.path))
-        found, classes = with_columns(found, samples, config, history.classes, tally)
         rows = samples.rows()
         found = [each._replace(row=rows[each.name]) for each in found]
     if not count:

@@ -6,9 +6,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from recordmill.engine.inputs import matches_glob
-from recordmill.schemas.pairs import PairsConfig
 
 _FIELD = re.compile(r"(\{dir\}|\{stem\})")
 
@@ -18,15 +18,24 @@ def _folded(name: str) -> str:
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).lower()
 
 
+class NameFlags(NamedTuple):
+    image_dir: str
+    image_suffix: str
+    image_glob: str | None
+    mask_dir: str | None
+    mask_suffix: str
+    mask_pattern: str | None
+
+
 class Naming:
     """The rule from an image's path under `image_root` to its mask's under `mask_root`."""
 
-    def __init__(self, config: PairsConfig, image_root: str, mask_root: str) -> None:
+    def __init__(self, flags: NameFlags, image_root: str, mask_root: str) -> None:
         self.image_root, self.mask_root = image_root.rstrip("/") + "/", mask_root.rstrip("/") + "/"
-        self._suffix = config.image_suffix.lower()
-        self._glob = config.image_glob and posixpath.normpath(config.image_glob.lower()).split("/")
-        self.has_pattern = config.mask_pattern is not None
-        pattern = config.mask_pattern or "{dir}/{stem}" + config.mask_suffix
+        self._suffix = flags.image_suffix.lower()
+        self._glob = flags.image_glob and posixpath.normpath(flags.image_glob.lower()).split("/")
+        self.has_pattern = flags.mask_pattern is not None
+        pattern = flags.mask_pattern or "{dir}/{stem}" + flags.mask_suffix
         self._pieces = _FIELD.split(pattern)
         self._needs_normalising = "./" in pattern or "//" in pattern
         plain = pattern.removeprefix("./")
@@ -37,7 +46,7 @@ class Naming:
         shape = "".join(wild.get(piece) or re.escape(piece) for piece in _FIELD.split(plain))
         self.looks_like_a_mask = re.compile(shape, re.I | re.S).fullmatch
         # A name may fit both rules, as a_mask.jpg fits *.jpg. The rule that says more takes it.
-        image_rule = re.sub(r"[*?]", "", config.image_glob or config.image_suffix)
+        image_rule = re.sub(r"[*?]", "", flags.image_glob or flags.image_suffix)
         self._masks_win = len(self.mask_root + _FIELD.sub("", plain)) > len(
             self.image_root + image_rule
         )

@@ -5,6 +5,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import History
@@ -13,7 +14,7 @@ from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.samples import Samples, refuse_kept, with_columns
+from recordmill.engine.samples import refuse_kept, table_files, with_samples
 from recordmill.engine.splits import (
     input_cost,
     split_destination,
@@ -24,12 +25,11 @@ from recordmill.engine.splits import (
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
 from recordmill.formats import arrays, images, storage
-from recordmill.formats.files import stat_input
 from recordmill.formats.storage import FileInfo, Tree
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.pairs.convert import TOO_LARGE
 from recordmill.jobs.pairs.hints import endings_found, explain_mismatch
-from recordmill.jobs.pairs.pairing import Naming, Pairing, pair_names
+from recordmill.jobs.pairs.pairing import NameFlags, Naming, Pairing, pair_names
 from recordmill.schemas.example import MAX_RECORD_BYTES
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.pairs import Pair, PairsConfig
@@ -43,27 +43,29 @@ def _real(folder: str) -> str:
     return folder if storage.is_url(folder) else os.path.realpath(folder).replace(os.sep, "/")
 
 
-def naming_of(config: PairsConfig) -> Naming:
-    return Naming(config, _real(config.image_dir), _real(config.mask_dir or config.image_dir))
+def naming_of(flags: NameFlags) -> Naming:
+    return Naming(flags, _real(flags.image_dir), _real(flags.mask_dir or flags.image_dir))
 
 
 def pair_files(
-    config: PairsConfig, image_files: Mapping[str, FileInfo], mask_files: Mapping[str, FileInfo]
-) -> tuple[Pairing, list[Reject], list[str]]:
-    naming = naming_of(config)
+    flags: NameFlags,
+    image_files: Mapping[str, FileInfo],
+    mask_files: Mapping[str, FileInfo],
+    max_rejects: int | Literal["all"],
+    tally: Tally,
+) -> Pairing:
+    naming = naming_of(flags)
     pairing = pair_names(image_files, mask_files, naming)
     count = len(pairing.masks) + len(pairing.unmatched) + len(pairing.contested)
     if not count:
         rule = (
-            f"matches {config.image_glob}"
-            if config.image_glob
-            else f"ends in {config.image_suffix}"
+            f"matches {flags.image_glob}" if flags.image_glob else f"ends in {flags.image_suffix}"
         )
         found = (
             f"It holds {endings_found(image_files)}." if image_files else "It is empty or missing."
         )
         raise RecordmillError(
-            f"{config.image_dir} has no image that {rule}. {found} Check --image_dir, and "
+            f"{flags.image_dir} has no image that {rule}. {found} Check --image_dir, and "
             "--image_suffix or --image_glob."
         )
     rejects = []
@@ -80,7 +82,7 @@ def pair_files(
     if 2 * len(pairing.unmatched) > count:
         hint = some_of([explain_mismatch(pairing.unmatched, mask_files, naming)])
         notes.append(f"{len(pairing.unmatched):,} of {count:,} images have no mask. {hint}")
-        if not pairing.masks or (config.max_rejects != "all" and len(rejects) > config.max_rejects):
+        if not pairing.masks or (max_rejects != "all" and len(rejects) > max_rejects):
             raise RecordmillError(notes[0], rejects if pairing.masks else ())
     if pairing.orphans:
         notes.append(f"Masks without an image: {some_of(pairing.orphans)}.")
@@ -88,12 +90,15 @@ def pair_files(
         notes.append(
             f"Masks named as their image, with .jpg for --mask_suffix: {pairing.fallbacks:,}."
         )
-    if not config.image_glob and (others := _other_images(image_files, pairing, naming)):
+    if not flags.image_glob and (others := _other_images(image_files, pairing, naming)):
         notes.append(
-            f"Passed over, as they do not end in {config.image_suffix}: {some_of(others)}. Rename "
+            f"Passed over, as they do not end in {flags.image_suffix}: {some_of(others)}. Rename "
             "them, or pick the images with --image_glob."
         )
-    return pairing, rejects, notes
+    tally.rejects += rejects
+    tally.rejected += map(as_text, (*pairing.unmatched, *pairing.contested))
+    tally.notes += notes
+    return pairing
 
 
 def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Naming) -> list[str]:
@@ -172,9 +177,9 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tall
     mask_files = with_links(
         tree if mask_dir == config.image_dir else storage.walk(mask_dir), mask_dir
     )
-    pairing, rejects, notes = pair_files(config, image_files, mask_files)
-    count, tally = len(pairing.masks) + len(rejects), Tally(rejects=rejects, notes=notes)
-    tally.rejected = [as_text(name) for name in (*pairing.unmatched, *pairing.contested)]
+    flags = NameFlags(*(getattr(config, name) for name in NameFlags._fields))
+    pairing = pair_files(flags, image_files, mask_files, config.max_rejects, tally := Tally())
+    count = len(pairing.masks) + len(tally.rejects)
     files = [image_files[image] for image in (*pairing.unmatched, *pairing.contested)]
     files += [mask_files[mask] for mask in pairing.orphans]
     pairs = []
@@ -200,12 +205,9 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tall
 def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
     pairs, files, count, tally = _listed(config)
     history = History(split_destination(config.output_dir, config, ()), splits_in_records)
-    classes = list[str]()
     refuse_kept(config, Pair._fields)
-    if config.samples and pairs:
-        files.append(stat_input(config.samples))
-        samples = Samples.matched([each.name for each in pairs], config.image_dir, config, tally)
-        pairs, classes = with_columns(pairs, samples, config, history.classes, tally)
+    files += table_files(config)
+    pairs, classes, _ = with_samples(pairs, config.image_dir, config, history, tally)
     pairs = split_inputs(pairs, config, history, tally, "pairs")
     splits = dict.fromkeys(each.split for each in pairs)
     series = [Series(split, shards=config.shards) for split in splits]

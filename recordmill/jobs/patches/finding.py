@@ -16,13 +16,13 @@ from recordmill.formats.arrays.stores import DRIVERS, node_at, store_files
 from recordmill.formats.files import folder_info, stat_input
 from recordmill.formats.storage import FileInfo
 from recordmill.jobs.pairs.hints import endings_found
-from recordmill.jobs.pairs.pairing import Naming
+from recordmill.jobs.pairs.pairing import NameFlags, Naming
 from recordmill.jobs.pairs.plan import naming_of, pair_files, with_links
-from recordmill.schemas.pairs import PairsConfig
 from recordmill.schemas.patches import PatchesConfig
 from recordmill.schemas.volumes import Volume
 
 Files = dict[str, FileInfo]
+_FITS_NO_NAME = "\0"
 
 
 def volumes_of(source: Input) -> tuple[str, list[Volume], Volume | None]:
@@ -92,7 +92,7 @@ def _ending(name: str) -> str:
 def _image_suffix(entries: Files, config: PatchesConfig) -> str:
     if given := config.image_suffix or next(iter(config.channel_suffixes), ""):
         return given
-    naming = naming_of(_pairing_flags(config, ""))
+    naming = naming_of(_name_flags(config, ""))
     names = [name for name in entries if naming.is_image(name)]
     if config.has_mask_files and (config.mask_suffix or config.mask_pattern):
         in_place = ((name, naming.as_mask_name(name)) for name in names)
@@ -109,20 +109,16 @@ def _image_suffix(entries: Files, config: PatchesConfig) -> str:
     )
 
 
-def _pairing_flags(config: PatchesConfig, suffix: str) -> PairsConfig:
-    shared = {"image_dir", "image_glob", "mask_dir", "mask_pattern", "max_rejects"}
-    # A rule that fits no name, where there are no masks to tell from the images.
-    mask_suffix = (
-        (config.mask_suffix or _ending(suffix) or suffix) if config.has_mask_files else "\0"
-    )
-    return PairsConfig.model_validate(
-        config.model_dump(include=shared)
-        | {
-            "image_suffix": suffix,
-            "mask_suffix": mask_suffix,
-            "train_size": 1,
-            "validation_size": 0,
-        }
+def _name_flags(config: PatchesConfig, suffix: str) -> NameFlags:
+    return NameFlags(
+        image_dir=str(config.image_dir),
+        image_suffix=suffix,
+        image_glob=config.image_glob,
+        mask_dir=config.mask_dir,
+        mask_suffix=(config.mask_suffix or _ending(suffix) or suffix)
+        if config.has_mask_files
+        else _FITS_NO_NAME,
+        mask_pattern=config.mask_pattern,
     )
 
 
@@ -140,9 +136,9 @@ def _mask_entries(images: Files, all_files: Files, naming: Naming, config: Patch
 
 
 def _paired(
-    files: Files, entries: Files, flags: PairsConfig, config: PatchesConfig, tally: Tally
-) -> Mapping[str, FileInfo | None]:
-    """Returns each image's mask."""
+    files: Files, entries: Files, flags: NameFlags, config: PatchesConfig, tally: Tally
+) -> tuple[Mapping[str, FileInfo | None], list[FileInfo]]:
+    """Returns each image's mask, and the masks without an image."""
     naming = naming_of(flags)
     if not config.has_mask_files:
         if not (names := sorted(filter(naming.is_image, entries))):
@@ -153,12 +149,12 @@ def _paired(
         others = [name for name in entries.keys() - names if _ending(name)]
         if others and not (config.image_glob or config.channel_suffixes):
             tally.notes.append(f"Passed over, by their endings: {some_of(sorted(others))}.")
-        return dict.fromkeys(names)
+        return dict.fromkeys(names), []
     masks = _mask_entries(entries, files, naming, config)
     others = [each.lower() for each in config.channel_suffixes[1:]]
     firsts = {name: file for name, file in entries.items() if not name.lower().endswith((*others,))}
     try:
-        pairing, tally.rejects, notes = pair_files(flags, firsts, masks)
+        pairing = pair_files(flags, firsts, masks, config.max_rejects, tally)
     except RecordmillError as error:
         # As nnU-Net names them. The usual hint would pair one channel and pass over the others.
         endings = {found[0] for name in entries if (found := re.search(r"_00\d\d\.[a-z.]+$", name))}
@@ -168,9 +164,8 @@ def _paired(
             f"The images in {config.image_dir} have no masks of their names. If each file is a "
             f"channel, pass --channel_suffixes {','.join(sorted(endings))}"
         ) from error
-    tally.rejected = [as_text(name) for name in (*pairing.unmatched, *pairing.contested)]
-    tally.notes += notes
-    return {name: masks[mask] for name, mask in pairing.masks.items()}
+    orphans = [masks[mask] for mask in pairing.orphans]
+    return {name: masks[mask] for name, mask in pairing.masks.items()}, orphans
 
 
 def _channel_files(
@@ -197,17 +192,18 @@ def _lone_channels(
                 yield wanted, Reject(file.path, f"its channel {wanted} is missing.", remedy)
 
 
-def _many_sources(config: PatchesConfig, tally: Tally) -> Iterator[Input]:
+def _many_sources(config: PatchesConfig, tally: Tally) -> tuple[list[Input], list[FileInfo]]:
     tree = storage.walk(root := str(config.image_dir))
     if (node := node_at(root)) and (node.is_array or node.levels):
         raise RecordmillError(f"{root} is one volume. Give it as --image, not as --image_dir.")
     entries = _with_stores(root, tree.files, config.image_glob)
-    flags = _pairing_flags(config, _image_suffix(entries, config))
-    masks = _paired(with_links(tree, root), entries, flags, config, tally)
+    flags = _name_flags(config, _image_suffix(entries, config))
+    masks, orphans = _paired(with_links(tree, root), entries, flags, config, tally)
     tally.notes += link_notes(tree)
     folded = {name.lower(): name for name in entries} if config.channel_suffixes else {}
     for name, reject in dict(_lone_channels(entries, folded, config)).items():
         tally.reject(name, reject)
+    sources = []
     for name, mask_file in masks.items():
         try:
             files = _channel_files(name, entries, folded, config)
@@ -219,15 +215,17 @@ def _many_sources(config: PatchesConfig, tally: Tally) -> Iterator[Input]:
                 else None
             )
             listed = {each.path: each for each in filter(None, [*files, mask_file])}
-            yield _source(name, images, mask, listed)
+            sources.append(_source(name, images, mask, listed))
         except InputError as error:
             tally.reject(as_text(name), error.reject)
+    return sources, orphans
 
 
-def find_sources(config: PatchesConfig, tally: Tally) -> list[Input]:
+def find_sources(config: PatchesConfig, tally: Tally) -> tuple[list[Input], list[FileInfo]]:
+    """Also returns the masks without an image, which the output must not replace either."""
     if config.image_dir:
-        return list(_many_sources(config, tally))
+        return _many_sources(config, tally)
     try:
-        return [_only_source(config)]
+        return [_only_source(config)], []
     except InputError as error:
         raise RecordmillError("The input is not usable.", [error.reject]) from error

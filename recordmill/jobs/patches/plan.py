@@ -16,7 +16,7 @@ from recordmill.engine.job import Findings
 from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.samples import Samples, kept_features, refuse_kept, with_columns
+from recordmill.engine.samples import kept_features, refuse_kept, table_files, with_samples
 from recordmill.engine.splits import (
     input_cost,
     shards_for,
@@ -29,7 +29,6 @@ from recordmill.engine.units import Input, Unit, runs_of
 from recordmill.errors import RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.arrays.sweep import Origins
-from recordmill.formats.files import stat_input
 from recordmill.jobs.pairs.review import class_rows
 from recordmill.jobs.patches import statistics
 from recordmill.jobs.patches.choosing import check_count, choose_origins
@@ -65,18 +64,14 @@ def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
 
 
 def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
-    tally, classes = Tally(), list[str]()
     refuse_kept(config, NAMES)
     history = History(split_destination(config.output_dir, config, ()))
-    found = find_sources(config, tally)
-    files = [file for each in found for file in each.files]
+    found, files = find_sources(config, tally := Tally())
+    files += [*(file for each in found for file in each.files), *table_files(config)]
     # So that mending one of them ends "up to date".
     files += filter(None, (storage.stat(each.path) for each in tally.rejects))
-    if config.samples and found:
-        files.append(stat_input(config.samples))
-        folder = config.image_dir or storage.split(config.image[0].path)[0]
-        samples = Samples.matched([each.name for each in found], folder, config, tally)
-        found, classes = with_columns(found, samples, config, history.classes, tally)
+    folder = config.image_dir or storage.split(config.image[0].path)[0]
+    found, classes, _ = with_samples(found, folder, config, history, tally)
     if config.split_axis:
         inputs = _regions(found, config)
     else:

@@ -14,7 +14,7 @@ from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.samples import Samples, refuse_kept, with_columns
+from recordmill.engine.samples import refuse_kept, with_samples
 from recordmill.engine.splits import MOST_LEAKS, leak_rows, split_details, split_inputs
 from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import InputError
@@ -114,9 +114,7 @@ def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
     classes = list[str]()
     if proteins and (config.samples or config.is_split):
         history = History(_destination(config))
-        if config.samples:
-            samples = Samples.matched([each.name for each in proteins], "", config, tally)
-            proteins, classes = with_columns(proteins, samples, config, history.classes, tally)
+        proteins, classes, _ = with_samples(proteins, "", config, history, tally)
         if config.clusters:
             proteins = with_clusters(proteins, config, tally)
         if config.is_split:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.assignment import by_ratios
+from recordmill.engine.assignment import by_sizes
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.reading.keys import key_of
 from recordmill.schemas.repack import RepackConfig
@@ -51,12 +51,12 @@ def divide(censuses: Iterable[Counter[int] | None], config: RepackConfig) -> Div
     for census in censuses:
         sizes.update(census or ())
         if census is None or len(sizes) > MOST_GROUPS:
-            shares = [config.ratios.shares[split] for split in config.splits]
+            shares = [config.shares[split] for split in config.splits]
             edges = [int(each * 2**64) for each in itertools.accumulate([0, *shares[:-1]])]
             return Division(np.array(edges, np.uint64), np.arange(len(edges), dtype=np.uint8))
-    numbers, names = sorted(sizes), list(config.ratios.shares)
+    numbers, names = sorted(sizes), list(config.shares)
     counts = [1 if config.drop_duplicates and not config.key else sizes[each] for each in numbers]
-    chosen = by_ratios(list(map(str, numbers)), counts, config.ratios)
+    chosen = by_sizes(counts, list(config.shares.values()))
     series = np.array([config.splits.index(names[each]) for each in chosen], np.uint8)
     groups = np.bincount(series, minlength=len(config.splits)).tolist()
     return Division(np.array(numbers, np.uint64), series, groups)

@@ -16,7 +16,7 @@ from recordmill.engine.catalogue import (
 from recordmill.engine.changes import compare
 from recordmill.engine.layout import Destination
 from recordmill.engine.plan import FileByFile, Plan
-from recordmill.engine.samples import Samples, refuse_kept, with_columns
+from recordmill.engine.samples import Samples, refuse_kept, with_samples
 from recordmill.engine.splits import (
     keeps_splits,
     split_details,
@@ -69,12 +69,9 @@ def find_cohort(config: TilesConfig, tally: Tally) -> Cohort:
     if not (slides and (config.samples or config.is_split)):
         return Cohort(found, slides)
     history, folder = History(destination_of(config.output_dir)), common_folder(config.slides)
-    classes = list[str]()
-    if config.samples:
-        samples = Samples.matched([each.name for each in slides], folder, config, tally)
-        slides, classes = with_columns(slides, samples, config, history.classes, tally)
-        if config.mpp_column:
-            slides = list(_with_scales(slides, samples, config.mpp_column, tally))
+    slides, classes, samples = with_samples(slides, folder, config, history, tally)
+    if samples and config.mpp_column:
+        slides = list(_with_scales(slides, samples, config.mpp_column, tally))
     if config.is_split:
         slides = split_inputs(
             slides, config, history, tally, "slides", lambda each: each.path.removeprefix(folder)
