@@ -18,7 +18,7 @@ from recordmill.schemas.coordinates import Coordinate
 
 _MAX_VARINT_BYTES = 9
 _KINDS_PER_VOLUME = 3 * _MAX_VARINT_BYTES + 1
-_PIECE_BITS = 14
+_PIECE_BITS, _PIECES_PER_WORD = 14, 4
 # Added to a piece's value if more of its varint follows. A piece that is not needed has a code too.
 _CONTINUED, _ABSENT = 1 << _PIECE_BITS, 2 << _PIECE_BITS
 
@@ -26,8 +26,8 @@ _CONTINUED, _ABSENT = 1 << _PIECE_BITS, 2 << _PIECE_BITS
 class _Pieces(NamedTuple):
     """By code."""
 
-    words: NDArray[np.uint16]
-    """Two bytes that end with the piece."""
+    words: NDArray[np.uint64]
+    """Eight bytes: zeros, and then the piece."""
     widths: NDArray[np.int64]
     crcs: NDArray[np.uint32]
     """Flat, by the number of bytes that follow the piece, and then by code."""
@@ -44,7 +44,7 @@ def _pieces() -> _Pieces:
     for distance in range(1, len(adds)):
         adds[distance] = adds[0][adds[distance - 1] & 0xFF] ^ (adds[distance - 1] >> 8)
     crcs = adds[1:, first] ^ adds[:-1, last]
-    return _Pieces((first | last << 8).astype("<u2"), widths, crcs.reshape(-1))
+    return _Pieces((first | last << 8).astype(np.uint64) << np.uint64(48), widths, crcs.reshape(-1))
 
 
 def _codes(axis: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
@@ -89,18 +89,21 @@ class CoordinateFramer:
     def frame(self, center_xyz: Sequence[NDArray[np.int64]], volume: NDArray[np.int64]) -> Frames:
         pieces, placed = _pieces(), []
         distance, crcs = np.zeros(len(volume), np.int64), np.zeros(len(volume), np.uint32)
-        for codes in (codes for axis in center_xyz[::-1] for codes in _codes(axis)):
-            placed.append((pieces.words.take(codes), distance))
+        for at, codes in enumerate(codes for axis in center_xyz[::-1] for codes in _codes(axis)):
+            if at % _PIECES_PER_WORD == 0:
+                placed.append((words := pieces.words.take(codes), following := distance))
+            else:
+                words |= pieces.words.take(codes) >> ((distance - following) << 3).view(np.uint64)
             crcs ^= pieces.crcs.take(distance * len(pieces.words) + codes)
             distance = distance + pieces.widths.take(codes)
         heads = self._heads_for(kinds := volume * _KINDS_PER_VOLUME + distance)
         sizes = heads.sizes.take(kinds)
         ends = (lengths := sizes + distance + FOOTER.size).cumsum()
 
-        # From each frame's end backwards, so that what a short piece spills is written over.
+        # From each frame's end backwards, so that what a short word spills is written over.
         data = np.empty(ends[-1], np.uint8)
         _at_every_offset(data, "<u4")[ends - FOOTER.size] = mask_crcs(crcs ^ heads.crcs.take(kinds))
-        as_words, last_word = _at_every_offset(data, "<u2"), ends - (FOOTER.size + 2)
+        as_words, last_word = _at_every_offset(data, "<u8"), ends - (FOOTER.size + 8)
         for words, following in placed:
             as_words[last_word - following] = words
         starts, sources, least = ends - lengths, heads.starts.take(kinds), int(sizes.min())
