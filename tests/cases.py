@@ -1,8 +1,11 @@
 """A small run of every job, for the tests that each job must pass on every runner and store."""
 
+import functools
 import gzip
 import re
+import shutil
 import struct
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +34,20 @@ PER_RUN = (".manifest.json", ".receipt.json", ".catalogue.jsonl.gz")
 
 
 def make_inputs(folder, *, is_small=False):
+    shutil.copytree(
+        _originals(is_small).name, folder, copy_function=shutil.copy, dirs_exist_ok=True
+    )
+    folder.chmod(0o755)
+
+
+@functools.cache
+def _originals(is_small):
+    """Python removes the folder when it exits."""
+    _write_inputs(Path((folder := tempfile.TemporaryDirectory()).name), is_small)
+    return folder
+
+
+def _write_inputs(folder, is_small):
     for name in ("records", "slides"):
         (folder / name).mkdir(parents=True)
     rng = np.random.default_rng(0)

@@ -10,10 +10,13 @@ import filelock
 import pytest
 
 from recordmill.cores import usable_cores
+from recordmill.engine.runners.launcher import WORKER_VARIABLES
 from tests.helpers import run_process
 from tests.quick_beam import remember_what_beam_asks_again
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# For pytest's own workers, which would else lose time as a job's do.
+os.environ.update(WORKER_VARIABLES)
 remember_what_beam_asks_again()
 # With TensorFlow and Beam imported, each full scan takes half a second.
 gc.set_threshold(50_000, 20, 100)

@@ -3,7 +3,6 @@ import os
 import resource
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import h5py
@@ -86,11 +85,18 @@ def coordinates_command(folder, *more, side=12, output="out/coords.gz"):
     ]
 
 
-def read_payloads(paths, compression="GZIP"):
+def payload_batches(paths, compression):
     import tensorflow as tf
 
+    # Tuning takes a third of the time for small records.
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     dataset = tf.data.TFRecordDataset([str(path) for path in paths], compression)
-    return [payload for batch in dataset.batch(1 << 16) for payload in batch.numpy()]
+    return dataset.batch(1 << 16).with_options(options)
+
+
+def read_payloads(paths, compression="GZIP"):
+    return [payload for batch in payload_batches(paths, compression) for payload in batch.numpy()]
 
 
 def write_records(path, payloads, compression=None):
@@ -148,18 +154,18 @@ def read_coordinates(paths):
         "center": tf.io.FixedLenFeature([1, 3], tf.int64),
         "label_volume_name": tf.io.FixedLenFeature([1], tf.string),
     }
-    dataset = tf.data.TFRecordDataset([str(path) for path in paths], "GZIP", buffer_size=1 << 20)
-    batches = list(
-        dataset.batch(1 << 16).map(lambda batch: tf.io.parse_example(batch, spec)).prefetch(2)
-    )
-    centers = np.concatenate([batch["center"].numpy()[:, 0] for batch in batches])
-    names = np.concatenate([batch["label_volume_name"].numpy()[:, 0] for batch in batches])
-    return centers, names
+    centers, names = [], []
+    for batch in payload_batches(paths, "GZIP"):
+        parsed = tf.io.parse_example(batch, spec)
+        distinct, numbers = tf.unique(parsed["label_volume_name"][:, 0])
+        centers.append(parsed["center"].numpy()[:, 0])
+        names.append(distinct.numpy()[numbers.numpy()])
+    return np.concatenate(centers), np.concatenate(names)
 
 
 def assert_balanced(centers, names, volumes, margin, per_partition):
     """Each partition has its records, and within one no voxel is drawn twice more than another."""
-    assert set(Counter(names.tolist())) <= {name.encode() for name in volumes}
+    assert set(names) <= {name.encode() for name in volumes}
     draws_by_partition = {}
     for name, volume in volumes.items():
         x, y, z = centers[names == name.encode()].T

@@ -83,6 +83,7 @@ def test_blocks_with_halos_equal_the_definition(seed, cli, monkeypatch):
         flags += ["--id_whitelist", commas(extra["whitelist"])]
     save_volume("in.h5", volume, "stack", chunks=[None, (1, 15, 15), (5, 4, 3)][seed // 3])
 
+    flags.append(f"--direct_num_workers={1 + (seed == 8)}")
     cli(*command(radius=commas(radius), thresholds=commas(thresholds)), *flags)
 
     expected = by_definition(volume, thresholds, radius, min_size, **extra)

@@ -42,12 +42,12 @@ def arrays(tmp_path):
     return "--image=image.npy", "--mask=mask.npy"
 
 
-def records(split="train", out="out"):
+def records(split="train", out="out", most=-1):
     parse = recordmill.record_parser(out)
     import tensorflow as tf
 
     files = sorted(map(str, Path(out).glob(f"{split}-*")))
-    return list(tf.data.TFRecordDataset(files).map(parse).as_numpy_iterator())
+    return list(tf.data.TFRecordDataset(files).take(most).map(parse).as_numpy_iterator())
 
 
 def at(values, record):
@@ -381,7 +381,7 @@ def test_each_chunk_is_read_about_once(flags, most, chunk_reads, patches, tmp_pa
     path = save.zarr_array(tmp_path / "v", values, (8, 8, 8) if flags else (8, 16, 16))
     patches(f"--image={path}", "--patch_size=16,16,16", *flags)
     assert chunk_reads.total() <= most * len(chunk_reads)
-    assert_cut_from(records()[:50], values)
+    assert_cut_from(records(most=50), values)
 
 
 def test_a_source_that_fails_in_one_share_is_left_out_of_all(chunk_reads, patches, tmp_path):
