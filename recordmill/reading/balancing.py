@@ -22,6 +22,7 @@ from recordmill.schemas.features import feature_values, parse_message
 _MOST_STREAMS = 16
 _MOST_VALUES = 1_000_000
 _HASHES = 1 << 62
+_BATCH_BYTES = 256 << 10
 
 
 def _member(contents: Contents, name: str) -> Member:
@@ -56,7 +57,7 @@ def _census(contents: Contents, member: Member, stretch: Stretch) -> Counter[Any
     return counts
 
 
-def _resampler(member: Member, weights: Mapping[Any, float]) -> Callable[[Any, Any], Any]:
+def _resampler(member: Member, weights: Mapping[Any, float], at_once: int) -> Callable[[Any, Any], Any]:
     tf, parse = import_tensorflow(), parser({"value": member})
 
     def as_number(values: Any) -> Any:
@@ -71,14 +72,18 @@ def _resampler(member: Member, weights: Mapping[Any, float]) -> Callable[[Any, A
     numbers = tf.gather(numbers, order)
     shares = tf.gather(tf.constant(list(weights.values()), tf.float64), order)
 
-    def copies(seed: Any, place: Any, payload: Any) -> Any:
-        (at,) = tf.unstack(tf.searchsorted(numbers, as_number(parse(payload)["value"])[None]))
-        chance = tf.random.stateless_uniform([], [seed, place], dtype=tf.float64)
-        return tf.data.Dataset.from_tensors(payload).repeat(tf.cast(shares[at] + chance, tf.int64))
+    def copies(seed: Any, place: Any, batch: Any) -> Any:
+        own = tf.gather(shares, tf.searchsorted(numbers, as_number(parse(batch)["value"])))
+        chances = tf.random.stateless_uniform(tf.shape(batch), [seed, place], dtype=tf.float64)
+        # A rare record may come thousands of times, so its copies are made as they are asked for.
+        rows = tf.repeat(tf.range(tf.size(batch)), tf.cast(own + chances, tf.int32))
+        some_rows = tf.data.Dataset.from_tensor_slices(rows).batch(at_once)
+        return some_rows.map(lambda some: tf.gather(batch, some)).unbatch()
 
-    return lambda payloads, seed: payloads.enumerate().flat_map(
-        lambda place, payload: copies(seed, place, payload)
-    )
+    def resampled(payloads: Any, seed: Any) -> Any:
+        return payloads.batch(at_once).enumerate().flat_map(lambda *each: copies(seed, *each))
+
+    return resampled
 
 
 def balancer(
@@ -103,7 +108,8 @@ def balancer(
     def stream(own_files: Sequence[int], values: set[Any], seed: Any) -> Any:
         present = {value for number in own_files for value in counts[number]}
         weights = {each: each_value / totals[each] * (each in values) for each in sorted(present)}
-        some, resampled = [files[number] for number in own_files], _resampler(member, weights)
+        some = [files[number] for number in own_files]
+        resampled = _resampler(member, weights, int(_BATCH_BYTES / record_bytes) + 1)
         return seeds_from(seed).flat_map(
             lambda own: shuffled(interleaved(some, own, record_bytes, resampled), held, own + 1)
         )
