@@ -1,15 +1,18 @@
 """What all transforms share: units flow down a pipeline, and tallies flow to its commit."""
 
 import contextlib
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.coders.coder_impl import CallbackCoderImpl
 from apache_beam.coders.coders import PickleCoder
 from apache_beam.coders.typecoders import registry
 from apache_beam.metrics.metric import Metrics
 from apache_beam.pvalue import PCollection
 from apache_beam.typehints.decorators import IOTypeHints
+from isal import isal_zlib
 
 from recordmill.engine.books import Tally
 from recordmill.engine.entries import Part
@@ -22,8 +25,20 @@ from recordmill.formats.files import OpenFiles
 Units = PCollection[Unit]
 Tallies = PCollection[Tally]
 
-for _element in (Unit, Tally, Part):
-    registry.register_coder(_element, PickleCoder)
+
+class _DeflatingCoder(PickleCoder):
+    """Tallies name every input, and a runner holds several copies of all as it gathers them."""
+
+    def _create_impl(self) -> Any:
+        return CallbackCoderImpl(
+            lambda value: isal_zlib.compress(pickle.dumps(value, pickle.HIGHEST_PROTOCOL)),
+            lambda data: pickle.loads(isal_zlib.decompress(data)),
+        )
+
+
+registry.register_coder(Unit, PickleCoder)
+registry.register_coder(Part, PickleCoder)
+registry.register_coder(Tally, _DeflatingCoder)
 
 
 class Transform(beam.PTransform[Any, Any]):

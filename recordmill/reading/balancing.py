@@ -57,7 +57,9 @@ def _census(contents: Contents, member: Member, stretch: Stretch) -> Counter[Any
     return counts
 
 
-def _resampler(member: Member, weights: Mapping[Any, float], at_once: int) -> Callable[[Any, Any], Any]:
+def _resampler(
+    member: Member, weights: Mapping[Any, float], at_once: int
+) -> Callable[[Any, Any], Any]:
     tf, parse = import_tensorflow(), parser({"value": member})
 
     def as_number(values: Any) -> Any:
