@@ -1,4 +1,4 @@
-"""The pairs job on photo-sized pairs, beside a TFDS builder, a TensorFlow loop and a copy."""
+"""The pairs job on photo-sized pairs, beside a TFDS builder, a TensorFlow loop and two floors."""
 
 import argparse
 import io
@@ -16,6 +16,7 @@ from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
 from recordmill.jobs.pairs.demo import make_cells
 
 BASELINE = [sys.executable, "-m", "benchmarks.pairs_baselines"]
+PEERS = ["copy", "decode_only", "tensorflow_loop", "tfds_builder"]
 RATIOS = ["--train_size=0.8", "--validation_size=0.1", "--mask_suffix=_mask.png"]
 
 
@@ -78,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=4000)
     parser.add_argument("--names", type=int, default=1_000_000)
-    parser.add_argument("--peers", nargs="*", default=["copy", "tensorflow_loop", "tfds_builder"])
+    parser.add_argument("--peers", nargs="*", default=PEERS)
     parser.add_argument("--mask_side", type=int, default=16_000)
     with benchmark(parser) as (arguments, folder):
         make_pairs(inputs := folder / "in", arguments.pairs)

@@ -1,6 +1,7 @@
 """The processes that benchmarks/pairs.py times. Arguments: a function's name, then two folders."""
 
 import hashlib
+import multiprocessing
 import os
 import shutil
 import sys
@@ -15,6 +16,20 @@ def _pairs(folder: Path) -> Iterator[tuple[Path, Path]]:
 def copy(inputs: Path, output: Path) -> None:
     shutil.copytree(inputs, output)
     os.sync()
+
+
+def _decode(pair: tuple[Path, Path]) -> None:
+    import imagecodecs
+    import simplejpeg
+
+    simplejpeg.decode_jpeg(pair[0].read_bytes(), colorspace="GRAY", min_height=1, min_width=1)
+    imagecodecs.png_decode(pair[1].read_bytes())
+
+
+def decode_only(inputs: Path, _: Path) -> None:
+    """Finds damaged files on all cores, each JPEG at its smallest size, and writes nothing."""
+    with multiprocessing.Pool() as pool:
+        pool.map(_decode, list(_pairs(inputs)))
 
 
 def tfds_builder(inputs: Path, output: Path) -> None:
