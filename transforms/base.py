@@ -1,7 +1,6 @@
 """What all transforms share: units flow down a pipeline, and tallies flow to its commit."""
 
 import contextlib
-import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +11,10 @@ from apache_beam.coders.typecoders import registry
 from apache_beam.metrics.metric import Metrics
 from apache_beam.pvalue import PCollection
 from apache_beam.typehints.decorators import IOTypeHints
-from isal import isal_zlib
 
 from recordmill.engine.books import Tally
 from recordmill.engine.entries import Part
+from recordmill.engine.packed import pack, unpack
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.errors import RecordmillError
@@ -30,10 +29,7 @@ class _DeflatingCoder(PickleCoder):
     """Tallies name every input, and a runner holds several copies of all as it gathers them."""
 
     def _create_impl(self) -> Any:
-        return CallbackCoderImpl(
-            lambda value: isal_zlib.compress(pickle.dumps(value, pickle.HIGHEST_PROTOCOL)),
-            lambda data: pickle.loads(isal_zlib.decompress(data)),
-        )
+        return CallbackCoderImpl(pack, unpack)
 
 
 registry.register_coder(Unit, PickleCoder)

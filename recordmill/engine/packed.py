@@ -13,17 +13,26 @@ T = TypeVar("T")
 _BLOCK = 256
 
 
+def pack(value: object) -> bytes:
+    return isal_zlib.compress(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+
+def unpack(data: bytes) -> Any:
+    """Only for what this run has packed."""
+    return pickle.loads(isal_zlib.decompress(data))
+
+
 class Packed(Sequence[T]):
     """Quick to go through in order. Any single item costs unpacking its block."""
 
     def __init__(self, items: Iterable[T]) -> None:
         self._blocks, self._count = list[bytes](), 0
         for block in runs_of(items, lambda _: 1, _BLOCK):
-            self._blocks.append(isal_zlib.compress(pickle.dumps(block)))
+            self._blocks.append(pack(block))
             self._count += len(block)
 
     def _block(self, number: int) -> list[T]:
-        items: list[T] = pickle.loads(isal_zlib.decompress(self._blocks[number]))
+        items: list[T] = unpack(self._blocks[number])
         return items
 
     def __len__(self) -> int:
