@@ -18,18 +18,16 @@ def copy(inputs: Path, output: Path) -> None:
     os.sync()
 
 
-def _decode(pair: tuple[Path, Path]) -> None:
-    import imagecodecs
+def _decode(image: Path) -> None:
     import simplejpeg
 
-    simplejpeg.decode_jpeg(pair[0].read_bytes(), colorspace="GRAY", min_height=1, min_width=1)
-    imagecodecs.png_decode(pair[1].read_bytes())
+    simplejpeg.decode_jpeg(image.read_bytes(), colorspace="GRAY", min_height=1, min_width=1)
 
 
-def decode_only(inputs: Path, _: Path) -> None:
-    """Finds damaged files on all cores, each JPEG at its smallest size, and writes nothing."""
+def decode_only(inputs: Path, output: Path) -> None:
+    """Finds damaged JPEGs on all cores, each at its smallest size. It reads no mask."""
     with multiprocessing.Pool() as pool:
-        pool.map(_decode, list(_pairs(inputs)))
+        pool.map(_decode, [image for image, _ in _pairs(inputs)])
 
 
 def tfds_builder(inputs: Path, output: Path) -> None:
