@@ -574,3 +574,15 @@ def test_overwrite_spares_a_mask_without_an_image(patches, tmp_path):
     flags = "--image_dir=.", "--mask_suffix=_mask.npy", "--patch_size=8,32,32", "--overwrite"
     assert "is an input" in patches(*flags, out=".", expect=2)["error"]
     assert np.array_equal(np.load("train-b_mask.npy"), MASK)
+
+
+def test_the_folder_of_a_failed_run_does_not_verify(patches, arrays, cli):
+    patches(*arrays, "--patch_size=8,32,32", out="good")
+    patches(*arrays, "--patch_size=8,32,320", expect=1)
+    assert Path("out/.recordmill").is_dir()
+    for folders in (["out"], ["good", "out"]):
+        (problem,) = cli("verify", *folders, "--json", expect=1).json["problems"]
+        assert (Path(problem["path"]).name, problem["reason"]) == (
+            "out",
+            "no TFRecord file is there.",
+        )

@@ -110,6 +110,12 @@ def _dataset_problems(promises: Promises) -> Iterator[Reject]:
                 yield Reject(path, "it is in the manifest, but missing.", REBUILD)
 
 
+def _holds_a_dataset(path: str, promises: Promises) -> bool:
+    """Our own folder does not show that, since a failed run leaves its lock there."""
+    folder = storage.join(path, "")
+    return any(output.destination.path("").startswith(folder) for output in promises.outputs)
+
+
 def verify(config: VerifyConfig, threads: int) -> Verdict:
     """Reads the named files, all of any dataset in a named folder, and their side files."""
     found = find_records(config.paths)
@@ -138,7 +144,7 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
         *(problem for _, some in results for problem in some),
         *promises.faults,
         *_dataset_problems(promises),
-        *(reject for reject in found.missing if reject.path not in found.folders),
+        *(reject for reject in found.missing if not _holds_a_dataset(reject.path, promises)),
         *side_files.leftover_problems(everything),
         *_level_problems({path: records[path] for path in unlisted if path in records}),
     ]
