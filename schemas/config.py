@@ -223,6 +223,14 @@ class TextLimit(Config):
     """Refuse a text file of more MB than this, inflated if it is gzip."""
 
 
+class ReadsTables(TextLimit):
+    """For a job that takes classes, groups or other text from a table."""
+
+    literal_cells: Words = ()
+    """Take these cells as they are spelt: marks such as NA that are real values, and lookalikes
+    such as Aa beside AA. COLUMN=NA holds for one column, and COLUMN=* for all of its cells."""
+
+
 class BlockLimit(Config):
     max_block_mb: Limit = 1024
     """Refuse an array if one chunk, or one block that a worker holds, needs more MB."""

@@ -1,6 +1,6 @@
 """The flags of every job that divides its inputs into train, val and test."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -9,8 +9,8 @@ from recordmill.schemas.config import (
     JobConfig,
     Operational,
     Pattern,
+    ReadsTables,
     Seed,
-    TextLimit,
     Words,
     count_or,
     lower_case,
@@ -32,12 +32,14 @@ def check_ratios(train: float, val: float) -> None:
         raise ValueError("--train_size and --validation_size add up to more than 1")
 
 
-class SplitConfig(JobConfig, TextLimit):
+class SplitConfig(JobConfig, ReadsTables):
     placing = JobConfig.placing | {
         *("train_size", "validation_size", "shuffle", "split_mode", "freeze", "folds", "split_by"),
         *("group_by", "samples", "name_column", "group_column", "stratify_column", "split_column"),
-        *("keep_columns", "classes", "inputs"),
+        *("keep_columns", "classes", "inputs", "literal_cells", "duplicates"),
     }
+    remedy_for_one_input: ClassVar[str] = "Add inputs"
+    """How to fill several splits if there is only one input."""
 
     train_size: Annotated[float, Field(gt=0, le=1)]
     """The share of the inputs for training, such as 0.8."""
@@ -50,6 +52,11 @@ class SplitConfig(JobConfig, TextLimit):
     """Decides the splits and the order."""
     group_by: Pattern | None = None
     """Keep inputs in one split if this regular expression finds the same text in their paths."""
+    duplicates: Annotated[Literal["together", "drop", "ignore"], BeforeValidator(lower_case)] = (
+        "together"
+    )
+    """Inputs with identical content: together keeps them in one split; drop leaves out the copy in
+    val or test where groups or given splits part them; ignore does not compare content."""
     split_mode: Annotated[Literal["exact", "stable", "keep"], BeforeValidator(lower_case)] = "exact"
     """exact meets the ratios; keep leaves each input where the last run put it; stable assigns by
     hash, so that neither new files nor another output folder move old ones."""
@@ -82,6 +89,12 @@ class SplitConfig(JobConfig, TextLimit):
             return shares
         fold = (1 - shares["test"]) / self.folds
         return {f"fold{at}": fold for at in range(self.folds)} | {"test": shares["test"]}
+
+    @property
+    def is_split(self) -> bool:
+        """Whether more than one split was asked for."""
+        has_ratios = self.shares.get("train") != 1
+        return has_ratios or bool(self.split_by or self.split_column)
 
     @property
     def is_grouped(self) -> bool:
@@ -124,10 +137,6 @@ class OptionalSplits(SplitConfig):
     """The share of the inputs for training, such as 0.8. At 1 there are no splits."""
     validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share for validation. The rest is the test set."""
-
-    @property
-    def is_split(self) -> bool:
-        return self.train_size < 1 or bool(self.folds or self.split_by or self.split_column)
 
     @model_validator(mode="after")
     def _has_splits_to_steer(self) -> Self:
