@@ -3,25 +3,28 @@
 import contextlib
 import errno
 import fcntl
+import os
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
+from filelock._filesystem import _exchange
 
 from recordmill import RecordmillError
 from recordmill.engine import locking
 from recordmill.engine.layout import Destination
 
-LEASE_SECONDS = 5.0
-# Its flock is not seen from here, as on a disk that is mounted with localflock or nolock.
+LEASE_SECONDS = 4.0
+# As a rule its flock is not seen from here, as on a disk that is mounted with localflock or nolock.
 HOLDER = f"""
 import fcntl, socket, sys
 from recordmill.engine import locking
 from recordmill.engine.layout import Destination
 
-fcntl.flock = lambda *_: None
+if sys.argv[3] == "False":
+    fcntl.flock = lambda *_: None
 locking.LEASE_SECONDS = {LEASE_SECONDS}
 if sys.argv[2]:
     socket.gethostname = lambda: sys.argv[2]
@@ -37,10 +40,18 @@ def lock(tmp_path, monkeypatch):
     return lambda: locking.locked(Destination(str(tmp_path), "set", (), (), ""))
 
 
+@pytest.fixture(params=["local disk", "network disk"])
+def disk(request, monkeypatch):
+    """NFS answers renameat2 with EINVAL, whatever the flag."""
+    if request.param == "network disk":
+        monkeypatch.setattr(_exchange, "_rename_call", lambda: (lambda *_: errno.EINVAL, 2))
+
+
 @contextlib.contextmanager
-def holder(folder, host=""):
+def holder(folder, host="", has_flock=False):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOLDER, folder, host], **pipes) as process:
+    command = [sys.executable, "-c", HOLDER, folder, host, str(has_flock)]
+    with subprocess.Popen(command, **pipes) as process:
         try:
             assert process.stdout.readline() == b"held\n"
             yield process
@@ -55,7 +66,7 @@ def refused(lock):
     return str(caught.value)
 
 
-def test_a_holder_on_another_node_alive_and_then_dead(lock, tmp_path, caplog):
+def test_a_holder_on_another_node_alive_and_then_dead(lock, disk, tmp_path, caplog):
     with holder(tmp_path, "node7") as process:
         assert f"process {process.pid} on node7 is alive" in refused(lock)
     started = time.monotonic()
@@ -64,7 +75,7 @@ def test_a_holder_on_another_node_alive_and_then_dead(lock, tmp_path, caplog):
     assert f"process {process.pid} on node7, is dead" in caplog.text
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.EACCES, errno.EAGAIN, 524])
 def test_a_holder_on_this_node_without_flock(number, lock, tmp_path, monkeypatch, caplog):
     def flock(*_):
         raise OSError(number, "no flock")
@@ -76,6 +87,46 @@ def test_a_holder_on_this_node_without_flock(number, lock, tmp_path, monkeypatch
     with lock():
         assert "silent" not in caplog.text
     assert [path.name for path in (tmp_path / ".recordmill").iterdir()] == ["set.lock"]
+
+
+@pytest.mark.parametrize("is_zombie", [False, True])
+def test_a_dead_holder_on_this_node(is_zombie, lock, disk, tmp_path):
+    with holder(tmp_path, has_flock=True) as process:
+        process.kill()
+        if is_zombie:
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        else:
+            process.wait()
+        started = time.monotonic()
+        with lock():
+            assert time.monotonic() - started < LEASE_SECONDS
+    assert os.listdir(tmp_path / ".recordmill") == ["set.lock"]
+
+
+def test_a_run_that_died_before_it_had_written_its_lease(lock, tmp_path, monkeypatch):
+    monkeypatch.setattr(locking, "LEASE_SECONDS", 1.1)
+    (tmp_path / ".recordmill").mkdir()
+    lease = tmp_path / ".recordmill/set.lease.lock"
+    lease.touch()
+    with lock():
+        assert str(os.getpid()) in lease.read_text()
+
+
+@pytest.mark.parametrize("seconds", [-600, 600])
+def test_a_holder_whose_clock_is_minutes_away(seconds, lock, tmp_path):
+    with holder(tmp_path, "node7"):
+        its_time = time.time() + seconds
+        os.utime(tmp_path / ".recordmill/set.lease.lock", (its_time, its_time))
+        assert "on node7 is alive" in refused(lock)
+
+
+def test_a_flock_whose_holder_is_silent(lock, tmp_path, monkeypatch):
+    monkeypatch.setattr(locking, "_SECONDS_UNTIL_SILENT", 0.3)
+    with holder(tmp_path, "node7", has_flock=True) as process:
+        process.send_signal(signal.SIGSTOP)
+        message = refused(lock)
+    assert "on node7 is silent" in message
+    assert f"remove {tmp_path}/.recordmill/set.lock" in message
 
 
 def test_a_run_of_release_1_holds_flock_alone(lock, tmp_path):

@@ -1,13 +1,18 @@
-"""Keeping other runs off an output, from this machine and from any other that mounts its disk."""
+"""Keeping other runs off an output, from this machine and from any other that mounts its disk.
+
+A run holds a lease: a file that names its process, and that it touches every second. A dead holder
+on this machine is known by its process, and on another by its silence. No two clocks are compared.
+"""
 
 import contextlib
-import errno
+import enum
 import fcntl
 import logging
 import os
-import socket
+import tempfile
 import time
 from collections.abc import Iterator
+from typing import IO, NamedTuple
 
 import filelock
 
@@ -20,24 +25,23 @@ _LOG = logging.getLogger(__name__)
 # Every release must use the same, since filelock refuses a lease of another length.
 LEASE_SECONDS = 30.0
 _HEARTBEAT_SECONDS = 1
+_SECONDS_UNTIL_SILENT = 3 * _HEARTBEAT_SECONDS
 _POLL_SECONDS = 0.2
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
-def _holder(lease: filelock.SoftFileLease) -> tuple[str, str]:
-    """Returns the holder's machine, and the words for it."""
-    if not (owner := lease.owner):
-        return "", "its process"
-    machine = owner.hostname.partition("?pidns")[0]
-    return owner.hostname, f"process {owner.pid} on {machine}"
+class _State(enum.Enum):
+    ALIVE = enum.auto()
+    DEAD = enum.auto()
+    UNKNOWN = enum.auto()
 
 
-def _taken(destination: Destination, lease: filelock.SoftFileLease) -> RecordmillError:
-    return RecordmillError(
-        f"Another run is writing {destination.path(destination.name)}: {_holder(lease)[1]} is "
-        "alive. Wait for it to end, or choose another output.",
-        code="locked",
-    )
+class _Holder(NamedTuple):
+    """What was seen of the lease at one moment."""
+
+    name: str
+    state: _State
+    heartbeat: int | None
+    """None if there was no lease."""
 
 
 def _last_heartbeat(path: str) -> int | None:
@@ -47,27 +51,139 @@ def _last_heartbeat(path: str) -> int | None:
     return None
 
 
-def _take(lease: filelock.SoftFileLease, destination: Destination) -> None:
-    """A dead holder on this machine is known by its process, and on another by its silence.
+def _this_machine() -> str | None:
+    """Returns filelock's name for it, which tells apart containers that share a host name."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        filelock.SoftFileLease(os.path.join(folder, "lease")) as lease,
+    ):
+        owner = lease.owner
+        return owner.hostname if owner else None
 
-    No two clocks are compared.
-    """
-    (machine, holder), first = _holder(lease), _last_heartbeat(lease.lock_file)
+
+def _state_of_process(pid: int, lease_path: str) -> _State:
+    # Here, since only a run that finds a lease needs it.
+    import psutil
+
+    # Not psutil.pid_exists, which misses other users' processes where /proc hides them.
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return _State.DEAD
+    except PermissionError:
+        pass
+    with contextlib.suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        # It has ended, but keeps its number until its parent asks for its exit status.
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return _State.DEAD
+        if os.path.realpath(lease_path) in (file.path for file in process.open_files()):
+            return _State.ALIVE
+    # The number may have passed to another program.
+    return _State.UNKNOWN
+
+
+def _holder(lease: filelock.SoftFileLease) -> _Holder:
+    # The heartbeat first: if the lease changes hands in between, it cannot pass for a dead one.
+    heartbeat = _last_heartbeat(lease.lock_file)
+    owner = lease.owner
+    if owner is None:
+        return _Holder("its process", _State.UNKNOWN, heartbeat)
+    state = _State.UNKNOWN
+    if owner.hostname == _this_machine():
+        state = _state_of_process(owner.pid, lease.lock_file)
+    machine = owner.hostname.partition("?pidns")[0]
+    return _Holder(f"process {owner.pid} on {machine}", state, heartbeat)
+
+
+def _refuse_if_alive(
+    holder: _Holder, lease: filelock.SoftFileLease, destination: Destination
+) -> None:
+    has_beaten = _last_heartbeat(lease.lock_file) not in (holder.heartbeat, None)
+    if holder.state is _State.ALIVE or has_beaten:
+        raise _taken(destination, _holder(lease))
+
+
+def _taken(destination: Destination, holder: _Holder) -> RecordmillError:
+    return RecordmillError(
+        f"Another run is writing {destination.path(destination.name)}: {holder.name} is "
+        "alive. Wait for it to end, or choose another output.",
+        code="locked",
+    )
+
+
+def _left_behind(destination: Destination, holder: _Holder, path: str) -> RecordmillError:
+    condition = "has ended" if holder.state is _State.DEAD else "is silent"
+    return RecordmillError(
+        f"{destination.path(destination.name)} is still locked, although {holder.name} "
+        f"{condition}. If that run is not just suspended, and none of its processes is left, "
+        f"remove {path} and run again.",
+        code="locked",
+    )
+
+
+def _is_flock_refused(file: IO[bytes]) -> bool:
+    """Takes flock, if the disk has it. Those that lack it answer with all kinds of errno."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _take_flock(file: IO[bytes], lease: filelock.SoftFileLease, destination: Destination) -> None:
+    if not _is_flock_refused(file):
+        return
+    with tempfile.TemporaryFile(dir=destination.path(OWN_FOLDER)) as unshared:
+        if _is_flock_refused(unshared):
+            # Nobody can hold this one, so that is how this disk says that it has no flock.
+            return
+    holder = _holder(lease)
+    if holder.heartbeat is None:
+        raise _taken(destination, holder)
+    # The processes of a run that was killed take a moment to end.
+    deadline = time.monotonic() + _SECONDS_UNTIL_SILENT
+    while _is_flock_refused(file):
+        _refuse_if_alive(holder, lease, destination)
+        if time.monotonic() > deadline:
+            raise _left_behind(destination, holder, destination.own_path(".lock"))
+        time.sleep(_POLL_SECONDS)
+
+
+def _remove_dead_lease(lease: filelock.SoftFileLease, holder: _Holder) -> None:
+    """filelock replaces one only by exchanging two names, which NFS and others cannot do."""
+    # Only one run at a time may look and remove, or it could remove another's new lease.
+    turn = f"{lease.lock_file}.{holder.heartbeat}"
+    try:
+        os.mkdir(turn)
+    except FileExistsError:
+        return
+    try:
+        if _last_heartbeat(lease.lock_file) == holder.heartbeat:
+            lease.force_break()
+    finally:
+        os.rmdir(turn)
+
+
+def _take_lease(lease: filelock.SoftFileLease, destination: Destination) -> None:
+    holder = _holder(lease)
     started, has_warned = time.monotonic(), False
     while True:
         with contextlib.suppress(filelock.Timeout):
             lease.acquire(timeout=_POLL_SECONDS)
             break
-        beats = _last_heartbeat(lease.lock_file) not in (first, None)
+        _refuse_if_alive(holder, lease, destination)
         waited = time.monotonic() - started
-        if beats or machine == socket.gethostname() or waited > 2 * LEASE_SECONDS:
-            raise _taken(destination, lease)
-        if waited > 3 * _HEARTBEAT_SECONDS and not has_warned:
+        if waited > 2 * LEASE_SECONDS:
+            raise _left_behind(destination, holder, lease.lock_file)
+        if holder.state is _State.DEAD or waited > LEASE_SECONDS:
+            _remove_dead_lease(lease, holder)
+        elif waited > _SECONDS_UNTIL_SILENT and not has_warned:
             message = "The output is locked, but %s is silent. Waiting up to %d s for it."
-            _LOG.warning(message, holder, LEASE_SECONDS)
+            _LOG.warning(message, holder.name, LEASE_SECONDS)
             has_warned = True
     if has_warned:
-        _LOG.warning("The run that held the output, %s, is dead. Taking over.", holder)
+        _LOG.warning("The run that held the output, %s, is dead. Taking over.", holder.name)
 
 
 @contextlib.contextmanager
@@ -83,14 +199,8 @@ def locked(destination: Destination) -> Iterator[None]:
         heartbeat_interval=_HEARTBEAT_SECONDS,
     )
     with open(destination.own_path(".lock"), "ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _taken(destination, lease) from None
-        except OSError as error:
-            if error.errno not in _NO_FLOCK:
-                raise
-        _take(lease, destination)
+        _take_flock(file, lease, destination)
+        _take_lease(lease, destination)
         try:
             yield
         finally:
