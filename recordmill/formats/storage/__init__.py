@@ -9,7 +9,7 @@ from typing import IO, Any, cast
 
 from recordmill.errors import UsageError, import_extra
 from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Store, Tree
-from recordmill.formats.storage.local import LocalStore
+from recordmill.formats.storage.local import LocalStore, if_supported, sync_descriptor
 from recordmill.formats.storage.objects import AccessDenied
 from recordmill.schemas.config import is_url
 
@@ -61,6 +61,12 @@ def sync(path: str) -> None:
     _store(path).sync(path)
 
 
+def sync_file(file: IO[bytes]) -> None:
+    """Waits until what was written to an open local file is on the disk."""
+    file.flush()
+    sync_descriptor(file.fileno())
+
+
 def open_file(path: str) -> IO[bytes]:
     return _store(path).open(path)
 
@@ -87,7 +93,8 @@ def create(path: str, *, durable: bool = False) -> AbstractContextManager[IO[byt
 def start_flushing(path: str, file: IO[bytes], offset: int = 0, size: int = 0) -> None:
     """Lets the disk work while a durable file is still being written, and not only at its end."""
     if not is_url(path) and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+        with if_supported():
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
 
 @contextlib.contextmanager
@@ -119,7 +126,8 @@ def start_reading(file: FileInfo) -> None:
 def reserve(file: IO[bytes], size: int) -> None:
     """Gives a local file its full size, in one piece of the disk if that can be had."""
     if size and hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(file.fileno(), 0, size)
+        with if_supported():
+            os.posix_fallocate(file.fileno(), 0, size)
     file.truncate(size)
 
 

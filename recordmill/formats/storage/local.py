@@ -15,6 +15,41 @@ from typing import IO, Any
 
 from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Tree, is_hidden
 
+# Linux's own ENOTSUPP. It has no name in errno, but some network disks let it through.
+_ENOTSUPP = 524
+_NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _ENOTSUPP)
+_DISK_FAILURES = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ESTALE, errno.ENOENT)
+
+
+@contextlib.contextmanager
+def if_supported() -> Iterator[None]:
+    """For a call that no file's content depends on. Disks refuse those with all kinds of errno."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _DISK_FAILURES:
+            raise
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """Any error but a plain lack of fsync may be that of an earlier write, and is raised."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+
+
+def _sync_path(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync_descriptor(descriptor)
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(descriptor)
+
 
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
     """One at a time, since each holds 700 bytes once its size has been asked for."""
@@ -90,16 +125,11 @@ class LocalStore:
         return tree
 
     def sync(self, path: str) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            # Some network disks cannot sync a folder.
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                error.filename = path
-                raise
-        finally:
-            os.close(descriptor)
+        if os.path.isdir(path):
+            with if_supported():
+                _sync_path(path)
+        else:
+            _sync_path(path)
 
     def open(self, path: str) -> IO[bytes]:
         return open(path, "rb")
@@ -123,7 +153,7 @@ class LocalStore:
                 yield file
                 if durable:
                     file.flush()
-                    os.fsync(file.fileno())
+                    sync_descriptor(file.fileno())
             os.replace(partial, path)
         except OSError as error:
             if error.errno and error.filename in (None, partial):
