@@ -102,6 +102,13 @@ def test_a_containers_quota_limits_the_cores(files, cores, tmp_path, monkeypatch
     assert usable_cores(tmp_path) == cores
 
 
+@pytest.mark.parametrize(("allocated", "cores"), [("3", 3), ("64", 8), ("", 8)])
+def test_a_slurm_jobs_share_limits_the_cores(allocated, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", allocated)
+    assert usable_cores(tmp_path) == cores
+
+
 SLOW_FIRST = """
 import glob, os, time
 
