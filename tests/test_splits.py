@@ -149,9 +149,9 @@ def test_keep_preserves_the_splits_of_format_version_1(cli):
         return {record["image_filename"]: split for split, records in found for record in records}
 
     before = splits()
-    for name in [*before, *(f"{number}.jpg" for number in range(9))]:
+    for shade, name in enumerate([*before, *(f"{number}.jpg" for number in range(9))]):
         for path in (name, name.replace(".jpg", "_mask.jpg")):
-            save_image(Path("in", path), np.zeros((4, 4), np.uint8))
+            save_image(Path("in", path), np.full((4, 4), 20 * shade, np.uint8))
     command = (
         "pairs",
         "--image_dir=in",

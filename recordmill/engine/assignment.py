@@ -23,10 +23,19 @@ def draw(seed: int, name: str) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+def _with_a_second_split(splits: list[int], shares: Sequence[float]) -> list[int]:
+    """Where rounding puts a row of groups into one split, gives another the group at its end."""
+    others = [at for at, share in enumerate(shares) if share and at not in splits[:1]]
+    if len(splits) < 2 or len(set(splits)) > 1 or not others:
+        return splits
+    second = 0 if 0 in others else max(others, key=lambda at: round(shares[at], 6))
+    return [second, *splits[1:]] if second < splits[0] else [*splits[:-1], second]
+
+
 def by_count(count: int, shares: Sequence[float]) -> list[int]:
     train = round(count * shares[0])
     val = min(round(count * shares[1]), count - train) if shares[2] else count - train
-    return [0] * train + [1] * val + [2] * (count - train - val)
+    return _with_a_second_split([0] * train + [1] * val + [2] * (count - train - val), shares)
 
 
 def _in_order(sizes: Sequence[int], targets: Sequence[float]) -> list[int]:
@@ -87,7 +96,7 @@ def by_sizes(sizes: Sequence[int], shares: Sequence[float], *, in_order: bool = 
     """For groups in their seeded order, among train, val and test, when none is placed yet."""
     targets = [share * sum(sizes) for share in shares]
     if in_order:
-        return _in_order(sizes, targets)
+        return _with_a_second_split(_in_order(sizes, targets), shares)
     if len(sizes) <= _MOST_GROUPS_FOR_SEARCH:
         return _searched(sizes, targets)
     return _improved(_in_order(sizes, targets), sizes, targets)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from recordmill.engine.books import StagedFile, Tally, check_rejects
+from recordmill.engine.filled_splits import require_splits_after_rejects
 from recordmill.engine.layout import Destination, check_count
 from recordmill.engine.published import fingerprint
 from recordmill.engine.units import Input, Unit
@@ -121,8 +122,12 @@ class Plan(Generic[Settings]):
         return brief
 
     def check_rejects(self) -> None:
+        """Fails if there are too many, or if they leave only one of the splits that were wanted."""
         if self.count and not self.file_by_file:
             check_rejects(self.tally.rejects, self.count, self.config.max_rejects)
+            require_splits_after_rejects(
+                self.inputs, self.config, self.tally, self.forecast.rejects
+            )
 
     def arranged(self, inspected: Iterable[Tally]) -> Self:
         """Returns the completed plan, and leaves this one as it is."""

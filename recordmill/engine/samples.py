@@ -1,9 +1,10 @@
 """The samples table: each input's row, and what its columns say."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from recordmill.engine.books import Tally
@@ -13,8 +14,9 @@ from recordmill.engine.name_column import NameFinder, headings_of, rows_by_input
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, Reject, UsageError, some_of
 from recordmill.formats import storage
-from recordmill.formats.class_names import class_name, class_order, lookalike_notes
+from recordmill.formats.class_names import class_name, class_order, refuse_lookalike_classes
 from recordmill.formats.files import stat_input
+from recordmill.formats.marks import is_missing, literal_flag, marks_in
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tables import Line, Table
 from recordmill.schemas.description import CLASS_ID_SUFFIX, Feature, Features
@@ -38,7 +40,7 @@ def _data_lines(table: Table, headings: Line) -> list[Line]:
         if each.number > headings.number and each.cells != headings.cells
     ]
     for line in lines:
-        if any(line.cells[len(headings.cells) :]):
+        if not all(map(is_missing, line.cells[len(headings.cells) :])):
             reason = (
                 f"line {line.number:,} has more cells than line {headings.number:,} has headings."
             )
@@ -54,6 +56,23 @@ class Samples:
     headings: Line
     lines: dict[str, Line]
     """By input."""
+    literal_cells: Collection[str]
+    name_column: int | None = None
+    """The column whose cells were found to name the inputs, so that none of them is a mark."""
+
+    @functools.cached_property
+    def _marks(self) -> list[set[str]]:
+        """By column, the cells that count as empty."""
+        below = [line for line in self.table.lines if line.number > self.headings.number]
+        return [
+            marks_in({line.cell(at) for line in below}, heading, self.literal_cells)
+            for at, heading in enumerate(self.headings.cells)
+        ]
+
+    def value(self, line: Line, column: int) -> str:
+        """Returns a cell's text, which is empty if it is a mark for no value."""
+        cell = line.cell(column)
+        return "" if column != self.name_column and cell in self._marks[column] else cell
 
     @classmethod
     def matched(cls, names: Sequence[str], folder: str, config: SplitConfig, tally: Tally) -> Self:
@@ -70,11 +89,12 @@ class Samples:
         spare = [
             f"'{line.cell(key)}' on line {line.number:,}"
             for line in _data_lines(table, headings)
-            if not finder.find(line.cell(key))[0]
+            if not finder.find(line.cell(key))[0] and not all(map(is_missing, line.cells))
         ]
         if spare:
             tally.notes.append(f"Rows of {path} without a file: {some_of(spare, 10)}.")
-        return cls(table, headings, {names[number]: line for number, line in rows.items()})
+        lines = {names[number]: line for number, line in rows.items()}
+        return cls(table, headings, lines, config.literal_cells, key)
 
     @classmethod
     def alone(cls, config: SplitConfig, tally: Tally) -> tuple[Self, list[Input]]:
@@ -86,7 +106,14 @@ class Samples:
 
         table = Table.read(stat_input(str(config.samples)).path, config.max_text_mb, fit)
         headings, folder = headings_of(table, config.columns), storage.split(table.path)[0]
-        lines = _data_lines(table, headings)
+        samples, inputs = cls(table, headings, {}, config.literal_cells), list[Input]()
+        columns = range(len(headings.cells))
+        # R writes a sheet's empty rows as rows of NA.
+        lines = [
+            line
+            for line in _data_lines(table, headings)
+            if any(samples.value(line, at) for at in columns)
+        ]
 
         def files_at(cell: str) -> tuple[str, list[FileInfo]]:
             path = cell if storage.is_url(cell) else storage.join(folder, cell.replace("\\", "/"))
@@ -100,8 +127,8 @@ class Samples:
 
         # A class may be the name of a folder, but not a different one in every row.
         probed = [
-            list(dict.fromkeys(line.cell(at) for line in lines[:_PROBED_ROWS]))
-            for at in range(len(headings.cells))
+            list(dict.fromkeys(samples.value(line, at) for line in lines[:_PROBED_ROWS]))
+            for at in columns
         ]
         file_columns = [
             at
@@ -113,19 +140,22 @@ class Samples:
         ]
         key = next(iter(file_columns), next(at for at, cell in enumerate(headings.cells) if cell))
         key = table.column(headings, config.name_column) if config.name_column else key
-        samples, inputs = cls(table, headings, {}), list[Input]()
         found = map_inputs(
-            lambda line: [files_at(line.cell(at)) for at in file_columns if line.cell(at)],
+            lambda line: [
+                files_at(line.cell(at)) for at in file_columns if samples.value(line, at)
+            ],
             lines,
             is_remote=storage.is_url(folder),
         )
         for line, paths in zip(lines, found, strict=True):
-            name, place = line.cell(key), f"{table.path}, line {line.number:,}"
-            if not name or (first := samples.lines.setdefault(name, line)) is not line:
-                reason = f"'{name}' is on line {first.number:,} too." if name else "it has no name."
-                tally.rejects.append(
-                    Reject(place, reason, "Give each row its own, or choose another --name_column.")
-                )
+            name, place = samples.value(line, key), f"{table.path}, line {line.number:,}"
+            remedy = "Give each row its own, or choose another --name_column."
+            if not name:
+                remedy += samples.hint(line, key)
+                tally.rejects.append(Reject(place, "it has no name.", remedy))
+            elif (first := samples.lines.setdefault(name, line)) is not line:
+                reason = f"'{name}' is on line {first.number:,} too."
+                tally.rejects.append(Reject(place, reason, remedy))
             elif missing := [path for path, files in paths if not files]:
                 tally.reject(
                     name, Reject(place, f"there is no file {missing[0]}.", "Check the path.")
@@ -136,19 +166,41 @@ class Samples:
                 inputs.append(Input(name, files, len(inputs), place=own))
         return samples, inputs
 
+    def hint(self, line: Line, column: int) -> str:
+        """For a cell without a value, returns a sentence, after a space, if it holds a mark."""
+        if not (cell := line.cell(column)):
+            return ""
+        return f" If '{cell}' is a value, pass {literal_flag(cell, self.headings.cells[column])}."
+
+    def column(self, heading: str) -> int:
+        return self.table.column(self.headings, heading)
+
+    def _text(self, line: Line, column: int) -> str:
+        return class_name(self.value(line, column), self.table.path)
+
     def cells(self, column: str) -> dict[str, str]:
         """Returns them by input, as text."""
-        at = self.table.column(self.headings, column)
-        return {
-            name: class_name(line.cell(at), self.table.path) for name, line in self.lines.items()
-        }
+        at = self.column(column)
+        return {name: self._text(line, at) for name, line in self.lines.items()}
 
     def rows(self) -> dict[str, dict[str, str]]:
-        names, path = _heading_names(self.table, self.headings), self.table.path
+        headings = _heading_names(self.table, self.headings)
         return {
-            name: {heading: class_name(line.cell(at), path) for at, heading in enumerate(names)}
+            name: {heading: self._text(line, at) for at, heading in enumerate(headings)}
             for name, line in self.lines.items()
         }
+
+    def mark_notes(self) -> list[str]:
+        found = []
+        for at, heading in enumerate(self.headings.cells):
+            emptied = {line.cell(at) for line in self.lines.values() if not self.value(line, at)}
+            found += [f"{heading}={cell}" for cell in sorted(emptied - {""})]
+        if not found:
+            return []
+        return [
+            f"These cells of {self.table.path} count as empty: {some_of(found, 10)}. Name any that "
+            "is a value in --literal_cells."
+        ]
 
 
 def numbered_classes(
@@ -205,13 +257,19 @@ def with_samples(
 def with_columns(
     inputs: Iterable[Input], samples: Samples, config: SplitConfig, history: History, tally: Tally
 ) -> Labelled:
+    if config.stratify_column and config.classes:
+        # Whatever --classes lists is a class.
+        listed = [f"{config.stratify_column}={name}" for name in config.classes]
+        samples = replace(samples, literal_cells=[*samples.literal_cells, *listed])
     table, usable, features = samples.table, [], kept_features(config)
     cells = {column: samples.cells(column) for column in config.columns}
     needed = [*config.group_column, *filter(None, [config.stratify_column])]
-    for column in needed:
-        noun = "class" if column == config.stratify_column else "group"
-        tally.notes += lookalike_notes(column, set(cells[column].values()) - {""}, table, noun)
-    labels = cells.get(config.stratify_column or "", {})
+    tally.notes += samples.mark_notes()
+    heading = config.stratify_column or ""
+    labels = cells.get(heading, {})
+    has_class_ids = len(features) > len(config.keep_columns)
+    if has_class_ids and not config.classes:
+        refuse_lookalike_classes(labels.values(), heading, config.literal_cells, table.path)
     classes = numbered_classes(
         sorted(set(labels.values()) - {""}, key=class_order), history.classes, config.classes
     )
@@ -224,7 +282,7 @@ def with_columns(
         elif empty := [column for column in needed if not cells[column][name]]:
             reason, remedy = (
                 f"line {line.number:,} of {table.path} has no {empty[0]}.",
-                "Fill it in.",
+                "Fill it in." + samples.hint(line, samples.column(empty[0])),
             )
         elif labels and labels[name] not in numbers:
             reason, remedy = f"its class '{labels[name]}' is not among --classes.", "Add it there."

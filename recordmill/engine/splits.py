@@ -8,10 +8,22 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any, NamedTuple
 
 from recordmill.engine import assignment
+from recordmill.engine.bonds import (
+    ANY_FOLD,
+    Bonds,
+    agreed_split,
+    copies_to_drop,
+    join_spellings,
+    join_twins,
+    plain_group,
+    spelt_out,
+)
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import CONVERTED, History
+from recordmill.engine.filled_splits import lacks_splits, require_splits
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Plan
+from recordmill.engine.twins import Content, find_twins, own_files
 from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError, some_of
 from recordmill.schemas.config import MAX_SHARDS, JobConfig
@@ -34,9 +46,15 @@ _LEAST_UNITS = 64
 
 
 def group_of(name: str, pattern: str) -> str | None:
-    """Returns what the pattern's parentheses find in a path, or all that it finds without any."""
+    """Returns what the pattern's parentheses find in a path, or all that it finds without any.
+
+    A match of no text is none, or all such paths would be one group.
+    """
     found = re.search(pattern, name)
-    return found and ("\0".join(found.groups("")) if found.groups() else found[0])
+    if not found:
+        return None
+    parts = found.groups("") or (found[0],)
+    return "\0".join(parts) if any(parts) else None
 
 
 def keeps_splits(config: JobConfig) -> bool:
@@ -59,9 +77,10 @@ def _dictated(each: Input, path: str, config: SplitConfig) -> str:
         if config.split_by
         else f"its {config.split_column} is '{spelt}'"
     )
-    raise InputError(
-        each.path, f"{where}, which is not one of {', '.join(config.shares)}.", "Mend that."
-    )
+    remedy = "Mend that."
+    if config.split_column and not word:
+        remedy = "Fill it in, or give --train_size and --validation_size to place such inputs."
+    raise InputError(each.path, f"{where}, which is not one of {', '.join(config.shares)}.", remedy)
 
 
 def _with_groups(
@@ -89,10 +108,14 @@ def _one_each(claims: Iterable[tuple[str, str, str]], why: str) -> dict[str, str
     first: dict[str, tuple[str, str]] = {}
     torn = {}
     for key, split, name in claims:
-        if (other := first.setdefault(key, (split, name)))[0] != split:
+        other_split, other_name = first.setdefault(key, (split, name))
+        agreed = agreed_split(other_split, split)
+        if agreed is None:
             torn[key] = (
-                f"'{key.replace(chr(0), ', ')}' has {other[1]} in {other[0]} and {name} in {split}"
+                f"'{spelt_out(key)}' has {other_name} in {other_split} and {name} in {split}"
             )
+        elif agreed != other_split:
+            first[key] = split, name
     if torn:
         raise RecordmillError(
             f"A group is in two splits: {some_of(sorted(torn.values()), 10)}. {why}",
@@ -105,6 +128,7 @@ class _Earlier(NamedTuple):
     splits: dict[str, str]
     """By name."""
     of_groups: dict[str, str]
+    """By their plain spelling."""
     frozen: set[str]
     """The names in the frozen splits."""
 
@@ -126,7 +150,7 @@ def _earlier(history: History, config: SplitConfig) -> _Earlier:
             )
         earlier.splits[row.name] = names[row.split]
         if config.is_grouped and row.group:
-            earlier.of_groups.setdefault(row.group, names[row.split])
+            earlier.of_groups.setdefault(plain_group(row.group, config), names[row.split])
         if row.split in config.freeze and row.status == CONVERTED:
             earlier.frozen.add(row.name)
     return earlier
@@ -153,7 +177,7 @@ def _assigned(
     elif not (fixed or closed or config.folds or config.stratify_column):
         numbers = (
             assignment.by_sizes([sizes[key] for key in free], shares, in_order=not config.shuffle)
-            if config.is_grouped
+            if config.is_grouped or len(free) < len(keys)
             else assignment.by_count(len(free), shares)
         )
     else:
@@ -174,6 +198,90 @@ def _ordered(keys: Iterable[str], config: SplitConfig) -> list[str]:
     )
 
 
+def _bound_splits(
+    inputs: Sequence[Input], keys: Sequence[str], earlier: _Earlier, config: SplitConfig
+) -> dict[str, str]:
+    """Returns the split of each key that has one from the table, the path or the last run."""
+    given = _one_each(
+        (
+            (key, each.split if each.split in config.shares else ANY_FOLD, each.name)
+            for each, key in zip(inputs, keys, strict=True)
+            if each.split
+        ),
+        "Mend its split, or group by something else.",
+    )
+    kept = _one_each(
+        (
+            (key, earlier.splits[each.name], each.name)
+            for each, key in zip(inputs, keys, strict=True)
+            if each.name in earlier.splits and given.get(key, ANY_FOLD) == ANY_FOLD
+        ),
+        "The last run had them so. For new splits, run once without --freeze and keep.",
+    )
+    for group in (set(keys) - kept.keys()) if earlier.of_groups else ():
+        if split := earlier.of_groups.get(plain_group(group, config)):
+            kept[group] = split
+    return given | {key: kept[key] for key in kept if given.get(key, ANY_FOLD) == ANY_FOLD}
+
+
+def _stable_splits(keys: Iterable[str], history: History, config: SplitConfig) -> dict[str, str]:
+    """Returns the split of each key that the last run put where its hash does.
+
+    A set of keys is placed by the hash of the least, so a new copy could else move an old input.
+    """
+    present, names, shares = set(keys), list(config.shares), list(config.shares.values())
+    splits = {}
+    for row in history.rows() or ():
+        key = row.group if config.is_grouped else row.name
+        if key in present and row.split == names[assignment.by_hash([key], shares, config.seed)[0]]:
+            splits[key] = row.split
+    return splits
+
+
+def _placed(
+    inputs: Sequence[Input],
+    keys: Sequence[str],
+    bonds: Bonds,
+    frozen: Collection[str],
+    config: SplitConfig,
+) -> list[str]:
+    """Returns each input's split."""
+    fixed = {key: split for key, split in bonds.splits.items() if split != ANY_FOLD}
+    closed = list(frozen)
+    if config.folds and any(each.split in ("train", "val") for each in inputs):
+        # Where folds take the place of a train and a val that are given, the test set is given too.
+        closed.append("test")
+    leaders = list(map(bonds.leader, keys))
+    assigned = _assigned(inputs, leaders, fixed, closed, config)
+    return [assigned[leader] for leader in leaders]
+
+
+def _why_one_split(
+    inputs: Sequence[Input], own_keys: Sequence[str], bonds: Bonds, config: SplitConfig
+) -> tuple[str, str]:
+    """Returns the cause and the remedy."""
+    if len(inputs) == 1:
+        return f"{inputs[0].name} is the only input", config.remedy_for_one_input
+    if all(each.split in config.shares for each in inputs):
+        flag = "--split_by" if config.split_by else "--split_column"
+        return f"{flag} puts no input elsewhere", f"Check the inputs and {flag}, or leave it out"
+    if len(set(own_keys)) == 1:
+        why = f"all {len(inputs):,} inputs are in the group '{spelt_out(own_keys[0])}'"
+        return why, "Group them more finely, add groups"
+    if len(set(map(bonds.leader, own_keys))) == 1:
+        if not config.is_grouped:
+            why = f"all {len(inputs):,} inputs have identical content"
+            return why, "Add others, pass --duplicates ignore if their records differ"
+        why = "identical inputs or lookalike spellings join all groups into one"
+        return why, "Pass --duplicates drop or --literal_cells to keep the groups apart"
+    if keeps_splits(config):
+        why = "the last run put no input elsewhere"
+        return why, "Run once without --freeze and --split_mode keep"
+    if config.split_mode == "stable":
+        return "the hash puts no input elsewhere", "Use --split_mode keep or another --seed"
+    return "there are too few inputs or groups that differ", "Add some"
+
+
 def split_inputs(
     found: list[Input],
     config: SplitConfig,
@@ -181,10 +289,12 @@ def split_inputs(
     tally: Tally,
     noun: str,
     path_of: Callable[[Input], str] = lambda each: each.name,
+    content_of: Callable[[Input], Content] = own_files,
 ) -> list[Input]:
     """Returns them with their splits, in the order in which they are written. Empties `found`.
 
-    `path_of` gives what `--group_by` and `--split_by` search.
+    `path_of` gives what `--group_by` and `--split_by` search. Inputs share a split if they agree in
+    `content_of`. The copies that `--duplicates drop` leaves out are no longer inputs, nor rejects.
     """
     inputs = list(_with_groups(found, path_of, config, tally))
     found.clear()
@@ -192,39 +302,45 @@ def split_inputs(
         key=lambda each: assignment.draw(config.seed, each.name) if config.shuffle else each.name
     )
     keys = [each.group if config.is_grouped else each.name for each in inputs]
-    pairs = functools.partial(zip, inputs, keys)
-    fixed = _one_each(
-        ((key, each.split, each.name) for each, key in pairs() if each.split in config.shares),
-        "Mend its split, or group by something else.",
-    )
-    closed, frozen = config.freeze if history.exists else (), set[str]()
-    if keeps_splits(config):
-        splits, of_groups, frozen = _earlier(history, config)
-        kept = (
-            (key, splits[each.name], each.name)
-            for each, key in pairs()
-            if each.name in splits and key not in fixed
+    earlier = _earlier(history, config) if keeps_splits(config) else _Earlier({}, {}, set())
+    compares_content = config.is_split and config.duplicates != "ignore"
+    twins = find_twins(inputs, content_of) if compares_content else []
+    bound = _bound_splits(inputs, keys, earlier, config)
+    if config.split_mode == "stable" and not config.freeze and (twins or config.is_grouped):
+        bound = _stable_splits(keys, history, config) | bound
+    bonds = Bonds(bound)
+    if config.is_split and config.is_grouped:
+        tally.notes += join_spellings(bonds, keys, config)
+    tally.notes += join_twins(bonds, twins, inputs, keys, config)
+
+    frozen = config.freeze if history.exists else ()
+    splits = _placed(inputs, keys, bonds, frozen, config)
+    frozen_twins = {at for numbers in twins for at in numbers if inputs[at].name in earlier.frozen}
+    copies = copies_to_drop(twins, splits, frozen_twins, config)
+    if copies:
+        dropped = sorted(
+            f"{inputs[copy].name} in {splits[copy]} (as {inputs[kept].name} in {splits[kept]})"
+            for copy, kept in copies.items()
         )
-        why = "The last run had them so. For new splits, run once without --freeze and keep."
-        fixed |= _one_each(kept, why)
-        fixed = {key: of_groups[key] for key in keys if key in of_groups} | fixed
-    # Where folds take the place of a train and a val that are given, the test set is given too.
-    is_pooled = config.folds and any(each.split in ("train", "val") for each in inputs)
-    assigned = _assigned(inputs, keys, fixed, [*closed, *["test"] * bool(is_pooled)], config)
+        tally.notes.append(f"Copies left out, {len(copies):,} in all: {some_of(dropped, 10)}.")
+    filled = {split for number, split in enumerate(splits) if number not in copies}
+    # Rejects may be the cause, and the plan tells of those first.
+    if config.is_split and lacks_splits(filled) and not tally.rejects:
+        if copies:
+            require_splits(filled, "the other inputs are copies, and were dropped", "Add inputs")
+        require_splits(filled, *_why_one_split(inputs, keys, bonds, config))
+
     by_split: dict[str, list[Input]] = {split: [] for split in config.shares}
+    # Taken out one by one, so that a million are not held twice.
     inputs.reverse()
-    for key in keys:
-        each, split = inputs.pop(), assigned[key]
-        if split in closed and each.name not in frozen:
+    for number, split in enumerate(splits):
+        each = inputs.pop()
+        if number in copies:
+            continue
+        if split in frozen and each.name not in earlier.frozen:
             reason = f"it is new, and belongs in {split}, which is frozen."
-            tally.reject(
-                each.name,
-                Reject(
-                    each.path,
-                    reason,
-                    "Move it away, or run once with --split_mode keep in place of --freeze.",
-                ),
-            )
+            remedy = "Move it away, or run once with --split_mode keep in place of --freeze."
+            tally.reject(each.name, Reject(each.path, reason, remedy))
         else:
             by_split[split].append(each._replace(split=split))
     for split, share in config.shares.items():

@@ -9,6 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import NamedTuple
 
 from recordmill.errors import InputError, did_you_mean
@@ -19,7 +20,6 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".ods", ".numbers")
 _SAMPLE_CHARACTERS = 1 << 16
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_MISSING = re.compile(r"|n/?a|nan|null|-+|\?|#\S+[!?]|#n/a", re.I)
 
 
 class Line(NamedTuple):
@@ -28,10 +28,6 @@ class Line(NamedTuple):
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
-
-
-def is_missing(cell: str) -> bool:
-    return _MISSING.fullmatch(cell) is not None
 
 
 def _lines(text: str, delimiter: str) -> list[Line]:
@@ -89,7 +85,8 @@ class Table:
             _DECIMAL_COMMA.fullmatch(cell) and not _THOUSANDS.fullmatch(cell) for cell in cells
         )
 
-    def as_number(self, cell: str) -> float | None:
+    def as_decimal(self, cell: str) -> Decimal | None:
+        """Returns a cell's number with all of its digits, which a float may not hold."""
         cell = unicodedata.normalize("NFKC", cell)
         # With both marks there is no doubt which of them groups the thousands.
         if grouped := re.fullmatch(r"([-+]?\d{1,3}([ ,.])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)", cell):
@@ -97,7 +94,14 @@ class Table:
         if _DECIMAL_COMMA.fullmatch(cell) and self._has_decimal_commas:
             cell = cell.replace(",", ".")
         cell = cell.replace("\N{MINUS SIGN}", "-")
-        return float(cell) if is_number(cell) and math.isfinite(float(cell)) else None
+        if not is_number(cell) or not math.isfinite(float(cell)):
+            return None
+        # Decimal refuses an exponent of 19 digits, of which a float makes zero.
+        return Decimal(cell) if float(cell) else Decimal(0)
+
+    def as_number(self, cell: str) -> float | None:
+        number = self.as_decimal(cell)
+        return None if number is None else float(number)
 
     def number(self, line: Line, column: int, hint: str = "") -> float:
         if (number := self.as_number(line.cell(column))) is None:

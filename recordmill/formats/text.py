@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.files import read_input
+from recordmill.formats.marks import ERROR_VALUE, is_missing
 
 _CELL = re.compile(r'[^\s,;|"]+')
 # Numbers that something other than a comma separates, or a quoted number with a comma inside.
 _NOT_COMMA_SEPARATED = re.compile(r'\d"?[ \t;|]+"?[-+]?\d|"-?\d+,\d')
+_GAP = re.compile(r"(^|[,;|])[ \t]*[,;|]")
 
 
 def _room_for(numbers: int) -> int:
@@ -61,15 +63,44 @@ def is_number(cell: str) -> bool:
     return cell.isascii() and "_" not in cell
 
 
+def _uncommented(line: str) -> str:
+    """Excel's error values, such as #N/A and #DIV/0!, are cells and begin no comment."""
+    start = line.find("#")
+    if start < 0:
+        return line
+    error = ERROR_VALUE.match(line, start)
+    is_cell = error and error[0].isupper() and not line[error.end() : error.end() + 1].isalnum()
+    return line if is_cell else line[:start]
+
+
 def _is_data(line: str) -> bool:
-    cells = _CELL.findall(line[:1000].partition("#")[0])
-    return 2 * sum(map(is_number, cells)) > len(cells)
+    """A first row that lacks values must not pass for a title."""
+    cells = _CELL.findall(_uncommented(line[:1000]))
+    numbers = sum(map(is_number, cells))
+    # Dashes and other signs may well adorn a title.
+    marks = sum(
+        is_missing(cell) and cell.lower() != cell.upper() for cell in cells if not is_number(cell)
+    )
+    return 2 * numbers > len(cells) - marks
+
+
+def _check_gaps(lines: list[str], path: str, first_line: int) -> None:
+    """A column may be empty. A gap elsewhere would shift the rest of its row."""
+    if not any(_GAP.search(line) for line in lines if "," in line or ";" in line or "|" in line):
+        return
+    first_row = None
+    for number, line in enumerate(lines, first_line):
+        filled = [at for at, cell in enumerate(re.split("[,;|]", line)) if cell.strip(' \t"')]
+        first_row = first_row or filled
+        if filled and filled != first_row:
+            reason = f"line {number:,} and the first row have their numbers in different columns."
+            raise InputError(path, reason, "Put a number into each empty cell.")
 
 
 def _fault(lines: list[str], first_line: int) -> str:
     width = None
     for number, line in enumerate(lines, first_line):
-        cells = line.partition("#")[0].split()
+        cells = line.split()
         if odd := next((cell for cell in cells if not is_number(cell)), None):
             return f"line {number:,} has '{odd[:40]}', which is not a number"
         if cells and len(cells) != (width := width or len(cells)):
@@ -87,14 +118,17 @@ def parse_numbers(
     titles = next((number for number, line in enumerate(lines) if _is_data(line)), None)
     if titles is None:
         raise InputError(path, "it has no row of numbers.", "Export it again.")
-    lines = [line.partition("#")[0] for line in lines[titles:]]
+    lines = [_uncommented(line) for line in lines[titles:]]
     has_decimal_commas = _NOT_COMMA_SEPARATED.search(lines[0]) and not any(
         "." in line for line in lines
     )
-    for old, new in zip(',;|"', ("." if has_decimal_commas else " ") + "   ", strict=True):
-        lines = [line.replace(old, new) for line in lines]
+    if has_decimal_commas:
+        lines = [line.replace(",", ".") for line in lines]
+    _check_gaps(lines, path, first_line + titles)
+    for separator in ',;|"':
+        lines = [line.replace(separator, " ") for line in lines]
     try:
-        table = np.loadtxt(lines, dtype, ndmin=2)
+        table = np.loadtxt(lines, dtype, comments=None, ndmin=2)
     except ValueError as error:
         reason = _fault(lines, first_line + titles) + "."
         raise InputError(path, reason, "Mend it, or export it again.") from error

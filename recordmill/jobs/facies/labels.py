@@ -1,11 +1,11 @@
 """GANSim's labels: orientation, mud proportion, channel width and sinuosity."""
 
-import re
-
 import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import InputError
+from recordmill.formats.float_labels import as_float32
+from recordmill.formats.marks import ERROR_VALUE, is_missing
 from recordmill.formats.stacks import Stack
 from recordmill.formats.tables import Line, Table
 from recordmill.formats.text import parse_numbers, read_text
@@ -25,6 +25,12 @@ def _check_rows(path: str, found: int, models: int, flipped: int = 0) -> None:
             "Add the flipped models' rows, or pass --no-flip." if flipped else "Give one for each."
         )
         raise InputError(path, reason if flipped else f"{reason}.", remedy)
+
+
+def _is_comment(line: Line) -> bool:
+    """#12 is a model's number, and #N/A a cell without a value."""
+    first = line.cells[0]
+    return first.startswith("#") and not first[1:].isdigit() and not ERROR_VALUE.fullmatch(first)
 
 
 def _read_parameters(path: str, count: int, config: FaciesConfig) -> dict[str, NDArray[np.float64]]:
@@ -54,7 +60,8 @@ def _read_parameters(path: str, count: int, config: FaciesConfig) -> dict[str, N
         for line in table.lines
         if line.number > headings.number
         and line.cells != headings.cells
-        and not re.match(r"#(?!\d+$|\S+[!?]$|n/a$)", line.cells[0], re.I)
+        and not _is_comment(line)
+        and not all(map(is_missing, line.cells))
     ]
     values = {
         name: np.array([table.number(line, columns[name]) for line in rows]) for name in wanted
@@ -70,16 +77,16 @@ def _read_parameters(path: str, count: int, config: FaciesConfig) -> dict[str, N
     return values
 
 
-def _read_finished(path: str, count: int, config: FaciesConfig) -> NDArray[np.float64]:
+def _read_finished(path: str, count: int, config: FaciesConfig) -> NDArray[np.float32]:
     if path.lower().endswith((".npy", ".labels")):
         stack = Stack.open(path)
-        labels = np.concatenate(list(stack.slabs())).reshape(len(stack), -1).astype(np.float64)
+        labels = np.concatenate(list(stack.slabs())).reshape(len(stack), -1)
     else:
         labels = parse_numbers(read_text(path, config.max_text_mb).split("\n"), path)
     _check_rows(path, len(labels), count, count * config.flip)
     if not np.isfinite(labels).all():
         raise InputError(path, "it has NaN or infinite values.", "Replace them with numbers.")
-    return labels
+    return as_float32(labels, path)
 
 
 def facies_labels(
@@ -90,7 +97,7 @@ def facies_labels(
     Each column is scaled to -1..1 over the `usable` rows. One that is unknown or constant is 0.
     """
     if config.label_file:
-        return _read_finished(config.label_file, len(mud), config).astype(np.float32)
+        return _read_finished(config.label_file, len(mud), config)
     labels = np.zeros((len(mud), 4))
     labels[:, 1] = mud
     if config.parameters:

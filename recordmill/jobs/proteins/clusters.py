@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from recordmill.engine.books import Tally
 from recordmill.engine.units import Input
 from recordmill.errors import InputError
+from recordmill.formats.marks import marks_in
 from recordmill.formats.tables import Table
 from recordmill.formats.text import read_text
 from recordmill.jobs.proteins.files import accession_key
@@ -28,13 +29,18 @@ def _from_cd_hit(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _from_mmseqs(
-    path: str, wanted: set[str], keys_of: Callable[[str], set[str]], max_text_mb: int
+    path: str, wanted: set[str], keys_of: Callable[[str], set[str]], config: ProteinsConfig
 ) -> Iterator[tuple[str, str]]:
     def fit(start: Table) -> int:
         return sum(not wanted.isdisjoint(keys_of(line.cell(1))) for line in start.lines)
 
-    lines = Table.read(path, max_text_mb, fit).lines
-    return ((line.cell(0), line.cell(1)) for line in lines if line.cell(0) and line.cell(1))
+    lines = Table.read(path, config.max_text_mb, fit).lines
+    marks = marks_in({line.cell(0) for line in lines}, "", config.literal_cells)
+    # NA is no mark where it is a protein, as a virus's neuraminidase is.
+    marks = {mark for mark in marks if not mark or wanted.isdisjoint(keys_of(mark))}
+    for line in lines:
+        if line.cell(0) not in marks and line.cell(1):
+            yield line.cell(0), line.cell(1)
 
 
 def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, tally: Tally) -> list[Input]:
@@ -48,7 +54,7 @@ def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, tally: Tall
 
     whole, cut = defaultdict(set), defaultdict(set)
     for cluster, member in (
-        _from_cd_hit(text) if is_cd_hit else _from_mmseqs(path, wanted, keys_of, config.max_text_mb)
+        _from_cd_hit(text) if is_cd_hit else _from_mmseqs(path, wanted, keys_of, config)
     ):
         for key in keys_of(member) & wanted:
             whole[key].add(cluster)

@@ -14,6 +14,7 @@ from recordmill.engine.catalogue import (
     write_catalogue,
 )
 from recordmill.engine.changes import compare
+from recordmill.engine.filled_splits import require_splits_after_rejects
 from recordmill.engine.layout import Destination
 from recordmill.engine.plan import FileByFile, Plan
 from recordmill.engine.samples import Samples, refuse_kept, with_samples
@@ -26,7 +27,6 @@ from recordmill.engine.splits import (
 from recordmill.engine.units import Input
 from recordmill.errors import RecordmillError, Reject, UsageError, some_of
 from recordmill.formats.slide import MOST_MPP, SUFFIXES
-from recordmill.formats.tables import is_missing
 from recordmill.jobs.tiles.finding import common_folder, find_slides, output_name, with_regions
 from recordmill.schemas.manifest import CatalogueHeader, Details
 from recordmill.schemas.tiles import ROI_LABEL, Tile, TilesConfig
@@ -48,7 +48,8 @@ def _with_scales(
 ) -> Iterator[Input]:
     cells = samples.cells(column)
     for slide in slides:
-        if is_missing(cell := cells[slide.name]):
+        cell = cells[slide.name]
+        if not cell:
             yield slide
         elif 0 < (mpp := samples.table.as_number(cell) or 0) < MOST_MPP:
             yield slide._replace(row={"mpp": mpp})
@@ -72,12 +73,23 @@ def find_cohort(config: TilesConfig, tally: Tally) -> Cohort:
     slides, classes, samples = with_samples(slides, folder, config, history, tally)
     if samples and config.mpp_column:
         slides = list(_with_scales(slides, samples, config.mpp_column, tally))
-    if config.is_split:
-        slides = split_inputs(
-            slides, config, history, tally, "slides", lambda each: each.path.removeprefix(folder)
-        )
-        slides.sort(key=lambda slide: slide.path)
-    return Cohort(found, slides, classes)
+    if not config.is_split:
+        return Cohort(found, slides, classes)
+    # Without their files of regions, in which two copies of a slide may differ.
+    own_files = {slide.name: slide.files for slide in found}
+    usable = {slide.name for slide in slides}
+    slides = split_inputs(
+        slides,
+        config,
+        history,
+        tally,
+        "slides",
+        path_of=lambda slide: slide.path.removeprefix(folder),
+        content_of=lambda slide: own_files[slide.name],
+    )
+    slides.sort(key=lambda slide: slide.path)
+    dropped = usable.difference(tally.rejected, (slide.name for slide in slides))
+    return Cohort([slide for slide in found if slide.name not in dropped], slides, classes)
 
 
 def _as_plan(plan: Plan[TilesConfig], cohort: Cohort) -> Plan[TilesConfig]:
@@ -91,10 +103,16 @@ def _as_plan(plan: Plan[TilesConfig], cohort: Cohort) -> Plan[TilesConfig]:
     )
 
 
+def check_filled(plan: Plan[TilesConfig], cohort: Cohort, foreseen: Sequence[Reject] = ()) -> None:
+    """Fails if the rejects so far, with those that a plan foresees, leave only one split."""
+    require_splits_after_rejects(cohort.slides, plan.config, plan.tally, foreseen)
+
+
 def check_changes(plan: Plan[TilesConfig], cohort: Cohort) -> int:
     """Notes what becomes of the last run's splits and classes. Returns how many slides move."""
     history = History(plan.destination)
     if plan.config.is_split:
+        check_filled(plan, cohort)
         changes, notes = compare(_as_plan(plan, cohort), history)
         plan.tally.notes += notes if not history.fault else [f"{history.fault} It is made anew."]
         return changes.moved
