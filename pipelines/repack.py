@@ -35,6 +35,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=RepackConfig,
+    revision=2,
     find=plan.find_files,
     inspections=census.list_ranges,
     inspect=census.count_ranges,

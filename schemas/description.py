@@ -103,9 +103,16 @@ def unnamed(number: int) -> str:
 
 
 def merged_names(lists: Collection[Sequence[str]]) -> list[str]:
-    """Returns the longest list of class names, if each other is its start."""
-    longest = max(([*each] for each in lists), key=len, default=[])
-    return longest if all(each and longest[: len(each)] == list(each) for each in lists) else []
+    """Returns one list of class names, unless one of these is empty or two contradict."""
+    if not all(lists):
+        return []
+    merged = []
+    for number in range(max(map(len, lists), default=0)):
+        names = {each[number] for each in lists if number < len(each)} - {unnamed(number)}
+        if len(names) > 1:
+            return []
+        merged.append(names.pop() if names else unnamed(number))
+    return merged
 
 
 def feature_rows(features: Mapping[str, Feature]) -> list[dict[str, int | float | str]]:

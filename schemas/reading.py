@@ -1,8 +1,10 @@
 """The limits on reading a TFRecord file, and the configs of the commands that read any."""
 
+import datetime
+import urllib.parse
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from recordmill.schemas.config import (
     AnyPath,
@@ -14,6 +16,7 @@ from recordmill.schemas.config import (
     Pattern,
     Positional,
     Prunes,
+    Several,
     SeveralPaths,
     lower_case,
 )
@@ -123,6 +126,29 @@ class OverlapConfig(HeedsManifests, NamesAKey):
         return self
 
 
+def _web_address(text: str) -> str:
+    parts = urllib.parse.urlsplit(text)
+    if not (parts.scheme and parts.netloc):
+        raise ValueError("expected a whole address, such as https://example.org/cells")
+    return text
+
+
+def _iso_date(value: object) -> str:
+    text = str(value).strip()
+    try:
+        moment = datetime.datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("expected a date such as 2025-03-31") from None
+    return moment.isoformat() if ":" in text else moment.date().isoformat()
+
+
+Names = Annotated[
+    tuple[Annotated[str, Field(pattern=r"\S")], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    Several,
+]
+
+
 class ExportConfig(HeedsManifests):
     """Make a dataset open in TensorFlow Datasets, or describe it in Croissant."""
 
@@ -137,7 +163,15 @@ class ExportConfig(HeedsManifests):
     description: str = ""
     """What the dataset is, for its users."""
     license: str = ""
-    """Its licence, as a name or an address."""
+    """Its licence, as an address or a name."""
+    url: Annotated[str, AfterValidator(_web_address)] | None = None
+    """For Croissant: the address of the dataset's web page."""
+    creator: Names = ()
+    """For Croissant: the people who made it, each name in quotes."""
+    creator_organization: Names = ()
+    """For Croissant: the organisations that made it, each name in quotes."""
+    date_published: Annotated[str, BeforeValidator(_iso_date)] | None = None
+    """For Croissant: the day on which it was published, such as 2025-03-31."""
     overwrite: bool = False
     """Replace files in the export's place that no earlier export wrote."""
 
@@ -145,4 +179,7 @@ class ExportConfig(HeedsManifests):
     def _has_a_place(self) -> Self:
         if self.to == "tfds" and not self.output_dir:
             raise ValueError("--to tfds needs --output_dir")
+        for name in ("url", "creator", "creator_organization", "date_published"):
+            if self.to == "tfds" and getattr(self, name):
+                raise ValueError(f"--{name} needs --to croissant")
         return self

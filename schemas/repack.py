@@ -8,6 +8,8 @@ from recordmill.schemas.config import FilePath, JobConfig, NamesShards, Seed, lo
 from recordmill.schemas.reading import HeedsManifests, NamesAKey, Paths
 from recordmill.schemas.splits import check_ratios, shares_of
 
+NO_KEY = "none"
+
 
 class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
     """Reshard, merge, compress, shuffle, deduplicate or split any TFRecord files."""
@@ -25,13 +27,16 @@ class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
     seed: Seed = 0
     """Decides the splits and the order."""
     drop_duplicates: bool = False
-    """Keep only the first of the records that are the same byte for byte."""
+    """Keep one of the records that are the same byte for byte: the first, in the last split."""
+    merge_splits: bool = False
+    """Make one set of the inputs' splits, which are otherwise kept apart."""
     train_size: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of the records for training, such as 0.8. At 1 there are no splits."""
+    """The share of the records for training, such as 0.8. At 1 the inputs keep their splits."""
     validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share for validation. The rest is the test set."""
     key: str | None = None
-    """Keep records in one split if they agree in this feature, such as a patient."""
+    """Keep records in one split if they agree in this feature, such as a patient. Without it,
+    those of one source or group stay together; with none, only identical ones do."""
 
     def _output_path(self) -> str:
         return self.output

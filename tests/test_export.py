@@ -1,14 +1,17 @@
 """`recordmill export`, read back by TensorFlow Datasets and by Croissant's validator."""
 
+import datetime
 import hashlib
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import mlcroissant
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_datasets as tfds
 
 import recordmill
@@ -81,6 +84,74 @@ def test_the_demos_datasets(dataset, demo, cli):
             hashlib.sha256(Path("about", file.content_url).read_bytes()).hexdigest() == file.sha256
         )
     assert (described["splits"], croissant.metadata.issues.errors) == (done["splits"], set())
+
+
+def test_croissants_required_properties_are_given_or_named(demo, cli):
+    done, croissant = validated(cli, demo / "tiles", "--license=CC0-1.0")
+    assert re.findall(r"(\w+) \(--", done["notes"][0]) == ["url", "creator", "datePublished"]
+    assert (croissant.metadata.url, croissant.metadata.date_published) == (None, None)
+    assert "slide" in croissant.metadata.description
+
+    done, croissant = validated(
+        cli,
+        *(demo / "tiles", "--license=https://spdx.org/licenses/CC0-1.0", "--url=https://a.test/x"),
+        *("--creator", "One, A.", "Two, B.", "--creator_organization=A Lab"),
+        "--date_published=2025-03-31",
+    )
+    about = croissant.metadata
+    assert (done["notes"], about.url) == ([], "https://a.test/x")
+    assert about.date_published == datetime.datetime(2025, 3, 31)
+    assert {each.name for each in about.creators} == {"One, A.", "Two, B.", "A Lab"}
+    for flag in ("--url=a.test", "--date_published=31/03/2025"):
+        error = cli("export", demo / "tiles", "--to=croissant", flag, expect=2).err
+        assert flag.partition("=")[0] in error
+
+
+def clip(**lists):
+    """Takes for each feature list its kind and its steps."""
+    record = tf.train.SequenceExample()
+    record.context.feature["n"].int64_list.value.append(1)
+    for name, (kind, steps) in lists.items():
+        features = record.feature_lists.feature_list[name].feature
+        for step in steps:
+            feature = features.add()
+            if step:
+                getattr(feature, kind).value.extend(step)
+    return record
+
+
+def test_steps_that_differ_in_length(cli):
+    clips = {
+        "float_list": [[[0.5], [0.25, 0.75]], [[], [1.0]], [], [[]]],
+        "int64_list": [[[2**62 + 1, -3], []], [], [[7]], [[1, 2, 3]]],
+        "bytes_list": [[], [[b"a\0", b""], [b"\xff"]], [[], []], [[b"c"]]],
+    }
+    records = [clip(**{kind: (kind, own[at]) for kind, own in clips.items()}) for at in range(4)]
+    records[1].MergeFrom(clip(rare=("int64_list", [[1, 2], [3, 4]])))
+    write_records("in/train.tfrecord", [each.SerializeToString() for each in records])
+    read = list(in_order(opened(cli, "in")[1], "train"))
+    assert {kind: [each[kind].to_list() for each in read] for kind in clips} == clips
+    assert [each["rare"].to_list() for each in read] == [[], [[1, 2], [3, 4]], [], []]
+
+
+def test_steps_of_raw_numbers(cli, tmp_path):
+    steps = {"float64": [[0.1, 0.2], [], [0.3]], "uint32": [[2**32 - 1], [1, 2]]}
+
+    def convert(sample):
+        as_bytes = {key: [[np.array(e, key).tobytes()] for e in own] for key, own in steps.items()}
+        yield clip(**{key: ("bytes_list", own) for key, own in as_bytes.items()})
+
+    (tmp_path / "1.in").write_text("x")
+    features = "n=int64,float64=sequence of float64[?],uint32=sequence of uint32[?]"
+    recordmill.run(
+        recordmill.BuildConfig(
+            inputs="*.in", convert=convert, features=features, output_dir="out", threads=1
+        )
+    )
+    (record,) = in_order(opened(cli, "out")[1], "train")
+    assert {key: record[key].to_list() for key in steps} == steps
+    (record,) = recordmill.load("out")
+    assert {key: record[key].to_list() for key in steps} == steps
 
 
 def test_the_validator_can_refuse(demo, cli):

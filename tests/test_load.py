@@ -188,17 +188,65 @@ def test_shuffling_and_batches(tmp_path):
     assert starts == {0, 300, 800}
 
 
-@pytest.mark.parametrize(("counts", "workers"), [([10], 3), ([5, 90, 1, 0, 7], 4)])
-def test_workers_share_an_epoch(counts, workers, tmp_path):
-    numbered(tmp_path, counts)
+def worker_steps(path, split, workers, **options):
+    """Returns the numbers in each worker's steps."""
     datasets = [
-        recordmill.load(tmp_path, seed=at, worker_index=at, worker_count=workers)
+        recordmill.load(path, split, worker_index=at, worker_count=workers, **options)
         for at in range(workers)
     ]
-    shares = list(map(values, datasets))
-    assert sorted(n for share in shares for n in share) == list(range(sum(counts)))
-    assert list(map(len, datasets)) == list(map(len, shares))
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+    steps = [[np.ravel(each["n"]).tolist() for each in dataset] for dataset in datasets]
+    assert list(map(len, datasets)) == list(map(len, steps))
+    return steps
+
+
+def served(steps):
+    return sorted(n for own in steps for step in own for n in step)
+
+
+@pytest.mark.parametrize(
+    ("counts", "workers", "options"),
+    [
+        ([9], 2, {"batch_size": 4}),
+        ([7], 3, {"batch_size": 2, "epochs": 2, "shuffle": False}),
+        ([5, 90, 1, 0, 7], 4, {"batch_size": 5}),
+        ([5, 5], 3, {"batch_size": 8}),
+        ([4, 5], 3, {}),
+    ],
+)
+def test_workers_take_equal_steps_and_each_record_once(counts, workers, options, tmp_path):
+    steps = worker_steps(numbered(tmp_path, counts, "test"), "test", workers, **options)
+    assert len(set(map(len, steps))) == 1
+    assert served(steps) == sorted([*range(sum(counts))] * options.get("epochs", 1))
+    assert all(0 < len(step) <= options.get("batch_size", 1) for own in steps for step in own)
+
+
+def test_equal_steps_of_records_that_are_parsed_singly(demo):
+    total = len(recordmill.load(demo / "pairs", "train"))
+    shares = [
+        recordmill.load(
+            demo / "pairs", "train", batch_size=2, worker_index=at, worker_count=workers
+        )
+        for workers in [(total - 1) // 2]
+        for at in (0, workers - 1)
+    ]
+    assert [[len(each["image"]) for each in share] for share in shares] == [[1, 1], [2, 1]]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_size": 1, "shuffle": False}, {"balance": "file"}], ids=str
+)
+def test_single_records_are_filled_up_for_training(options, tmp_path):
+    numbered(tmp_path, [4, 6], file=lambda n, file: [file])
+    steps = worker_steps(tmp_path, "train", 3, **options)
+    assert list(map(len, steps)) == [4, 4, 4]
+    assert "balance" in options or set(served(steps)) == set(range(10))
+
+
+def test_evaluation_repeats_no_record(tmp_path):
+    numbered(tmp_path, [10], "val")
+    with pytest.raises(RecordmillError, match="equal_steps=False"):
+        recordmill.load(tmp_path, "val", worker_index=2, worker_count=3)
+    assert served(worker_steps(tmp_path, "val", 3, equal_steps=False)) == list(range(10))
 
 
 def test_a_strategy_shares_out_one_file(tmp_path):
@@ -281,6 +329,8 @@ def test_a_checkpoint_goes_on_in_a_new_process(demo, tmp_path):
     runs = [
         (small, {"seed": 1}, 150),
         (small, {"batch_size": 8, "worker_index": 1, "worker_count": 2}, 12),
+        (small, {"batch_size": 4, "worker_count": 3}, 9),
+        (small, {"worker_count": 3}, 40),
         (small, {"balance": "label", "epochs": 2}, 150),
         (small, {"balance": "file", "epochs": None}, 150),
         (str(demo / "pairs"), {"split": "val"}, 9),
@@ -349,11 +399,11 @@ def test_a_missing_shard_of_another_tool_is_not_passed_over(cli):
     assert len(recordmill.load("gap", "train", check_manifest=False)) == 2
     for words in (["overlap", "gap"], ["export", "gap", "--to=croissant"]):
         assert cli(*words, expect=1).err.count("this shard is missing") == 1
-    assert "this shard is missing" in cli("repack", "gap", "--output=re/x").out
+    assert "this shard is missing" in cli("repack", "gap", "--output=re/x", expect=1).err
     assert "record twice" in cli("repack", "gap/test-*", "--output=gap/x").out
 
 
-def test_datasets_that_disagree_are_not_mixed_unsaid(demo, cli, tmp_path):
+def test_datasets_that_disagree_are_not_mixed(demo, cli, tmp_path):
     for name, classes in {"a": "dwarf,giant", "b": "giant,dwarf", "c": "dwarf,giant,nova"}.items():
         cli(
             *("build", f"--inputs={demo}/spectra", f"--convert={demo}/mine.py:convert"),
@@ -368,12 +418,16 @@ def test_datasets_that_disagree_are_not_mixed_unsaid(demo, cli, tmp_path):
     for reason, paths in mixes.items():
         with pytest.raises(RecordmillError, match=reason):
             recordmill.load(paths, "train")
-        assert reason in cli("repack", *paths, "--output=re/x").out
-    assert "several kinds" in cli("repack", demo / "pyramid", "--output=re/x").out
+        assert reason in cli("repack", *paths, "--output=re/x", expect=1).err
+    assert "several kinds" in cli("repack", demo / "pyramid", "--output=re/x", expect=1).err
     cli("pyramids", f"--image_dir={demo}/stains", "--resolution=8", "--output_dir=small")
     with pytest.raises(RecordmillError, match="several kinds or sizes"):
         recordmill.load([demo / "pyramid", "small"])
+    with pytest.raises(RecordmillError, match="stands for dwarf in one"):
+        recordmill.RecordReader(["a", "b"], decode="schema")
     cli("repack", "a", "c", "--output=both/x")
+    with pytest.raises(RecordmillError, match="records would come twice"):
+        recordmill.load(["a", "both"])
     assert "nova" in (tmp_path / "both/.recordmill/x.manifest.json").read_text()
 
 
@@ -393,10 +447,16 @@ def test_one_fold_or_an_array_of_them(tmp_path):
         recordmill.load(tmp_path, "all", seed=None)
 
 
-def test_a_global_seed_of_zero(demo):
-    tf.random.set_seed(0)
+@pytest.mark.parametrize("options", [{}, {"balance": "file"}, {"balance": "odd"}], ids=str)
+def test_the_global_seed_has_no_say(options, tmp_path):
+    numbered(tmp_path, [20, 5], file=lambda n, file: [file], odd=lambda n, file: [n % 2])
+    orders = []
     try:
-        for options in ({}, {"balance": "slide"}):
-            assert len(list(recordmill.load(demo / "tiles", **options).take(3))) == 3
+        for global_seed in (None, 0, 7):
+            tf.random.set_seed(global_seed)
+            dataset = recordmill.load(tmp_path, seed=1, **options)
+            orders.append((values(dataset), values(dataset)))
     finally:
         tf.random.set_seed(None)
+    assert orders[0] == orders[1] == orders[2]
+    assert orders[0][0] != orders[0][1]

@@ -1,5 +1,6 @@
 """A restarted run gets the batches that it would have had."""
 
+import itertools
 import json
 
 import numpy as np
@@ -89,3 +90,31 @@ def test_skipping_is_the_same_as_drawing():
             for first, stop in ((0, taken + 5), (taken, 5))
         )
         assert skipped == drawn[taken:]
+
+
+@pytest.mark.parametrize("drop_remainder", [False, True])
+def test_workers_get_equally_many_batches(drop_remainder):
+    for count, workers, size in itertools.product(range(3, 20), (1, 2, 3), (1, 2, 4)):
+        orders = [Order(True, False, 1, at, workers) for at in range(workers)]
+        shares = [list(e.draws(count, size, (0,), drop_remainder=drop_remainder)) for e in orders]
+        assert len(set(map(len, shares))) == 1
+        rows = sorted(row for share in shares for draw in share for row in draw.rows)
+        if drop_remainder:
+            assert len(rows) == len(set(rows)) == len(shares[0]) * workers * size
+            assert count - len(rows) < workers * size
+        else:
+            assert (rows if size > 1 else sorted(set(rows))) == list(range(count))
+    with pytest.raises(ValueError, match="count each once"):
+        next(Order(worker_count=2).draws(3, 1, (0,)))
+
+
+def test_tf_datasets_of_workers_end_together(demo):
+    for drop_remainder, expected in (False, [[3, 1], [4, 1]]), (True, [[4], [4]]):
+        loaders = [
+            TFRecordDataset(
+                demo / "pyramid", repeat=False, max_images=9, worker_index=at, worker_count=2
+            )
+            for at in (1, 0)
+        ]
+        datasets = [each.as_tf_dataset(4, 3, drop_remainder=drop_remainder) for each in loaders]
+        assert [[len(images) for images, _ in each] for each in datasets] == expected

@@ -175,12 +175,16 @@ def test_an_output_within_its_inputs_folder_is_no_input(cli):
 
 @pytest.mark.parametrize("dataset", ["pairs", "spectra-records", "proteins"])
 def test_our_records_are_still_read_by_their_schema(dataset, demo, cli):
-    summary = cli("repack", demo / dataset, "--output=out/x@2.gz", "--json").json
-    assert ("are merged" in str(summary["details"]["notes"])) == (dataset != "proteins")
-    before, after = (recordmill.RecordReader(e, decode="schema") for e in (demo / dataset, "out"))
+    cli("repack", demo / dataset, "--output=out/x@2.gz")
+    split = None if dataset == "proteins" else "test"
+    before, after = (
+        recordmill.RecordReader(each, decode="schema", split=split)
+        for each in (demo / dataset, "out")
+    )
     np.testing.assert_equal(after[-1], before[-1])
     assert (
-        recordmill.load("out").element_spec == recordmill.load(demo / dataset, "all").element_spec
+        recordmill.load("out", "all").element_spec
+        == recordmill.load(demo / dataset, "all").element_spec
     )
 
 

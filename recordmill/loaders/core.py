@@ -109,14 +109,18 @@ class Loader(abc.ABC):
     def _read(self, lod: int, draw: Draw) -> Arrays:
         return self._images(lod, draw), np.asarray(self._labels[draw.rows])
 
-    def _new_position(self, minibatch_size: int, lod: int) -> Position:
+    def _new_position(
+        self, minibatch_size: int, lod: int, *, drop_remainder: bool = False
+    ) -> Position:
         self._starts += 1
-        return Position(minibatch_size, lod, self._starts - 1)
+        return Position(minibatch_size, lod, self._starts - 1, drop_remainder=drop_remainder)
 
     def _open_streams(self, at: Position) -> dict[str, Stream]:
         """A batch is the next arrays of each stream in turn. Nothing is read until one is asked."""
         minibatch_size, lod, taken = at.minibatch_size, at.lod, at.taken.get("images", 0)
-        draws = self._order.draws(len(self._labels), minibatch_size, (at.start,), taken)
+        draws = self._order.draws(
+            len(self._labels), minibatch_size, (at.start,), taken, drop_remainder=at.drop_remainder
+        )
         size = minibatch_size * math.prod(self._spec(lod)[0][0])
         ahead = min(int(self._ahead_bytes // size), self._threads + 1) * self._is_slow(
             minibatch_size, lod
@@ -229,12 +233,14 @@ class Loader(abc.ABC):
 
         def batches() -> Stream:
             saved, self._to_resume = self._to_resume, None
-            is_resumed = saved and (saved.minibatch_size, saved.lod) == (size, level)
-            at = self._iterated = (is_resumed and saved) or self._new_position(size, level)
+            if saved and (saved.minibatch_size, saved.lod) == (size, level):
+                at = dataclasses.replace(saved, drop_remainder=drop_remainder)
+            else:
+                at = self._new_position(size, level, drop_remainder=drop_remainder)
+            self._iterated = at
             for parts in zip(*(streams := self._open_streams(at)).values(), strict=False):
                 at.advance(streams)
-                if rows is None or all(len(part[0]) == rows for part in parts):
-                    yield tuple(itertools.chain(*parts))
+                yield tuple(itertools.chain(*parts))
             self._iterated = None
 
         options = tf.data.Options()

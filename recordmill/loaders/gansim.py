@@ -104,7 +104,13 @@ class GANSimDataset(FileLoader):
             count, key = (
                 (len(self._labels), (start,)) if self.paired else (self._map_count, (start, 1, 1))
             )
-            draws = self._order.draws(count, at.minibatch_size, key, at.taken.get("maps", 0))
+            draws = self._order.draws(
+                count,
+                at.minibatch_size,
+                key,
+                at.taken.get("maps", 0),
+                drop_remainder=at.drop_remainder,
+            )
             streams["maps"] = read_ahead(self._conditions, draws, 1, 0)
         return streams
 

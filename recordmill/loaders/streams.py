@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.reading.workers import Steps
+
 Arrays = tuple[NDArray[Any], ...]
 Stream = Generator[Arrays, None, None]
 
@@ -42,6 +44,7 @@ class Position:
     """How many the loader had opened before. It decides their order."""
     taken: dict[str, int] = field(default_factory=dict)
     """The batches served, by stream."""
+    drop_remainder: bool = False
 
     def advance(self, names: Iterable[str]) -> None:
         self.taken |= {name: self.taken.get(name, 0) + 1 for name in names}
@@ -72,32 +75,72 @@ class Order:
                 "worker_index must be from 0 to worker_count - 1, and seed not negative"
             )
 
-    def draws(self, count: int, size: int, key: tuple[int, ...], taken: int = 0) -> Iterator[Draw]:
-        """Batches run across epochs. Workers with one seed and key share out each epoch.
+    def draws(
+        self,
+        count: int,
+        size: int,
+        key: tuple[int, ...],
+        taken: int = 0,
+        *,
+        drop_remainder: bool = False,
+    ) -> Iterator[Draw]:
+        """Workers with one seed and key share out each epoch, and get equally many batches.
 
         The first `taken` batches are left out, at no cost.
         """
         if count < self.worker_count:
             raise ValueError(f"{self.worker_count} workers cannot share {count} items")
         key = (self.seed, *key)
-        numbers = itertools.count(taken)
+        if self.repeat:
+            batches = self._without_end(count, size, key, taken)
+        else:
+            batches = self._one_pass(count, size, key, taken, drop_remainder)
+        for number, rows in enumerate(batches, taken):
+            yield Draw(rows, (*key, self.worker_index, number))
+
+    def _share(self, count: int, key: tuple[int, ...], epoch: int) -> NDArray[np.intp]:
+        rows = np.arange(count)
+        if self.shuffle:
+            rows = np.random.default_rng([*key, epoch]).permutation(count)
+        return rows[self.worker_index :: self.worker_count]
+
+    def _without_end(
+        self, count: int, size: int, key: tuple[int, ...], taken: int
+    ) -> Iterator[NDArray[np.intp]]:
+        """Batches run across epochs."""
         left = np.empty(0, np.intp)
         first, served = divmod(
             taken * size, len(range(self.worker_index, count, self.worker_count))
         )
-        for epoch in itertools.count(first) if self.repeat else range(first, 1):
-            rows = (
-                np.random.default_rng([*key, epoch]).permutation(count)
-                if self.shuffle
-                else np.arange(count)
-            )
-            left = np.append(left, rows[self.worker_index :: self.worker_count][served:])
+        for epoch in itertools.count(first):
+            left = np.append(left, self._share(count, key, epoch)[served:])
             served = 0
             while len(left) >= size:
-                yield Draw(left[:size], (*key, self.worker_index, next(numbers)))
+                yield left[:size]
                 left = left[size:]
-        if len(left):
-            yield Draw(left, (*key, self.worker_index, next(numbers)))
+
+    def _one_pass(
+        self, count: int, size: int, key: tuple[int, ...], taken: int, drop_remainder: bool
+    ) -> Iterator[NDArray[np.intp]]:
+        rows = self._share(count, key, 0)
+        if drop_remainder:
+            rows = rows[: count // self.worker_count // size * size]
+        edges = [*range(0, len(rows), size), len(rows)]
+        if not drop_remainder:
+            if size == 1 and count % self.worker_count and not self.shuffle:
+                raise ValueError(
+                    f"{self.worker_count} workers cannot take equally many of {count} items one "
+                    "at a time, and an evaluation must count each once. Give a minibatch_size of "
+                    "2 or more."
+                )
+            steps = Steps.of(len(rows), count, self.worker_count, size)
+            if steps.holds_one_back:
+                edges.insert(-1, len(rows) - 1)
+            elif steps.repeats_one:
+                rows = np.append(rows, rows[0])
+                edges.append(len(rows))
+        for start, stop in itertools.pairwise(edges[taken:]):
+            yield rows[start:stop]
 
 
 def read_ahead(

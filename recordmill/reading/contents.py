@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from recordmill.engine.catalogue import lone_header
+from recordmill.engine.catalogue import lone_header, vouched_catalogue
 from recordmill.engine.inputs import map_inputs
 from recordmill.engine.job import Job, job_names, load_job
 from recordmill.engine.outputs import Output, owners_of
@@ -32,7 +32,6 @@ from recordmill.schemas.description import (
     members_of,
     merged_forms,
     merged_names,
-    unnamed,
 )
 from recordmill.schemas.features import parse_message
 from recordmill.schemas.manifest import Manifest, Receipt
@@ -96,7 +95,7 @@ class Contents:
     def main(self) -> "Contents":
         """Leaves out what a job stores beside its main records, such as smaller copies."""
         main = set[str]()
-        for each in self._datasets():
+        for each in self.datasets():
             paths = [file.path for file in each.files]
             main.update(each.job.main_files(paths) if each.job and each.job.main_files else paths)
         return self.only(each for each in self.files if each.path in main)
@@ -104,37 +103,44 @@ class Contents:
     def only(self, files: Iterable[RecordFile]) -> "Contents":
         return replace(self, files=list(files))
 
-    def _datasets(self) -> list["Contents"]:
+    def datasets(self) -> list["Contents"]:
         by_dataset = defaultdict(list)
         for file in self.files:
             place = file.owner and file.owner.document and file.owner.destination
             by_dataset[place and place.manifest_path].append(file)
         return [self.only(own) for own in by_dataset.values()]
 
-    def discord(self) -> str:
-        """Says why these records do not belong in one stream, if their manifests show that."""
-        datasets, meanings = self._datasets(), dict[tuple[str, int], str]()
-        paths = [file.path for file in self.files]
-        if self.job and self.job.main_files and len([*self.job.main_files(paths)]) < len(paths):
-            return "they hold records of several kinds or sizes"
-        if any(each._is_described for each in datasets) and not self._is_described:
-            return "no one description fits them all, since they come from different datasets"
-        for key, names in (item for each in datasets for item in each.value_names.items()):
-            for number, name in enumerate(names):
-                if name != unnamed(number) and meanings.setdefault((key, number), name) != name:
-                    return (
-                        f"{number} in '{key}' stands for {meanings[key, number]} in one dataset, "
-                        f"and for {name} in another. Build both with the same classes"
-                    )
-        return ""
-
-    def refuse_discord(self) -> None:
-        if self.config.check_manifest and (reason := self.discord()):
-            raise RecordmillError(f"{self.name}: {reason}. To mix them anyway, {UNCHECKED}.")
+    @property
+    def folder(self) -> str:
+        """Where its first file lies, to tell it from other datasets."""
+        return storage.split(self.files[0].path)[0]
 
     @property
-    def _is_described(self) -> bool:
+    def is_described(self) -> bool:
         return bool(described_features(self.outputs) or (self.job and self.job.decode))
+
+    @property
+    def is_a_copy(self) -> bool:
+        """Whether `repack` wrote all of it."""
+        return {each.document.job for each in self.outputs if each.document} == {"repack"}
+
+    @functools.cached_property
+    def memo(self) -> dict[str, Any]:
+        """For one repacked dataset: what it remembers of the datasets that it was made from."""
+        try:
+            catalogue = vouched_catalogue(self.outputs[0]) if self.is_a_copy else None
+        except InputError:
+            if self.config.check_manifest:
+                raise
+            return {}
+        return catalogue.header.memo if catalogue else {}
+
+    @property
+    def mask_mapping(self) -> dict[str, Any] | None:
+        """For one dataset: the settings that gave its masks their class ids, if they are known."""
+        if "class_ids" not in self.settings:
+            return self.memo.get("mask_mapping")
+        return {name: self.settings.get(name) for name in ("class_ids", "ignore_label")}
 
     @property
     def splits(self) -> list[str]:
@@ -179,6 +185,11 @@ class Contents:
     @functools.cached_property
     def value_names(self) -> dict[str, list[str]]:
         """By a feature's stored key, what its values stand for, from 0."""
+        tables = [each._own_value_names() for each in self.datasets()]
+        merged = {key: merged_names([each.get(key, ()) for each in tables]) for key in tables[0]}
+        return {key: names for key, names in merged.items() if names}
+
+    def _own_value_names(self) -> dict[str, list[str]]:
         stored = [getattr(each.document, "value_names", {}) for each in self.outputs] or [{}]
         names = {key: merged_names([each.get(key, ()) for each in stored]) for key in stored[0]}
         names = {key: own for key, own in names.items() if own}

@@ -10,6 +10,9 @@ _OPEN_FILES = 32
 _BUFFER_BYTES = 256 << 10
 # Handing a smaller record from thread to thread costs more than reading it.
 _LEAST_THREADED_BYTES = 4096
+# TensorFlow's own values, so that the order is the one that `Dataset.random` gives by default.
+_WITHOUT_A_GLOBAL_SEED = 87654321
+_SEEDS = 2**31 - 1
 
 
 class Stretch(NamedTuple):
@@ -68,6 +71,20 @@ def seeds_from(seed: Any) -> Any:
     tf = import_tensorflow()
     variant = tf.raw_ops.RandomDataset(
         seed=seed, seed2=2, output_types=[tf.int64], output_shapes=[()]
+    )
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.int64))
+
+
+def seeds_for_each_pass(seed: int) -> Any:
+    """Each iterator gets others. `Dataset.random` would mix TensorFlow's global seed into them."""
+    tf = import_tensorflow()
+    variant = tf.raw_ops.RandomDatasetV2(
+        seed=_WITHOUT_A_GLOBAL_SEED,
+        seed2=seed % _SEEDS,
+        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        rerandomize_each_iteration=True,
+        output_types=[tf.int64],
+        output_shapes=[()],
     )
     return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.int64))
 

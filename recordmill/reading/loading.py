@@ -9,9 +9,18 @@ from typing import Any
 from recordmill.errors import RecordmillError, import_tensorflow, some_of
 from recordmill.reading.balancing import balancer
 from recordmill.reading.contents import Contents
-from recordmill.reading.interleaving import in_order, interleaved, share_of, shuffled, stretches
-from recordmill.reading.splits import ALL, wanted_splits
+from recordmill.reading.discord import refuse_discord
+from recordmill.reading.interleaving import (
+    in_order,
+    interleaved,
+    seeds_for_each_pass,
+    share_of,
+    shuffled,
+    stretches,
+)
+from recordmill.reading.splits import ALL, is_held_out, is_training, wanted_splits
 from recordmill.reading.tensors import TENSORFLOWS_FORMATS, parser, parses_batches
+from recordmill.reading.workers import Steps
 from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.description import Members, is_fixed
 from recordmill.schemas.reading import HeedsManifests
@@ -51,16 +60,33 @@ def _record_bytes(contents: Contents, total: int) -> float:
     return max(sum(each.size for each in contents.files) / total, sum(sample) / len(sample))
 
 
-def _parsed(payloads: Any, members: Members, batch_size: int | None, record_bytes: float) -> Any:
+def _batched(records: Any, steps: Steps) -> Any:
+    if not steps.holds_one_back:
+        return records.batch(steps.batch_size)
+    tf = import_tensorflow()
+    return records.enumerate().group_by_window(
+        key_func=lambda number, _: tf.cast(number == steps.records - 1, tf.int64),
+        reduce_func=lambda _, some: some.map(lambda _, record: record).batch(steps.batch_size),
+        window_size=steps.batch_size,
+    )
+
+
+def _parsed(payloads: Any, members: Members, batches: Steps | None, record_bytes: float) -> Any:
     tf, parse = import_tensorflow(), parser(members)
     parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
     at_once = min(int(_PARSED_BYTES // record_bytes), _MOST_PARSED)
-    if parses_batches(members) and batch_size:
-        return payloads.batch(batch_size).map(parse, **parallel)
+    if parses_batches(members) and batches:
+        return _batched(payloads, batches).map(parse, **parallel)
     if parses_batches(members) and at_once > 1:
         return payloads.batch(at_once).map(parse, **parallel).unbatch()
     records = payloads.map(parse, **parallel)
-    return records.batch(batch_size) if batch_size else records
+    return _batched(records, batches) if batches else records
+
+
+def _is_for_evaluation(contents: Contents, shuffle: bool) -> bool:
+    if all(map(is_held_out, contents.splits)):
+        return True
+    return not shuffle and not all(map(is_training, contents.splits))
 
 
 def load(
@@ -75,6 +101,7 @@ def load(
     balance: str | None = None,
     worker_index: int = 0,
     worker_count: int = 1,
+    equal_steps: bool = True,
     shuffle_mb: float = 256,
     check_manifest: bool = True,
 ) -> Any:
@@ -87,8 +114,10 @@ def load(
     may be "all", or `folds`. With `epochs=None` it has no end.
 
     `balance` names a feature, such as "slide" or a class, whose values are then drawn equally
-    often. Workers that pass their own `worker_index` get disjoint shares, which differ by at most
-    one record. `shuffle_mb` bounds the records that are held for shuffling.
+    often. Workers that pass their own `worker_index` get disjoint shares, and take the same number
+    of steps. Where a step is one record and the shares are uneven, that takes a repeated record,
+    which is refused in evaluation; `equal_steps=False` gives each worker just its share.
+    `shuffle_mb` bounds the records that are held for shuffling.
     """
     tf = import_tensorflow()
     rules = {
@@ -112,7 +141,7 @@ def load(
         raise RecordmillError(
             f"{contents.name} has several splits: {names}. Name one, or its files, or '{ALL}'."
         )
-    contents.refuse_discord()
+    refuse_discord(contents)
     _check_members(contents.name, members := contents.members, batch_size)
     if (total := sum(each.records for each in contents.counts)) < worker_count:
         raise RecordmillError(
@@ -122,24 +151,40 @@ def load(
         share_of(total, worker_index, worker_count),
         _record_bytes(contents, total),
     )
+    if equal_steps:
+        steps = Steps.of(len(share), total, worker_count, batch_size or 1)
+    else:
+        steps = Steps.of(len(share), len(share), 1, batch_size or 1)
+    needs_repeats = equal_steps and steps.batch_size == 1 and total % worker_count != 0
+    if needs_repeats and not balance and _is_for_evaluation(contents, shuffle):
+        raise RecordmillError(
+            f"{contents.name}: {worker_count:,} workers cannot take equally many of {total:,} "
+            "records one at a time, and an evaluation must count each once. Give a batch_size of "
+            "2 or more, or equal_steps=False if the workers do not wait for each other."
+        )
+    served = steps.count if steps.repeats_one else len(share)
     buffer = max(min(int(shuffle_mb * 10**6 / record_bytes), len(share), _MOST_SHUFFLED), 1)
     own = list(stretches(contents, range(total) if balance else share))
     balanced = balancer(contents, balance, own, record_bytes, buffer) if balance else None
 
+    def filled_up(payloads: Any) -> Any:
+        return payloads.repeat(2).take(served) if steps.repeats_one else payloads
+
     def epoch(own_seed: Any) -> Any:
         if balanced:
-            payloads = balanced(own_seed).shard(worker_count, worker_index).take(len(share))
+            payloads = balanced(own_seed).shard(worker_count, worker_index).take(served)
         elif shuffle:
-            payloads = shuffled(interleaved(own, own_seed, record_bytes), buffer, own_seed + 1)
+            mixed = filled_up(interleaved(own, own_seed, record_bytes))
+            payloads = shuffled(mixed, buffer, own_seed + 1)
         else:
-            payloads = in_order(own)
-        return _parsed(payloads, members, batch_size, record_bytes)
+            payloads = filled_up(in_order(own))
+        return _parsed(payloads, members, steps if batch_size else None, record_bytes)
 
     # A checkpoint forgets the chance of any step that has ended. This one outlasts each epoch.
-    seeds = tf.data.Dataset.random(seed * worker_count + worker_index + 1, True)
+    seeds = seeds_for_each_pass(int(seed) * int(worker_count) + int(worker_index) + 1)
     # Nothing here needs AutoGraph, which would take seconds to rewrite it.
     records = seeds.take(epochs or -1).flat_map(tf.autograph.experimental.do_not_convert(epoch))
-    count = -(-len(share) // (batch_size or 1)) * epochs if epochs else tf.data.INFINITE_CARDINALITY
+    count = steps.count * epochs if epochs else tf.data.INFINITE_CARDINALITY
     options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     # A strategy would share out by file, which fails where there are fewer files than workers.
     policy = policies.OFF if worker_count > 1 else policies.DATA

@@ -11,13 +11,14 @@ from typing import Any, Literal, Self, SupportsIndex
 
 from recordmill.engine.job import Decoder
 from recordmill.engine.outputs import owners_of
-from recordmill.errors import RecordmillError, Reject
+from recordmill.errors import RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.index_files import stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import Fetch, access_file
 from recordmill.reading.contents import Contents, job_of
 from recordmill.reading.described import decode_described, described_features
+from recordmill.reading.discord import class_conflicts, refuse_first
 from recordmill.reading.promises import REBUILD, find_checked, refuse_broken
 from recordmill.reading.splits import of_splits, wanted_splits
 from recordmill.schemas.config import PathLike, absolute_path
@@ -89,6 +90,10 @@ class RecordReader:
             contents = Contents.of_files("", found.files, HeedsManifests()).main()
             main = {each.path for each in contents.files}
             found.files = [each for each in found.files if each.path in main]
+        if decode == "schema" and check_manifest:
+            shown = some_of(list(map(str, named)))
+            contents = Contents.of_files(shown, found.files, HeedsManifests())
+            refuse_first(contents, class_conflicts(contents))
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
             access_file,

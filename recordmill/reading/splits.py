@@ -1,6 +1,7 @@
 """Which split a file is in: by its manifest or catalogue, or else by its name."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,12 +11,21 @@ from recordmill.engine.outputs import Output, owners_of
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
-from recordmill.schemas.manifest import Receipt
+from recordmill.schemas.manifest import Manifest, Receipt
 
 ALL = "all"
+_TRAINING, _FOLD = "train(?:ing)?", r"fold\d+"
+_HELD_OUT = ("val(?:id(?:ation)?)?|dev|eval", "test(?:ing)?")
 # In the order in which a model meets them.
-_KINDS = ("train(?:ing)?", r"fold\d+", "val(?:id(?:ation)?)?|dev|eval", "test(?:ing)?")
-_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_KINDS)})(?![a-z])", re.I)
+_KINDS = (_TRAINING, _FOLD, *_HELD_OUT)
+_WORD = f"({'|'.join(_KINDS)})"
+_SPLIT = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])", re.I)
+# Spark and Hive call a partition's folder split=train.
+_FOLDER = re.compile(rf"(?:split=)?{_WORD}(?:[-_ ]?(?:data|set|shards|(?:tf)?records?))?", re.I)
+# Dev and eval are left as they are, since some datasets have both.
+_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+_TFDS_SHARD = re.compile(r"\w+-([\w-]+)\.tfrecord-\d+-of-\d+")
+_TFDS_INFO = "dataset_info.json"
 
 
 def split_order(split: str) -> tuple[int, int, str]:
@@ -23,22 +33,79 @@ def split_order(split: str) -> tuple[int, int, str]:
     return next(kinds, len(_KINDS)), len(split), split
 
 
+def short_spelling(split: str) -> str:
+    return _SPELLINGS.get(split, split)
+
+
+def is_a_split_word(text: str) -> bool:
+    return bool(_SPLIT.fullmatch(text))
+
+
+def split_in_name(name: str) -> str:
+    # TFDS puts the dataset's name first, and that may hold such a word too.
+    shard = _TFDS_SHARD.fullmatch(name)
+    found = (shard and _SPLIT.search(shard[1])) or _SPLIT.search(name)
+    return found[1].lower() if found else ""
+
+
+def is_training(split: str) -> bool:
+    return bool(re.fullmatch(_TRAINING, split))
+
+
+def is_held_out(split: str) -> bool:
+    """Tells whether it is for validation or testing, as TFDS's test2015 is too."""
+    return any(re.fullmatch(kind, split_in_name(split)) for kind in _HELD_OUT)
+
+
+def splits_by_folder(paths: Sequence[str]) -> list[str]:
+    """Looks at each file's own folder, and at those above it that not all the files share."""
+    folders = [storage.split(path)[0].split("/") for path in paths]
+    levels = zip(*folders, strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+
+    def split_of(parts: list[str]) -> str:
+        nearest_first = reversed(parts[shared:] or parts[-1:])
+        found = next(filter(None, map(_FOLDER.fullmatch, nearest_first)), None)
+        return found[1].lower() if found else ""
+
+    return list(map(split_of, folders))
+
+
+def _copied_split(name: str, manifest: Manifest) -> str:
+    """For `repack`, whose files have the user's name, after their split's if there are several."""
+    starts = [split for split in manifest.splits if re.match(rf"{re.escape(split)}([-.]|$)", name)]
+    if starts:
+        return max(starts, key=len)
+    if len(manifest.splits) == 1:
+        ((split, counts),) = manifest.splits.items()
+        if counts["inputs"] == manifest.inputs - manifest.rejects:
+            return split
+    return ""
+
+
 def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
     """Returns an empty text for a file that is in no split."""
     header = functools.cache(lone_header)
 
-    def split_of(path: str) -> str:
+    @functools.cache
+    def is_of_tfds(folder: str) -> bool:
+        return storage.stat(storage.join(folder, _TFDS_INFO)) is not None
+
+    def own_split(path: str) -> str:
         folder, name = storage.split(path)
         document = owners[path].document if path in owners else None
         if isinstance(document, Receipt):
             return header(folder, document.job).places.get(name, [""])[0]
+        if document and document.job == "repack":
+            return _copied_split(name, document) or split_in_name(name)
         own = load_job(document.job).split_names if document and document.job in job_names() else {}
         if (start := name.partition("-")[0]) in own:
             return own[start]
-        found = _SPLIT.search(name) or _SPLIT.fullmatch(storage.split(folder)[1])
-        return found[1].lower() if found else ""
+        shard = _TFDS_SHARD.fullmatch(name)
+        return shard[1] if shard and is_of_tfds(folder) else split_in_name(name)
 
-    return list(map(split_of, paths))
+    by_folder = splits_by_folder(paths)
+    return [own_split(path) or split for path, split in zip(paths, by_folder, strict=True)]
 
 
 def wanted_splits(split: str | None, folds: Iterable[int] | int | None) -> list[str] | None:
@@ -51,9 +118,12 @@ def wanted_splits(split: str | None, folds: Iterable[int] | int | None) -> list[
 def of_splits(files: Sequence[FileInfo], wanted: Sequence[str]) -> list[FileInfo]:
     paths = [file.path for file in files]
     splits = splits_of(paths, owners_of(paths))
-    if absent := [name for name in wanted if name not in splits] or ["(none)"] * (not wanted):
-        raise RecordmillError(
-            f"{storage.split(files[0].path)[0]} has no split {absent[0]}. It has "
-            f"{some_of(sorted(set(splits) - {''}), 12) or 'none, so leave out the split'}."
-        )
-    return [file for file, split in zip(files, splits, strict=True) if split in wanted]
+    present = set(map(short_spelling, splits))
+    absent = [name for name in wanted if short_spelling(name) not in present]
+    if absent or not wanted:
+        folder, name = storage.split(files[0].path)[0], absent[0] if absent else "(none)"
+        others = some_of(sorted(set(splits) - {""}), 12) or "none, so leave out the split"
+        raise RecordmillError(f"{folder} has no split {name}. It has {others}.")
+    chosen = set(map(short_spelling, wanted))
+    pairs = zip(files, splits, strict=True)
+    return [file for file, split in pairs if short_spelling(split) in chosen]

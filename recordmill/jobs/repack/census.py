@@ -50,6 +50,8 @@ class Stretch(NamedTuple):
     """The records of each group, unless there are too many groups."""
     first: int = 0
     """The number of its first record, among those of all files."""
+    split: str = ""
+    """The one that its records keep."""
 
     def read(self, config: RepackConfig) -> Iterator[tuple[int, Frames]]:
         """Yields its frames, each batch with the number of its first record."""
@@ -84,10 +86,10 @@ def list_ranges(plan: Plan[RepackConfig]) -> Iterator[Unit]:
 
 
 def _scanned(
-    span: Range, config: RepackConfig, most_groups: int, before: int | None = None
+    span: Range, plan: Plan[RepackConfig], most_groups: int, before: int | None = None
 ) -> Stretch:
     """`before` are the file's earlier records. Without it, the range's first is searched for."""
-    path, records = span.source.path, 0
+    config, naming, path, records = plan.config, plan.context, span.source.path, 0
     groups = Counter[int]() if config.splits else None
     with blaming(path, span.source.files), storage.open_file(path) as file:
         is_known = before is not None or not span.start or span.stop is None
@@ -95,8 +97,9 @@ def _scanned(
         scanner = Scanner(path, file, config)
         scanner.offset, scanner.records = start, before or 0
         for frames in frames_before(scanner, span.stop):
-            if groups is not None or config.key:
-                numbers = group_numbers(frames, config, path, (before or 0) + records).tolist()
+            if groups is not None or naming.key:
+                first = (before or 0) + records
+                numbers = group_numbers(frames, naming, config.seed, path, first).tolist()
                 if groups is not None:
                     groups.update(numbers)
                     groups = groups if len(groups) <= most_groups else None
@@ -108,20 +111,20 @@ def count_ranges(unit: Unit, plan: Plan[RepackConfig], tally: Tally) -> None:
     spans, most_groups = unit.part
     for span in spans:
         try:
-            found: Stretch | InputError = _scanned(span, plan.config, most_groups)
+            found: Stretch | InputError = _scanned(span, plan, most_groups)
         except InputError as error:
             found = error
         tally.findings[span.source.number, span.start] = span.stop, most_groups, found
 
 
-def _chained(source: Input, findings: Sequence[Any], config: RepackConfig) -> list[Stretch]:
+def _chained(source: Input, findings: Sequence[Any], plan: Plan[RepackConfig]) -> list[Stretch]:
     """A range counts only if it starts where the last one ended, and else is read again."""
     stretches, end, records = [], 0, 0
     for start, (stop, most_groups, found) in findings:
         if start and end >= stop:
             continue
         if start and (isinstance(found, InputError) or found.start != end):
-            found = _scanned(Range(source, end, stop), config, most_groups, records)
+            found = _scanned(Range(source, end, stop), plan, most_groups, records)
         if isinstance(found, InputError):
             raise found
         stretches.append(found)
@@ -135,13 +138,13 @@ def settle_census(plan: Plan[RepackConfig], findings: Findings) -> list[Stretch]
     for number, own in itertools.groupby(sorted(findings), lambda key: key[0]):
         source = plan.inputs[number]
         try:
-            chain = _chained(source, [(key[1], findings[key]) for key in own], plan.config)
+            chain = _chained(source, [(key[1], findings[key]) for key in own], plan)
         except InputError as error:
             books.reject(source.name, error.reject)
             continue
         books.inputs += 1
         for each in (each for each in chain if each.records):
-            stretches.append(each._replace(first=books.records))
+            stretches.append(each._replace(first=books.records, split=source.split))
             books.records += each.records
         if not any(each.records for each in chain):
             books.remark("Some files hold no record.", source.name)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,8 @@ from recordmill.engine.books import Tally
 from recordmill.engine.pieces import pieces_by_key, read_pieces
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit, runs_of
-from recordmill.jobs.repack.groups import digests, group_numbers
+from recordmill.jobs.repack.groups import Division, digests, group_numbers
+from recordmill.schemas.reading import NamesAKey
 
 DROPPED = 255
 BLOCK_RECORDS = 1 << 19
@@ -20,23 +21,43 @@ _KEPT = np.dtype([("place", "<u4"), ("series", "u1")])
 _BEFORE = "kept before"
 
 
+class Totals(NamedTuple):
+    """What every worker knows."""
+
+    records: int
+    bytes: int
+    kept_edges: list[int]
+    """The number of the first record of each split that is kept, and then `records`."""
+    division: Division | None
+    """For new splits."""
+    naming: NamesAKey
+
+    def kept_series(self, numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
+        return np.searchsorted(self.kept_edges[1:], numbers, "right").astype(np.uint8)
+
+
 def _rows(unit: Unit, run: Run) -> Iterator[NDArray[Any]]:
-    config, division = run.plan.config, run.plan.context.division
+    config, totals = run.plan.config, run.plan.context
+    division, naming = totals.division, totals.naming
     for stretch in unit.part:
         for first, frames in stretch.read(config):
             rows = np.zeros(len(frames.ends), _ROW)
             rows["number"] = np.arange(first, first + len(rows))
-            if config.drop_duplicates or not config.key:
+            if config.drop_duplicates or not naming.key:
                 rows["high"], rows["low"] = digests(frames.payloads(), config.seed).T
-            if config.key:
-                rows["series"] = division.series_of(group_numbers(frames, config, stretch.path, 0))
-            elif division:
+            if not division:
+                rows["series"] = totals.kept_series(rows["number"])
+            elif naming.key:
+                numbers = group_numbers(frames, naming, config.seed, stretch.path, 0)
+                rows["series"] = division.series_of(numbers)
+            else:
                 rows["series"] = division.series_of(rows["high"])
             yield rows
 
 
 def _firsts(rows: NDArray[Any]) -> NDArray[Any]:
-    rows = rows[np.lexsort((rows["number"], rows["low"], rows["high"]))]
+    """Of copies in several splits the last one's stays, so that a test set loses no record."""
+    rows = rows[np.lexsort((rows["number"], ~rows["series"], rows["low"], rows["high"]))]
     differs = (rows["high"][1:] != rows["high"][:-1]) | (rows["low"][1:] != rows["low"][:-1])
     return np.asarray(rows[np.append(True, differs)])
 
@@ -90,18 +111,21 @@ class Fates:
     @property
     def totals(self) -> list[int]:
         """The records of each series."""
-        return (
-            [self._run.plan.context.records] if self._before is None else self._before[-1].tolist()
-        )
+        if self._before is None:
+            return self.kept_before(self._run.plan.context.records)
+        return list(self._before[-1].tolist())
 
     def _read(self, block: int) -> NDArray[np.uint8]:
-        fates = np.full(BLOCK_RECORDS, 0 if self._before is None else DROPPED, np.uint8)
+        fates = np.full(BLOCK_RECORDS, DROPPED, np.uint8)
         if self._before is not None and (self._before[block] != self._before[block + 1]).any():
             noted = self._run.get(f"fates {block}")
             fates[: len(noted)] = noted
         return fates
 
     def of(self, first: int, count: int) -> NDArray[np.uint8]:
+        if self._before is None:
+            totals: Totals = self._run.plan.context
+            return totals.kept_series(np.arange(first, first + count))
         block, place = divmod(first, BLOCK_RECORDS)
         fates = self._block(block)[place : place + count]
         rest = count - len(fates)
@@ -110,7 +134,7 @@ class Fates:
     def kept_before(self, number: int) -> list[int]:
         """For each series."""
         if self._before is None:
-            return [number]
+            return list(np.diff(np.minimum(self._run.plan.context.kept_edges, number)).tolist())
         block, place = divmod(number, BLOCK_RECORDS)
         return list(
             (self._before[block] + _counted(self._block(block)[:place], self._run)).tolist()

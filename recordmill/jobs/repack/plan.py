@@ -1,13 +1,14 @@
 """From files to units of work, and from the results to the manifest."""
 
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from recordmill.engine import mixing
 from recordmill.engine.books import Tally
+from recordmill.engine.filled_splits import require_splits
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import named_destination
-from recordmill.engine.outputs import read_output
+from recordmill.engine.outputs import owners_of, read_output
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit, runs_of
@@ -15,51 +16,88 @@ from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
+from recordmill.jobs.repack import refusals
 from recordmill.jobs.repack.census import BYTES_PER_FILE, Stretch, settle_census
-from recordmill.jobs.repack.choosing import Fates
+from recordmill.jobs.repack.choosing import Fates, Totals
 from recordmill.jobs.repack.groups import Division, divide
+from recordmill.jobs.repack.keeping import destination_for, kept_splits, series_order
+from recordmill.jobs.repack.sources import Sources, find_sources
 from recordmill.reading.contents import Contents
 from recordmill.reading.described import described_features
-from recordmill.reading.paths import shard_problems
-from recordmill.reading.promises import find_usable
+from recordmill.reading.discord import merged_mask_mapping, refuse_discord
+from recordmill.reading.paths import Found, shard_problems
+from recordmill.reading.promises import UNCHECKED, find_usable, refuse_broken
 from recordmill.schemas.manifest import Details, Receipt, Row
-from recordmill.schemas.repack import RepackConfig
+from recordmill.schemas.reading import NamesAKey
+from recordmill.schemas.repack import NO_KEY, RepackConfig
 
 _BYTES_PER_WORKER = 100 << 20
 _SAMPLED_STRETCHES = 8
 
 
-class Totals(NamedTuple):
-    """What every worker knows."""
+def _sources(contents: Contents, config: RepackConfig) -> Sources | None:
+    if config.key == NO_KEY:
+        return Sources()
+    if config.key:
+        return Sources(key=config.key, key_pattern=config.key_pattern)
+    return find_sources(contents)
 
-    records: int
-    bytes: int
-    division: Division | None
+
+def _naming(contents: Contents, config: RepackConfig) -> NamesAKey:
+    """Returns the feature by which new splits keep records together."""
+    if not config.splits:
+        return NamesAKey()
+    sources = _sources(contents, config)
+    if sources is None:
+        raise RecordmillError(
+            f"{contents.name}: some records come from one input or group, and no feature is known "
+            "to say which, so new splits could part them. Name one with --key, or give "
+            f"--train_size to the job that made them. --key {NO_KEY} splits record by record."
+        )
+    return sources.naming
+
+
+def _check(contents: Contents, found: Found, rejected: list[str], config: RepackConfig) -> None:
+    if not config.check_manifest:
+        return
+    paths = [file.path for file in contents.files if not file.owner]
+    unlisted = set(rejected) - owners_of(rejected).keys()
+    refuse_broken(list(shard_problems([*paths, *sorted(unlisted)], found)), UNCHECKED)
+    refuse_discord(contents, with_tables=True)
+    refusals.refuse_a_bent_test_set(contents, config)
+    refusals.refuse_to_part_from_labels(contents, config)
 
 
 def find_files(config: RepackConfig) -> Plan[RepackConfig]:
-    destination = named_destination(config, config.is_gzip, config.splits)
+    place = named_destination(config, config.is_gzip)
     found, rejects = find_usable(config.paths, config, "repacks")
     # The output may lie within a folder that is to be repacked.
-    ours = read_output(destination.folder, destination.name).paths - found.named
+    ours = read_output(place.folder, place.name).paths - found.named
     files = [each for each in found.files if each.path not in ours] or found.files
     tally = Tally(rejects=rejects, rejected=[each.path for each in rejects], notes=found.remarks())
     if len(once := list(dict.fromkeys(files))) < len(files):
         tally.notes.append("Files that were named more than once are read once.")
-    paths, folder = [each.path for each in once], destination.folder
-    tally.notes += map(str, shard_problems(paths + tally.rejected, found))
-    if found.sweeps(destination.path("x")) or folder in {storage.split(e)[0] for e in paths}:
-        tally.notes.append(
-            "The output lies among its inputs, so whatever reads that whole folder finds each "
-            "record twice."
-        )
     if not once:
         raise RecordmillError("There is nothing to repack.", rejects)
-    inputs = [Input(each.path, (each,), number) for number, each in enumerate(once)]
+    contents = Contents.of_files(some_of(config.paths), once, config)
+    _check(contents, found, tally.rejected, config)
+    folders = {storage.split(each.path)[0] for each in once}
+    if found.sweeps(place.path("x")) or place.folder in folders:
+        tally.notes.append(
+            "The output lies among its inputs, so a trainer that reads that whole folder finds "
+            "each record twice."
+        )
+    splits = kept_splits(contents, config)
+    kept = series_order(splits)
+    # The records of a split then have numbers in a row.
+    ordered = sorted(zip(once, splits, strict=True), key=lambda each: kept.index(each[1]))
+    inputs = [Input(file.path, (file,), at, split) for at, (file, split) in enumerate(ordered)]
+    destination = destination_for(config, kept)
     plan = Plan(config, destination, once, inputs, len(once) + len(rejects), tally)
     is_slow = config.is_gzip or config.chooses or any(each.path.endswith(".gz") for each in once)
     plan.workers = sum(each.size for each in once) * (4 if is_slow else 1) // _BYTES_PER_WORKER
     plan.shared_files = once
+    plan.context, plan.for_review = _naming(contents, config), kept
     return plan
 
 
@@ -70,20 +108,26 @@ def units_of(plan: Plan[RepackConfig]) -> Iterator[Unit]:
         yield Unit(part=some, size=sum(each.records for each in some))
 
 
-def _carry_description(plan: Plan[RepackConfig]) -> None:
-    """The records stay what they were, so their readers need what the inputs' manifests say."""
+def _usable_contents(plan: Plan[RepackConfig]) -> Contents:
     rejected = set(plan.tally.rejected)
-    files = [each.files[0] for each in plan.inputs if each.name not in rejected]
-    contents = Contents.of_files("", files, plan.config)
-    if len(splits := list(filter(None, contents.splits))) > 1:
-        plan.tally.notes.append(
-            f"The inputs' splits {some_of(splits, 12)} are merged. To keep them apart, repack each "
-            "on its own."
-        )
-    if reason := contents.discord():
-        plan.tally.notes.append(f"The inputs are merged, although {reason}.")
+    files = [each for each in plan.files if each.path not in rejected]
+    return Contents.of_files(some_of(plan.config.paths), files, plan.config)
+
+
+def _remember(plan: Plan[RepackConfig], contents: Contents, sources: Sources | None) -> None:
+    """Keeps what a later merge or split of the copy must know, and the records do not tell."""
+    mappings = [each.mask_mapping for each in contents.datasets()]
+    plan.memo = {
+        "sources": sources and sources.model_dump(),
+        "sampled_by": refusals.sampled_by(contents),
+        "mask_mapping": merged_mask_mapping(mappings),
+    }
+
+
+def _carry_description(plan: Plan[RepackConfig], contents: Contents) -> None:
+    """The records stay what they were, so their readers need what the inputs' manifests say."""
     plan.features = described_features(contents.outputs)
-    if len(contents.main().files) == len(files) and (plan.features or contents.job):
+    if len(contents.main().files) == len(contents.files) and (plan.features or contents.job):
         (name, *_) = (each.document.records_by for each in contents.outputs if each.document)
         is_quick = all(isinstance(each.document, Receipt) for each in contents.outputs)
         forms = {e.key: e.image for e in contents.members.values() if e.image} if is_quick else {}
@@ -100,17 +144,36 @@ def _gzip_share(stretches: list[Stretch], config: RepackConfig) -> float:
     return stored / size
 
 
+def _new_splits(stretches: list[Stretch], sources: Sources, config: RepackConfig) -> Division:
+    division = divide((each.groups for each in stretches), sources, config)
+    if division.groups:
+        filled = [name for name, count in zip(config.splits, division.groups, strict=True) if count]
+        if sources.key:
+            why = f"all records are of one source or group, by their '{sources.key}'"
+            require_splits(filled, why, "Add others, name another feature with --key")
+        else:
+            require_splits(filled, "all records are the same", "Add others")
+    return division
+
+
 def arrange_stretches(plan: Plan[RepackConfig], findings: Findings) -> None:
     config, stretches = plan.config, settle_census(plan, findings)
     plan.check_rejects()
     if not (records := plan.tally.records):
         raise RecordmillError("The files hold no record. Nothing was written.")
     size = sum(each.end - each.start for each in stretches)
-    division = divide((each.groups for each in stretches), config) if config.splits else None
-    plan.context = Totals(records, size, division)
+    contents = _usable_contents(plan)
+    sources = _sources(contents, config)
+    division = _new_splits(stretches, sources or Sources(), config) if config.splits else None
+    by_split = dict.fromkeys(plan.for_review, 0)
+    for each in stretches:
+        by_split[each.split] += each.records
+    edges = [0, *itertools.accumulate(by_split.values())]
+    plan.context = Totals(records, size, edges, division, naming=plan.context)
     plan.for_review = [each._replace(groups=None) for each in stretches]
     plan.units, plan.conditions = units_of(plan), repr(sorted(plan.tally.rejected))
-    _carry_description(plan)
+    _carry_description(plan, contents)
+    _remember(plan, contents, sources)
     stages = ["Comparing"] * config.chooses + ["Shuffling"] * config.shuffle
     plan.stages = dict.fromkeys([*stages, "Writing", "Joining"], (records, "records"))
     notes = ["The counts include any duplicates."] * config.drop_duplicates
@@ -124,17 +187,27 @@ def review_repack(plan: Plan[RepackConfig], run: Run, books: Tally) -> None:
         books.records = sum(totals)
         counts: Row = {"read": read, "duplicates": read - books.records, "written": books.records}
         books.tables["records"] = [counts]
-    if not (division := plan.context.division):
+    division, key = plan.context.division, plan.context.naming.key
+    splits = config.splits or series_order([each.split for each in plan.inputs])
+    if not any(splits):
         return
     rows: list[Row] = [
-        {"split": split, "records": count}
-        for split, count in zip(config.splits, totals, strict=True)
+        {"split": split or "none", "records": count}
+        for split, count in zip(splits, totals, strict=True)
     ]
-    for row, groups in zip(rows, division.groups or (), strict=False) if config.key else ():
-        row["groups"] = groups
     books.tables["splits"] = rows
+    if not division:
+        return
+    # Groups that were too many to count fell by chance.
+    filled = [split for split, count in zip(splits, totals, strict=True) if count]
+    require_splits(filled, "the other shares are too small", "Raise them")
+    if key and division.groups:
+        for row, groups in zip(rows, division.groups, strict=True):
+            row["groups"] = groups
+    if key and not config.key:
+        books.notes.append(f"Records of one source or group share a split, by their '{key}'.")
     if empty := [str(row["split"]) for row in rows if not row["records"]]:
-        what = f"values of {config.key}" if config.key else "records"
+        what = f"values of {key}" if key else "records"
         books.notes.append(
             f"There are too few {what} for {' and '.join(empty)}, whose files are empty."
         )

@@ -32,6 +32,12 @@ _CONTEXT = {
     **{term: {"@id": f"cr:{term}", "@type": "@json"} for term in ("data", "examples")},
     **{term: f"cr:{term}" for term in _TERMS.split()},
 }
+_FLAGS = {
+    "license": "--license",
+    "url": "--url",
+    "creator": "--creator or --creator_organization",
+    "datePublished": "--date_published",
+}
 _MEDIA_TYPE = "application/x-tfrecord"
 _TYPES = {"image": "sc:ImageObject", "text": "sc:Text", "bytes": "sc:Text", "bool": "sc:Boolean"}
 _STORAGE = {"raw": "one value of little-endian bytes, in C order", "bytes_list": "a bytes_list"}
@@ -97,6 +103,24 @@ def _class_tables(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
             yield key, _table(f"{key}-classes", rows, dataType="sc:Enumeration")
 
 
+def _publication(config: ExportConfig) -> dict[str, Any]:
+    """Returns the required properties that no dataset knows of itself. Some may be empty."""
+    people = [{"@type": "sc:Person", "name": name} for name in config.creator]
+    bodies = [{"@type": "sc:Organization", "name": name} for name in config.creator_organization]
+    return {
+        "license": config.license,
+        "url": config.url,
+        "creator": [*people, *bodies],
+        "datePublished": config.date_published,
+    }
+
+
+def _summary(source: Source, done: Exported) -> str:
+    """A description is required, so without the user's it says what is there."""
+    counts = ", ".join(f"{count:,} in {split}" for split, count in done.splits.items())
+    return f"TFRecords with the features {', '.join(source.members)}: {counts}.\n\n{MARK}"
+
+
 def export_croissant(source: Source, config: ExportConfig) -> Exported:
     path = storage.join(folder := config.output_dir or source.folder, _NAME)
     if (
@@ -126,19 +150,21 @@ def export_croissant(source: Source, config: ExportConfig) -> Exported:
         about = f"{done.splits[split]:,} records."
         record_sets.append(_node("cr:RecordSet", split, description=about, field=fields))
     rows = [{"name": split, "records": count} for split, count in done.splits.items()]
+    given = _publication(config)
     document = {
         "@context": _CONTEXT,
         "@type": "sc:Dataset",
         "conformsTo": f"{_CROISSANT}1.0",
         "name": source.name,
-        "description": source.description,
-        "version": "1.0.0",
-        **({"license": config.license} if config.license else {}),
+        "description": source.description if config.description else _summary(source, done),
+        **{name: value for name, value in given.items() if value},
         "distribution": distribution,
         "recordSet": [_table("splits", rows, dataType="cr:Split"), *classes.values(), *record_sets],
     }
     storage.write_bytes(path, json.dumps(document, indent=1).encode() + b"\n", durable=True)
-    done.notes += ["It names no licence. Give --license before you publish it."] * (
-        not config.license
-    )
+    if missing := [f"{name} ({_FLAGS[name]})" for name, value in given.items() if not value]:
+        done.notes.append(
+            f"Croissant 1.0 requires what only you can say: {', '.join(missing)}. Export again "
+            "with those before you publish it."
+        )
     return done

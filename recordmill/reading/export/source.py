@@ -13,6 +13,7 @@ from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
 from recordmill.reading.contents import Contents, Count, RecordFile
+from recordmill.reading.discord import refuse_discord
 from recordmill.reading.promises import REBUILD, heed_manifest
 from recordmill.schemas.description import Members
 from recordmill.schemas.reading import ExportConfig
@@ -42,7 +43,8 @@ class Source:
 
     @classmethod
     def of(cls, config: ExportConfig) -> "Source":
-        (contents := Contents.of([config.path], config)).refuse_discord()
+        contents = Contents.of([config.path], config)
+        refuse_discord(contents, with_tables=True)
         first = contents.files[0].path
         is_a_folder = first.startswith(storage.join(config.path, ""))
         folder = config.path if is_a_folder else storage.split(first)[0]

@@ -72,8 +72,14 @@ class _Layout:
         files = [each for _, own in self.source.splits() for each in own]
         found = {file.path: self.source.labels(file, count.records) for file, count in files}
         tables = {path: rows for path, rows in found.items() if rows is not None}
-        if len(tables) < len(found) or len({rows.shape[1:] for rows in tables.values()}) != 1:
+        if not tables:
             return
+        widths = {path: None if rows is None else rows.shape[1:] for path, rows in found.items()}
+        first = next(iter(tables))
+        for path, width in widths.items():
+            if width != widths[first]:
+                reason = f"it has no labels, or other ones than {first} has."
+                raise InputError(path, reason, "Export each dataset on its own.")
         rows, classes = np.concatenate(list(tables.values())), self.source.contents.classes
         if np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all() and len(classes) > 1:
             self.labels = {path: each.argmax(axis=1)[:, None] for path, each in tables.items()}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recordmill.schemas.description import STRINGS, Member, Shape, is_fixed
+from recordmill.schemas.description import STRINGS, Feature, Member, Shape, is_fixed
 from recordmill.schemas.example import Example
 from recordmill.schemas.features import feature_values
 
@@ -62,23 +62,50 @@ def _image(key: str, member: Member, names: Sequence[str]) -> Mapped:
     return Mapped(description, note=note * ("JPEG" in form.formats))
 
 
+def _sequence_of(feature: dict[str, Any]) -> dict[str, Any]:
+    return _described("sequence_feature.Sequence", "sequence", feature=feature, length=-1)
+
+
+def _step_values(feature: Feature, step: Any) -> Sequence[Any]:
+    """Returns a step's values as TFDS stores them, one for each number."""
+    if feature.stored != "raw":
+        return list(getattr(step, feature.stored).value)
+    data = b"".join(step.bytes_list.value)
+    if feature.dtype == "uint32":
+        return list(np.frombuffer(data, "<u4").tolist())
+    size = np.dtype(feature.dtype).itemsize
+    if is_fixed(feature.shape):
+        return [data]
+    return [data[at : at + size] for at in range(0, len(data), size)]
+
+
 def _sequence(key: str, member: Member) -> Mapped:
     """TFDS reads Examples only, so a feature list's steps are joined."""
     feature, is_ragged = member.feature, not is_fixed(member.feature.shape)
+    kind, encoding = feature.stored, "none"
+    if feature.stored == "raw" and feature.dtype == "uint32":
+        # TensorFlow cannot decode uint32 from bytes.
+        kind = "int64_list"
+    elif feature.stored == "raw":
+        kind, encoding = "bytes_list", "bytes"
 
     def rewrite(_: Any, lists: dict[str, Any], new: Any) -> None:
-        steps = [getattr(step, feature.stored).value for step in lists.get(member.key, ())]
-        flat = getattr(new[f"{key}/ragged_flat_values" if is_ragged else key], feature.stored)
+        steps = [_step_values(feature, step) for step in lists.get(member.key, ())]
+        flat = getattr(new[f"{key}/ragged_flat_values" if is_ragged else key], kind)
         flat.SetInParent()
         for values in steps:
             flat.value.extend(values)
         if is_ragged:
-            new[f"{key}/ragged_row_lengths_0"].int64_list.value.extend(map(len, steps))
+            lengths = new[f"{key}/ragged_row_lengths_0"].int64_list
+            lengths.SetInParent()
+            lengths.value.extend(map(len, steps))
 
-    step = tensor(feature.dtype, feature.shape)
-    return Mapped(
-        _described("sequence_feature.Sequence", "sequence", feature=step, length=-1), rewrite
-    )
+    # TFDS takes a sequence of sequences for ragged, and refuses one of tensors that vary.
+    if is_ragged:
+        step = _sequence_of(tensor(feature.dtype, (), encoding))
+    else:
+        step = tensor(feature.dtype, feature.shape, encoding)
+    return Mapped(_sequence_of(step), rewrite)
 
 
 def _raw_bytes(member: Member, features: Any) -> bytes:

@@ -1,0 +1,162 @@
+"""Which records come from one source or group, so that new splits do not part them."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from recordmill.engine.catalogue import CONVERTED, lone_header, vouched_catalogue
+from recordmill.errors import InputError
+from recordmill.reading.contents import Contents, payloads_of
+from recordmill.reading.keys import as_words
+from recordmill.schemas.features import feature_values, parse_message
+from recordmill.schemas.manifest import Receipt
+from recordmill.schemas.reading import NamesAKey
+
+# The widest group first. A feature's name may start with a scope, as image/patient_id does.
+_GROUPS = [
+    re.compile(rf"(.*/)?{pattern}", re.I)
+    for pattern in ("(patient|subject)(_?id|_?name)?", "(case|group)_?id")
+]
+_SOURCES = [
+    re.compile(rf"(.*/)?{pattern}", re.I)
+    for pattern in ("slide(_?id|_?name)?", "label_volume_name", "source(_?name)?")
+]
+# By these, patches are known that were exported or have lost their manifest.
+_OF_A_PATCH = {"name", "origin", "spacing"}
+_LONGEST_NAME = 5000
+_SPELLINGS: list[Callable[[str], str]] = [
+    lambda name: name,
+    posixpath.basename,
+    lambda name: posixpath.splitext(name)[0],
+    lambda name: posixpath.splitext(posixpath.basename(name))[0],
+]
+
+
+class Sources(BaseModel):
+    """A repacked dataset's catalogue keeps this, for whoever splits it later."""
+
+    key: str | None = None
+    """The feature that names a record's source. None if each record stands alone."""
+    key_pattern: str | None = None
+    groups: dict[str, str] = {}
+    """By source, its group, if the dataset was built with groups."""
+
+    @property
+    def naming(self) -> NamesAKey:
+        return NamesAKey(key=self.key, key_pattern=self.key_pattern)
+
+
+class _Listed(NamedTuple):
+    name: str
+    group: str
+    has_several_records: bool
+
+
+def _inputs(dataset: Contents) -> Iterator[_Listed]:
+    """Yields nothing where no catalogue tells what the records were made from."""
+    if dataset.is_a_copy:
+        return
+    has_levels = bool(dataset.job and dataset.job.main_files)
+    for output in dataset.outputs:
+        if isinstance(document := output.document, Receipt):
+            places = lone_header(output.destination.folder, document.job).places
+            yield _Listed(document.file.name, places.get(document.file.name, ("", ""))[1], True)
+        elif catalogue := vouched_catalogue(output):
+            for row in catalogue.rows():
+                in_each_file = [records for _, _, records, *_ in row.spans]
+                records = max(in_each_file) if has_levels and in_each_file else row.records
+                if row.status == CONVERTED:
+                    yield _Listed(row.name, row.group, records is None or records > 1)
+
+
+def _first_features(dataset: Contents) -> Any:
+    for file in dataset.files:
+        try:
+            for payload in payloads_of(file.path, dataset.config):
+                return parse_message(payload)[0]
+        except (InputError, OSError):
+            # The first pass makes a reject of it.
+            continue
+        except ValueError:
+            break
+    return {}
+
+
+def _single_values(features: Any) -> dict[str, str]:
+    """Returns the features that hold one text or whole number."""
+    arrays = {name: feature_values(features[name]) for name in sorted(features)}
+    return {
+        name: as_words(array.tolist()[0])
+        for name, array in arrays.items()
+        if len(array) == 1 and array.dtype.kind != "f" and len(str(array[0])) < _LONGEST_NAME
+    }
+
+
+def _named_like(patterns: list[re.Pattern[str]], values: Mapping[str, str]) -> Sources | None:
+    keys = (key for pattern in patterns for key in values if pattern.fullmatch(key))
+    return next((Sources(key=key) for key in keys), None)
+
+
+def _by_input(inputs: list[_Listed], values: Mapping[str, str]) -> Sources | None:
+    """Looks for the feature that holds the inputs' names."""
+    is_grouped = any(each.group for each in inputs)
+    for spelt in _SPELLINGS:
+        pairs = {(spelt(each.name), each.group or each.name) for each in inputs}
+        groups = dict(sorted(pairs))
+        if is_grouped and len(groups) < len(pairs):
+            continue
+        for key in sorted(values, key=_is_a_name, reverse=True):
+            if values[key] in groups and (_is_a_name(key) or not values[key].isdigit()):
+                return Sources(key=key, groups=groups if is_grouped else {})
+    return None
+
+
+def _is_a_name(key: str) -> bool:
+    """Any count could equal the name of a file such as 7.npy."""
+    return bool(re.search("name|slide|source|file|img_id", key, re.I))
+
+
+def _picture_key(dataset: Contents, features: Any) -> str | None:
+    member = (dataset.declared or {}).get("image") if dataset.is_described and features else None
+    is_one_picture = member and (member.feature.dtype, member.feature.shape) == ("image", ())
+    return member.key if member and is_one_picture else None
+
+
+def _of_dataset(dataset: Contents) -> Sources | None:
+    if "sources" in dataset.memo:
+        stored = dataset.memo["sources"]
+        return None if stored is None else Sources.model_validate(stored)
+    inputs, features = list(_inputs(dataset)), _first_features(dataset)
+    values = _single_values(features)
+    if any(each.group for each in inputs):
+        return _by_input(inputs, values)
+    if group := _named_like(_GROUPS, values):
+        return group
+    if any(each.has_several_records for each in inputs):
+        return _by_input(inputs, values) or _named_like(_SOURCES, values)
+    if not inputs and set(features) >= _OF_A_PATCH:
+        return Sources(key="name")
+    # One picture under two names must not be in two splits.
+    return _named_like(_SOURCES, values) or Sources(key=_picture_key(dataset, features))
+
+
+def find_sources(contents: Contents) -> Sources | None:
+    """Returns None if some records belong together, but no feature is known to say which."""
+    try:
+        found = list(map(_of_dataset, contents.datasets()))
+    except InputError:
+        # A damaged catalogue hinders only new splits.
+        return None
+    known = [each for each in found if each]
+    keyed = {(each.key, each.key_pattern) for each in known if each.key}
+    if len(known) < len(found) or len(keyed) > 1:
+        return None
+    groups: dict[str, str] = {}
+    for each in known:
+        if any(groups.setdefault(name, group) != group for name, group in each.groups.items()):
+            return None
+    key, pattern = keyed.pop() if keyed else (None, None)
+    return Sources(key=key, key_pattern=pattern, groups=groups)
