@@ -16,7 +16,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=PyramidsConfig,
-    revision=2,
+    revision=3,
     find=plan.find_images,
     inspect=each_input(plan.peek),
     arrange=plan.arrange_images,
@@ -27,5 +27,4 @@ JOB = Job(
     main_files=largest_levels,
     pictures=pictures.pyramid_sections,
     demo=demo.pyramid_commands,
-    is_unaffected=plan.is_unaffected,
 )

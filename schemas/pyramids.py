@@ -18,13 +18,13 @@ from recordmill.schemas.config import (
     JobConfig,
     Limit,
     Name,
-    TextLimit,
+    ReadsTables,
     Words,
     lower_case,
-    split_list,
 )
 from recordmill.schemas.description import Feature, Member, Members
 from recordmill.schemas.example import Example, encode_example
+from recordmill.schemas.value_range import ValueRange
 from recordmill.schemas.volumes import Volume
 
 SMALLEST_SIDE = 4
@@ -114,14 +114,14 @@ LegacySeed = Annotated[int, Field(ge=0, lt=2**32)]
 StackPath = Annotated[AnyPath | Volume, BeforeValidator(_stack)]
 
 
-class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
+class PyramidsConfig(ImageJobConfig, ReadsTables, BlockLimit):
     """Turn images into the multi-resolution files that ProGAN and StyleGAN train on."""
 
     job = "pyramids"
     placing = (
         JobConfig.placing
         | {"shuffle", "seed", "folder_labels", "classes"}
-        | {"label_file", "label_columns", "label_type"}
+        | {"label_file", "label_columns", "label_type", "literal_cells"}
     )
 
     image_dir: AnyPath | None = None
@@ -143,8 +143,9 @@ class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
     """Convert to grey or to RGB. Without it, images of the rarer kind are rejects."""
     background: Annotated[int, Field(ge=0, le=255)] = 255
     """The grey level behind transparency and in padding."""
-    value_range: Annotated[tuple[float, float] | None, BeforeValidator(split_list)] = None
-    """The values LOW,HIGH that become 0 and 255. Without it, all that the file's bits can hold."""
+    value_range: ValueRange = None
+    """The values LOW,HIGH that become 0 and 255. Without it, data that does not suit the range of
+    its type is refused."""
     apply_exif: bool = True
     """Turn images upright by their EXIF orientation."""
     folder_labels: bool = False
@@ -173,11 +174,6 @@ class PyramidsConfig(ImageJobConfig, TextLimit, BlockLimit):
             raise ValueError("give one of --image_dir and --stack")
         if self.folder_labels and (self.label_file or self.stack):
             raise ValueError("--folder_labels needs --image_dir, and excludes --label_file")
-        if (
-            self.value_range
-            and not -math.inf < self.value_range[0] < self.value_range[1] < math.inf
-        ):
-            raise ValueError("--value_range must be LOW,HIGH with LOW below HIGH")
         if self.classes and not (self.folder_labels or self.label_file):
             raise ValueError("--classes needs --folder_labels or --label_file")
         if "fit" in self.model_fields_set and not self.resolution:

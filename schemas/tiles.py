@@ -22,6 +22,7 @@ from recordmill.schemas.config import (
 from recordmill.schemas.description import CLASS_ID_SUFFIX, Feature, Member, Members
 from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.splits import OptionalSplits
+from recordmill.schemas.value_range import ValueRange
 
 ROI_LABEL = "roi_label"
 Mpp = Annotated[float, Field(gt=1e-3, lt=1e3)]
@@ -141,12 +142,16 @@ class TilesConfig(OptionalSplits, ImageJobConfig, Prunes):
     """The microns per pixel at which blur is judged, if not four times the tiles'."""
     tiles_per_slide: Annotated[int | None, count_or()] = None
     """Keep at most this many, drawn by --seed from the tiles that pass all filters."""
+    value_range: ValueRange = None
+    """The values LOW,HIGH that become 0 and 255. A slide that is grey, or of over 8 bits, is
+    refused without it."""
     img_format: Annotated[Literal["jpg", "png"], BeforeValidator(_image_format)] = "jpg"
     """How tiles are encoded."""
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95
     """The quality of JPEG tiles."""
     grayspace_fraction: Share = 0.6
-    """Drop a tile with more grey pixels than this share. 1 turns the filter off."""
+    """Drop a tile with more grey pixels than this share. 1 turns the filter off. At the default, a
+    dark or grey slide loses only its blank tiles."""
     grayspace_threshold: Share = 0.05
     """A pixel is grey if its HSV saturation is below this."""
     whitespace_fraction: Share = 1.0

@@ -7,12 +7,12 @@ import shutil
 
 import numpy as np
 import openslide
+import pydicom
 import pytest
 import tifffile
 from scipy import ndimage
 
 from recordmill import RecordmillError, RecordReader, Tile
-from recordmill.formats.regions import read_regions
 from recordmill.formats.slide import Slide
 from recordmill.jobs.pairs.demo import make_cells
 from recordmill.jobs.tiles.demo import write_cohort, write_slide
@@ -140,21 +140,6 @@ def test_random_outlines_hold_what_a_ray_says(rois, cli):
     assert records().keys() == inside(*regions)
 
 
-def test_imagescopes_ellipse_and_ruler(tmp_path):
-    corners = [("", [[(100, 100), (500, 300)]])]
-    for kind, area in (2, np.pi * 200 * 100), (1, 400 * 200), (4, 0):
-        (path := tmp_path / "a.xml").write_text(slide_files.imagescope(corners, kind))
-        (region,) = read_regions(str(path), 1).regions
-        assert region.shape.area == pytest.approx(area, rel=1e-3)
-
-
-def test_imagescopes_negative_pen_in_a_layer_of_its_own(tmp_path):
-    head, _, tail = slide_files.imagescope([TUMOR, NEST]).rpartition('NegativeROA="0"')
-    (path := tmp_path / "a.xml").write_text(f'{head}NegativeROA="1"{tail}')
-    (region,) = read_regions(str(path), 1).regions
-    assert len(region.shape.interiors) == 2
-
-
 def test_spellings_that_differ_are_named(cohort, cli):
     path = cohort / "regions/case1.geojson"
     path.write_text(path.read_text().replace("Tumor", "tumor"))
@@ -168,8 +153,8 @@ def test_spellings_that_differ_are_named(cohort, cli):
 
 
 def test_qupath_counts_from_the_scanned_area(rois, cli, monkeypatch):
-    def with_bounds(slide, *arguments, start=Slide.__init__):
-        start(slide, *arguments)
+    def with_bounds(slide, *arguments, start=Slide.__init__, **options):
+        start(slide, *arguments, **options)
         slide.origin = (128, 64)
 
     monkeypatch.setattr(Slide, "__init__", with_bounds)
@@ -191,7 +176,7 @@ def test_only_the_regions_are_read(rois, cli, monkeypatch):
 def test_what_does_not_fit_is_named(rois, cli, tmp_path):
     shutil.copy(tmp_path / "in/a.tif", tmp_path / "in/bare.tif")
     rois.with_name("lost.geojson").write_text(qupath(REGIONS))
-    far = feature("Tumor", [[(9000, 0), (9900, 0), (9900, 900)]])
+    far = feature("Tumor", [[(2800, 0), (9900, 0), (9900, 900)]])
     point = {"type": "Feature", "geometry": {"type": "Point", "coordinates": [5, 5]}}
     rois.write_text(qupath([NEST], far, point, feature("Tumor", STROMA[1], "cell")))
     summary = cli(*TILES, "--max_rejects=1").json
@@ -210,7 +195,9 @@ def test_what_does_not_fit_is_named(rois, cli, tmp_path):
         (".geojson", '{"name": 1}', "'type' is missing"),
         (".geojson", qupath([]), "no region with an area"),
         (".geojson", qupath([NEST]).replace("400.5", "NaN", 1), "cannot be read as GeoJSON"),
-        (".geojson", qupath([("", [[(9e3, 0), (9e3, 9), (1e4, 9)]])]), "all lie off the slide"),
+        (".geojson", qupath([("", [[(9e3, 0), (9e3, 9), (1e4, 9)]])]), "all of its regions"),
+        (".geojson", qupath([NEST, ("", [[(9e3, 0), (9e3, 9), (1e4, 9)]])]), "(feature 2) lie off"),
+        (".geojson", qupath([("Ignore*", NEST[1])]), "mark what to leave out"),
         (".geojson", qupath([("", [[(1, 1), (9, 1), (9, 9)]])]), "regions leave no tile"),
         (".csv", "x,y\n1,2\n", "lacks the headings"),
         (".csv", "ROI_Name,X_base,Y_base\na,1,two\n", "line 2, column 3 is 'two'"),
@@ -225,6 +212,38 @@ def test_bad_regions_are_rejects(suffix, text, cause, rois, cli):
     rois.unlink()
     rois.with_suffix(suffix).write_text(text)
     assert cause in " ".join(cli(*TILES[:5], *TILES[6:], expect=1).err.split())
+
+
+def labels_by_centre(cli, *flags):
+    cli(*TILES, "--roi_label", *flags)
+    return {at: each["roi_label"].decode() for at, each in records().items()}
+
+
+def test_qupaths_ignored_classes_are_cut_out_and_region_only_frames(rois, cli):
+    frame = "Region*", [[(0.5, 0.5), (2815.5, 0.5), (2815.5, 1279.5), (0.5, 1279.5)]]
+    rois.write_text(qupath([frame, TUMOR, ("Ignore*", NEST[1]), ("Tumor: Fold*", STROMA[1])]))
+    tumour = dict.fromkeys(inside(TUMOR) - inside(NEST), "Tumor")
+    assert labels_by_centre(cli) == labels_by_centre(cli, "--roi_classes=Tumor") == tumour
+    assert labels_by_centre(cli, "--roi_classes=Ignore*").keys() == inside(NEST)
+    rois.write_text(qupath([frame, ("Ignore*", NEST[1])]))
+    assert labels_by_centre(cli) == dict.fromkeys(set(CENTRES) - inside(NEST), "Region*")
+
+
+def test_tma_cores_count_without_annotations_and_missing_ones_never(rois, cli):
+    present, missing = feature("", TUMOR[1], "tmaCore"), feature("Tumor", STROMA[1], "tmaCore")
+    present["properties"]["isMissing"], missing["properties"]["isMissing"] = False, True
+    rois.write_text(qupath([], present, missing))
+    assert labels_by_centre(cli) == dict.fromkeys(inside(TUMOR), "Unclassified")
+    present["properties"]["childObjects"] = [feature(*NEST), feature(*TUMOR, "cell")]
+    root = {"objectType": "root", "childObjects": [present, missing]}
+    rois.write_text(qupath([], {"type": "Feature", "geometry": {}, "properties": root}))
+    assert labels_by_centre(cli) == dict.fromkeys(inside(NEST), "Necrosis")
+
+
+def test_a_flag_for_a_class_takes_in_those_derived_from_it(rois, cli):
+    rois.write_text(qupath([("Tumor: Positive", TUMOR[1]), ("Pen: Blue", NEST[1]), STROMA]))
+    found = labels_by_centre(cli, "--roi_classes=tumor", "--artifact_labels=Pen")
+    assert found == dict.fromkeys(inside(TUMOR) - inside(NEST), "tumor")
 
 
 def test_a_cap_is_seeded_nested_and_reads_little(rois, cli, monkeypatch):
@@ -371,6 +390,16 @@ def test_dicom_slides_are_found_once_each(cli, tmp_path):
     os.utime(tmp_path / "in/patient.1/level1.dcm", (5, 5))
     assert cli(*named).json["changes"]["changed"] == 1
     assert len(RecordReader("one/level4.tfrecords")) == 80
+    image = pydicom.dcmread(tmp_path / "in/both/alevel4.dcm")
+    image.SOPClassUID, image.SeriesInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+    image.file_meta.MediaStorageSOPClassUID = image.SOPClassUID
+    image.save_as(tmp_path / "slice.dcm")
+    (tmp_path / "bare.dcm").write_bytes((tmp_path / "slice.dcm").read_bytes()[132:])
+    shutil.copy(tmp_path / "slice.dcm", tmp_path / "IM0001")
+    for name in ("slice.dcm", "bare.dcm", "IM0001"):
+        said = cli(*changed(*command, f"--slides={name}", "--output_dir=ct"), expect=1).out
+        assert "DICOM" in said
+        assert "damaged" not in said
     (tmp_path / "in/both/cut.dcm").write_bytes(b"DICM")
     assert "not DICOM, or is damaged" in cli(*command, "--max_rejects=1").out
 
@@ -398,7 +427,9 @@ def test_a_cohort_of_the_real_slides(cli, tmp_path):
     sources, rows, expected = sorted(REAL_DATA.glob("slides/*.[sn][vd]*")), [], {}
     for number, (suffix, write) in enumerate(WRITERS.values()):
         source = sources[number % 2]
-        (path := tmp_path / f"in/S{number}{source.suffix}").symlink_to(source)
+        path = tmp_path / f"in/S{number}{source.suffix}"
+        # Identical slides would share a split.
+        path.write_bytes(source.read_bytes() + bytes([number]))
         width, height = (slide := openslide.OpenSlide(path)).dimensions
         scale = width / 2816 - number / 100, height / 1280
         regions = [

@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from recordmill import Level
@@ -198,6 +199,8 @@ def test_stacks(form, cli, tmp_path):
     [
         (RNG.random((3, 8, 8)), "--value_range"),
         (RNG.normal(size=(3, 8, 8)), "--value_range"),
+        (RNG.random((3, 8, 8)) * 400, "not a scale of 0 to 255"),
+        (np.zeros((8, 8, 3)), "one image and not of a stack"),
         (np.zeros((3, 2, 2)), "--resolution"),
         (np.zeros((3, 5, 8, 8)), "1 or 3 channels"),
         (np.array([{}]), "not rows of numbers"),
@@ -206,6 +209,101 @@ def test_stacks(form, cli, tmp_path):
 def test_bad_stacks(array, message, cli, tmp_path):
     np.save(tmp_path / "s.npy", array)
     assert message in cli("pyramids", "--stack=s.npy", "--output_dir=out", expect=1).err
+
+
+GREYS = RNG.integers(1, 256, (4, 8, 8))
+GREYS[-1, 0, :2] = 0, 255
+
+
+def pyramid_of(cli, images, source, *flags, expect=0):
+    """Returns the largest level's first channel, or with `expect` the refusal."""
+    if source == "stack":
+        np.save("s.npy", images)
+    else:
+        Path("in").mkdir(exist_ok=True)
+        for number, image in enumerate(images):
+            tifffile.imwrite(f"in/{number}.tif", image)
+    given = "--stack=s.npy" if source == "stack" else "--image_dir=in"
+    result = cli("pyramids", given, "--output_dir=out", "--no-shuffle", *flags, expect=expect)
+    return " ".join(result.err.split()) if expect else read_levels("out/out-r03.tfrecords")[:, 0]
+
+
+@pytest.mark.parametrize("source", ["folder", "stack"])
+@pytest.mark.parametrize(
+    ("dtype", "low", "step"),
+    [
+        ("uint16", 0, 4),
+        ("uint16", 0, 64),
+        ("uint16", 32768, 16),
+        ("int16", -1024, 16),
+        ("uint32", 2**31, 1),
+        ("float32", 0, 1 / 64),
+    ],
+)
+def test_a_small_part_of_a_type_needs_its_range(source, dtype, low, step, cli):
+    images, high = (low + GREYS * step).astype(dtype), low + 255 * step
+    refusal = pyramid_of(cli, images, source, expect=1)
+    assert f"from {low} to {str(high)[:5]}" in refusal
+    assert "--value_range" in refusal
+    assert not list(Path().glob("out/*.tfrecords"))
+    assert np.array_equal(pyramid_of(cli, images, source, f"--value_range={low},{high}"), GREYS)
+
+
+@pytest.mark.parametrize("source", ["folder", "stack"])
+@pytest.mark.parametrize(("dtype", "step"), [("uint16", 257), ("float32", 1)])
+def test_one_dark_frame_is_no_other_scale(source, dtype, step, cli):
+    images = GREYS.copy()
+    images[0] //= 32
+    assert np.array_equal(pyramid_of(cli, (images * step).astype(dtype), source), images)
+
+
+def test_hot_pixels_and_images_of_8_bits_do_not_hide_a_camera_of_12(cli):
+    images = (GREYS * 16).astype(np.uint16)
+    images[:, 4, 4] = 65535
+    mixed = [images[-1], *GREYS[:3].astype(np.uint8)]
+    assert "--value_range 0,4095" in pyramid_of(cli, mixed, "folder", expect=1)
+    found = pyramid_of(cli, mixed, "folder", "--value_range=0,4080")
+    assert np.array_equal(found[:, :4], GREYS[[3, 0, 1, 2], :4])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("planes", [3, 4])
+def test_planes_that_tifffile_calls_colours_are_images(planes, cli):
+    images = GREYS[:planes].astype(np.uint8)
+    tifffile.imwrite("s.tif", images, photometric="rgb", planarconfig="separate")
+    cli("pyramids", "--stack=s.tif", "--output_dir=out", "--no-shuffle")
+    assert np.array_equal(read_levels("out/out-r03.tfrecords"), images[:, None])
+
+
+def test_three_planes_are_colours_only_if_the_file_or_a_flag_says_so(cli):
+    planes, command = GREYS[:3].astype(np.uint8), ["pyramids", "--output_dir=out"]
+    tifffile.imwrite("s.tif", planes, imagej=True)
+    assert "--channels 3" in cli(*command, "--stack=s.tif", expect=1).err
+    cli(*command, "--stack=s.tif", "--channels=3")
+    assert np.array_equal(read_levels("out/out-r03.tfrecords"), planes[None])
+    tifffile.imwrite("s.tif", np.stack([planes, planes]), imagej=True, metadata={"axes": "ZCYX"})
+    assert "not RGB" in cli(*command, "--stack=s.tif", "--channels=1", expect=1).err
+    with h5py.File("s.h5", "w") as file:
+        file["x"] = np.stack([planes, planes])
+        for dimension, letter in zip(file["x"].dims, "tzyx", strict=True):
+            dimension.label = letter
+    assert "3 planes are not colours" in cli(*command, "--stack=s.h5:x", expect=1).err
+
+
+def test_a_fourth_channel_of_data_is_not_taken_for_transparency(cli):
+    images = np.moveaxis(GREYS, 0, 2)[None].astype(np.uint8)
+    assert "--background" in pyramid_of(cli, images, "folder", expect=1)
+    found = pyramid_of(cli, images, "folder", "--background=0")
+    assert np.array_equal(found[0], np.rint(GREYS[0] * GREYS[3] / 255))
+
+
+def test_a_stack_is_shown_as_its_pictures_would_be(cli):
+    indices, colours = GREYS.astype(np.uint8), RNG.integers(0, 256, (256, 3), np.uint16)
+    options = {"colormap": colours.T * 257, "extratags": [(274, "H", 1, 3)]}
+    tifffile.imwrite("s.tif", indices, photometric="palette", **options)
+    cli("pyramids", "--stack=s.tif", "--output_dir=out", "--no-shuffle")
+    expected = np.moveaxis(colours[indices[:, ::-1, ::-1]], 3, 1)
+    assert np.array_equal(read_levels("out/out-r03.tfrecords"), expected)
 
 
 def test_a_pixel_bomb_is_refused_under_a_memory_cap(tmp_path):

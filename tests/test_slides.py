@@ -162,6 +162,120 @@ def test_rejects_do_not_hold_back_the_others(slide, cli, tmp_path):
     assert "would both write" in cli(*TILES, expect=1).err
 
 
+STAIN = np.random.default_rng(0).integers((150, 0, 100), (256, 90, 200), (320, 384, 3))
+
+
+def png_tiles(cli, *flags):
+    """Returns each tile's pixels, as TensorFlow decodes them, by its centre."""
+    cli(*changed(*TILES, "--slides=s.tif", "--img_format=png", *flags))
+    records = map(Tile.parse, read_payloads(["out/s.tfrecords"], ""))
+    return {(int(e["loc_x"]), int(e["loc_y"])): e["image"].numpy() for e in records}
+
+
+def around(pixels, x, y):
+    return pixels[y - 32 : y + 32, x - 32 : x + 32]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "step", "options"),
+    [
+        ("uint16", 0, 16, {"tile": (128, 256), "compression": "zlib"}),
+        (">u2", 0, 4, {"tile": (48, 48), "planarconfig": "separate"}),
+        ("int16", -1000, 8, {"rowsperstrip": 50}),
+        ("uint32", 2**31, 1, {"tile": (128, 128)}),
+        ("float32", 0, 1 / 256, {"tile": (128, 128)}),
+    ],
+)
+def test_a_deep_slide_is_refused_with_its_range_and_scaled_by_one(dtype, low, step, options, cli):
+    values = (low + STAIN * step).astype(dtype)
+    stored = np.moveaxis(values, 2, 0) if "planarconfig" in options else values
+    scale = {"resolution": (2e4, 2e4), "resolutionunit": "CENTIMETER"}
+    tifffile.imwrite("s.tif", stored, photometric="rgb", **scale, **options)
+    (reject,) = cli(*changed(*TILES, "--slides=s.tif"), expect=1).json["rejects"]
+    assert f"values from {low} to {str(values.max())[:5]}" in reject["reason"]
+    assert "--value_range" in reject["remedy"]
+    tiles = png_tiles(cli, f"--value_range={low},{low + 255 * step}")
+    assert len(tiles) == 30
+    assert all(np.array_equal(tile, around(STAIN, *at)) for at, tile in tiles.items())
+
+
+def test_a_deep_ome_slide_has_its_levels_and_its_scale(cli):
+    values = (STAIN * 16).astype(np.uint16)
+    sizes = {f"PhysicalSize{axis}": 250 for axis in "XY"}
+    sizes |= {f"{key}Unit": "nm" for key in sizes}
+    with tifffile.TiffWriter("s.tif", ome=True) as file:
+        file.write(values, tile=(64, 64), subifds=1, photometric="rgb", metadata=sizes)
+        file.write(values[::2, ::2], tile=(64, 64), subfiletype=1, photometric="rgb")
+    tiles = png_tiles(cli, "--value_range=0,4080")
+    assert len(tiles) == 6
+    for (x, y), tile in tiles.items():
+        assert np.array_equal(tile, around(STAIN[::2, ::2], x // 2, y // 2))
+
+
+def test_a_range_within_8_bits_stretches_a_slide_of_8_and_another_leaves_it(cli):
+    write_flat("s.tif", (STAIN // 3).astype(np.uint8))
+    for high, factor in (85, 3), (4095, 1):
+        tile = png_tiles(cli, f"--value_range=0,{high}")[32, 32]
+        assert np.array_equal(tile, STAIN[:64, :64] // 3 * factor)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "cause"),
+    [
+        ("s.ome.tif", (3, 256, 256), {"metadata": {"axes": "CYX"}}, "3 channels"),
+        ("s.ome.tif", (2, 4, 256, 256), {"metadata": {"axes": "ZCYX"}}, "2 focal planes and 4"),
+        ("s.qptiff", (5, 256, 256), {"metadata": None, "software": "PerkinElmer-QPI"}, "5 "),
+        ("s.tif", (3, 256, 256), {"planarconfig": "separate"}, "3 channels"),
+        ("s.tif", (256, 256, 2), {"planarconfig": "contig"}, "2 channels"),
+        ("s.svs", (2, 256, 256), {"description": "Aperio |MPP = 0.5", "metadata": None}, "2 "),
+        ("s.tif", (4, 256, 256), {"photometric": "rgb", "planarconfig": "separate"}, "4 channels"),
+        ("s.tif", (256, 256), {}, "one channel"),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_fluorescence_is_never_taken_for_rgb(name, shape, options, cause, dtype, cli):
+    os.mkdir("in")
+    pixels = np.full(shape, 99, dtype)
+    tifffile.imwrite(
+        f"in/{name}", pixels, tile=(128, 128), **{"photometric": "minisblack"} | options
+    )
+    (reject,) = cli(*TILES, "--mpp=0.5", "--grayspace_fraction=1", expect=1).json["rejects"]
+    assert cause in reject["reason"]
+    assert "recordmill patches" in reject["remedy"]
+
+
+def test_a_label_and_a_thumbnail_are_no_second_scan(cli):
+    pixels = STAIN.astype(np.uint8)
+    with tifffile.TiffWriter("s.tif") as file:
+        file.write(pixels, tile=(128, 128), metadata=None)
+        file.write(pixels[::8, ::8], metadata=None)
+        file.write(pixels[:40, :90], metadata=None)
+    assert np.array_equal(png_tiles(cli, "--mpp=0.5")[96, 32], around(pixels, 96, 32))
+
+
+def test_a_slide_that_is_stored_turned_is_not_scrambled(cli):
+    tifffile.imwrite("s.tif", STAIN.astype(np.uint8), tile=(64, 64), extratags=[(274, "H", 1, 3)])
+    assert "stored turned" in cli(*changed(*TILES, "--slides=s.tif"), "--mpp=0.5", expect=1).out
+
+
+def test_a_scanners_own_format_is_refused_unless_it_was_converted(slide, cli):
+    slide.with_name("c.vsi").write_bytes(b"unread")
+    slide.with_name("a.b.vsi").write_bytes(b"unread")
+    (reject,) = cli(*TILES, "--plan", expect=1).json["rejects"]
+    assert reject["path"].endswith("c.vsi")
+    assert "does not read .vsi" in reject["reason"]
+
+
+@pytest.mark.parametrize("is_grey", [False, True])
+def test_sparse_signal_on_black_is_not_taken_for_glass(is_grey, cli):
+    pixels = np.zeros((256, 512, 3), np.uint8)
+    pixels[70:76, 200:206, 2] = 200
+    write_flat("s.tif", pixels[..., 2] * np.uint16(16) if is_grey else pixels)
+    tiles = png_tiles(cli, *(["--value_range=0,4080"] if is_grey else []))
+    assert list(tiles) == [(224, 96)]
+    assert np.array_equal(tiles[224, 96][..., 2], around(pixels, 224, 96)[..., 2])
+
+
 def loader(folder, **options):
     return SlideDataset(folder, **{"wsi_ext": ".tif", "resolution": 64, "downsample": 3} | options)
 
@@ -228,6 +342,19 @@ def test_masks_are_cached_also_for_a_read_only_folder(slide, tmp_path, monkeypat
     assert (slide.parent / "a.b_MASK.png").exists()
     monkeypatch.setattr("recordmill.loaders.tissue.find_tissue", None)
     assert (loader(slide.parent).get_minibatch_np(8)[0][:, 1] > 230).mean() < 0.4
+
+
+def test_a_dark_background_is_not_taken_for_tissue(slide):
+    pixels = np.zeros((512, 768, 3), np.uint8)
+    pixels[:, :256, 0] = 200
+    write_flat(slide, pixels)
+    with pytest.raises(RecordmillError, match="background='dark'"):
+        loader(slide.parent)
+    assert loader(slide.parent, background="dark").get_minibatch_np(8)[0][:, 0].mean() > 50
+    ids = np.zeros((32, 48), np.uint8)
+    ids[:, :12], ids[0, -1] = 1, 2
+    save_image(slide.with_name("a.b_MASK.png"), ids)
+    assert loader(slide.parent).get_minibatch_np(8)[0][:, 0].mean() > 50
 
 
 def test_an_empty_or_small_slide_is_an_error(slide, tmp_path):

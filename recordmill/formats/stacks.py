@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,17 @@ class _Held(Stored):
         return self.values[region]
 
 
+def _names_its_axes(stored: Stored) -> bool:
+    """Three or four planes that only their writer took for colours are rows like any others."""
+    if isinstance(stored, Hdf5) or stored.may_have_planes_as_colours:
+        return False
+    return {"y", "x"} <= set(stored.axes)
+
+
 def _arrangement(stored: Stored) -> tuple[list[int], tuple[int, ...]]:
     """Returns the stored axes' order, and the shape: (N, [C,] H, W) if the file names them."""
     axes, shape = stored.axes, stored.shape
-    if isinstance(stored, Hdf5) or not {"y", "x"} <= set(axes):
+    if not _names_its_axes(stored):
         order = list(range(len(shape)))[:: -1 if stored.is_x_first else 1]
         return order, tuple(shape[at] for at in order)
     order = sorted(range(len(shape)), key=lambda at: ("cyx".find(axes[at]), shape[at] == 1))
@@ -52,13 +59,21 @@ class Stack:
     files: tuple[FileInfo, ...]
     order: Sequence[int]
     shape: tuple[int, ...]
+    names_its_axes: bool = False
+    """If so, the shape is (N, H, W) or (N, C, H, W)."""
 
     @classmethod
     def open(cls, source: str | Volume, max_block_mb: int = _DEFAULT_BLOCK_MB) -> "Stack":
         """Reads the headers alone."""
         volume = source if isinstance(source, Volume) else Volume(path=source)
         stored = open_stored(volume, Limits(max_block_mb), as_labels=False)
-        stack = cls(str(source), stored, tuple(stored.files()), *_arrangement(stored))
+        stack = cls(
+            str(source),
+            stored,
+            tuple(stored.files()),
+            *_arrangement(stored),
+            _names_its_axes(stored),
+        )
         if stored.dtype.kind not in "biuf" or not stack.shape:
             reason = f"it holds {stored.dtype} of shape {stack.shape}, not rows of numbers."
             raise InputError(str(source), reason, "Save it as one numeric array.")
@@ -116,8 +131,15 @@ class Stack:
         with storage.create(path) as file:
             for slab in self.slabs():
                 file.write(slab.tobytes())
-        copy = Raw.of(path, self.shape, self.stored.dtype, offset=0)
-        return Stack(self.label, copy, self.files, range(len(self.shape)), self.shape)
+        copy = Raw.of(
+            path,
+            self.shape,
+            self.stored.dtype,
+            offset=0,
+            colouring=self.stored.colouring,
+            exif_turn=self.stored.exif_turn,
+        )
+        return replace(self, stored=copy, order=range(len(self.shape)))
 
 
 def in_memory(file: FileInfo, values: NDArray[Any]) -> Stack:

@@ -28,6 +28,8 @@ _BLUR_RADIUS = 10
 _LEAST_TISSUE = 1 / 3
 _MOST_MASK_PIXELS = 1 << 26
 _MADE_FROM = "recordmill"
+# A mask that is no brighter than this holds class ids, each of which is tissue.
+_MOST_CLASS_ID = 31
 
 
 def find_tissue(slide: Slide, background: Background) -> Mask:
@@ -37,6 +39,12 @@ def find_tissue(slide: Slide, background: Background) -> Mask:
     threshold, contrast = otsu(values)
     tissue = values <= threshold if background == "bright" else values > threshold
     return np.asarray(ndimage.maximum_filter(tissue & (contrast >= LEAST_CONTRAST), 5))
+
+
+def _check_background(slide: Slide, background: Background) -> None:
+    if background == "bright" and slide.is_dark:
+        reason = "its background is dark, and would be taken for tissue."
+        raise InputError(slide.path, reason, "Pass background='dark', or give a mask.")
 
 
 def _mask_paths(path: str, mask_dir: str | None) -> list[str]:
@@ -57,6 +65,8 @@ def tissue_mask(slide: Slide, background: Background, mask_dir: str | None) -> M
         picture = open_picture(path, read_input(path), _MOST_MASK_PIXELS)
         origin = re.search(rb"tEXt%b\0(\w+ \d+ \d+)" % _MADE_FROM.encode(), picture.data)
         if not origin or origin[1].startswith(made_from.encode()):
+            if origin:
+                _check_background(slide, background)
             width, height = picture.size
             if abs(width * slide.height / (height * slide.width) - 1) > 0.02 + 1 / min(
                 width, height
@@ -67,7 +77,10 @@ def tissue_mask(slide: Slide, background: Background, mask_dir: str | None) -> M
             values = (picture.stored() if is_labelled else picture.shown())[
                 ..., : picture.colours
             ].max(axis=2)
-            return np.asarray(values > values.max() / 2)
+            brightest = values.max().item()
+            has_class_ids = values.dtype.kind in "iu" and brightest <= _MOST_CLASS_ID
+            return np.asarray(values > (0 if has_class_ids else brightest / 2))
+    _check_background(slide, background)
     mask, buffer, text = find_tissue(slide, background), io.BytesIO(), PngImagePlugin.PngInfo()
     text.add_text(_MADE_FROM, made_from)
     Image.fromarray(mask.astype(np.uint8) * 255).save(buffer, "PNG", pnginfo=text)

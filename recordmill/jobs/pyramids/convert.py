@@ -21,36 +21,33 @@ from recordmill.formats.images import open_picture
 from recordmill.formats.stacks import Stack
 from recordmill.formats.tfrecord.arrays import frame_arrays
 from recordmill.jobs.pyramids.levels import mean_levels
-from recordmill.jobs.pyramids.prepare import ImageShape, conformed, picture_planes, scaled
+from recordmill.jobs.pyramids.prepare import ImageShape, conformed, picture_planes
+from recordmill.jobs.pyramids.scales import Usage, check_usage
+from recordmill.jobs.pyramids.stack import row_planes
 from recordmill.schemas.pyramids import PyramidsConfig, level_sides
 
 # Small images are reduced many at a time, which stays within the processor's cache.
 _BATCH_BYTES = 1 << 19
-# The most that a camera of 12 bits reaches in a file of 16, and one of 14 bits.
-_DARK, _DARK_IF_SCALED = 16, 64
-# Judged on a small level, in which a hot pixel does not count.
-_JUDGED_SIDE = 64
 
 
 class Pyramid(NamedTuple):
     shape: ImageShape
     """Of the largest level."""
     stack: Stack | None
-
-
-def channels_first(row: NDArray[Any]) -> NDArray[Any]:
-    return row[None] if row.ndim == 2 else row if len(row) in (1, 3) else np.moveaxis(row, 2, 0)
+    has_deep_images: bool = False
+    """If so, --value_range is meant for those, and not for any of 8 bits among them."""
 
 
 def _prepared(each: Input, row: Any, plan: Plan[PyramidsConfig], entry: Entry) -> NDArray[Any]:
-    (shape, stack), config, remarks = plan.context, plan.config, list[str]()
+    (shape, stack, has_deep_images), config, remarks = plan.context, plan.config, list[str]()
     if stack:
         row = stack.rows([each.number])[0] if row is None else row
-        planes = scaled(channels_first(row), each.path, config, remarks)
+        planes, usage = row_planes(row, stack, each.path, config, remarks)
     else:
         picture = open_picture(each.path, read_input(each.path), config.max_pixels)
         ImageShape.of(picture, config).check(each.path, shape, config)
-        planes = picture_planes(picture, config, remarks)
+        planes, usage = picture_planes(picture, config, remarks, keeps_bytes=has_deep_images)
+    entry.facts = list(usage) if usage else None
     planes = conformed(planes, shape, config, remarks)
     for remark in remarks:
         entry.remark(remark, each.name)
@@ -66,7 +63,7 @@ def _stack_rows(stack: Stack | None, inputs: Sequence[Input]) -> Sequence[Any]:
 
 
 def convert_images(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
-    shape, stack = run.plan.context
+    shape, stack, _ = run.plan.context
     largest = max(math.prod(shape), stack.bytes // len(stack) if stack else 0)
     inputs = unit.inputs if stack else reading_ahead(unit.inputs)
     for some in runs_of(inputs, lambda _: 1, _BATCH_BYTES // largest):
@@ -77,7 +74,7 @@ def convert_images(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
                 prepared[each.name] = _prepared(each, row, run.plan, entry)
                 own.enter(each, entry)
         passed = [(name, planes) for name, planes in prepared.items() if name in tally.entries]
-        for dtype, alike in itertools.groupby(passed, lambda each: each[1].dtype):
+        for _, alike in itertools.groupby(passed, lambda each: each[1].dtype):
             names, (first, *others) = zip(*alike, strict=True)
             images = (
                 np.array([first, *others], order="C")
@@ -86,18 +83,11 @@ def convert_images(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
             )
             for lod, level in enumerate(mean_levels(images)):
                 yield Batch(lod, 0, frame_arrays(level), names)
-                if level.shape[-1] == min(_JUDGED_SIDE, shape.width):
-                    most = _DARK if dtype == np.uint8 else _DARK_IF_SCALED
-                    for name, is_dark in zip(names, level.max(axis=(1, 2, 3)) <= most, strict=True):
-                        tally.entries[name].facts = bool(is_dark)
 
 
 def review_images(plan: Plan[PyramidsConfig], run: Run, books: Tally) -> None:
+    usages = (Usage(*entry.facts) for entry in books.entries.values() if entry.facts)
+    check_usage(usages, str(plan.config.stack or plan.config.image_dir))
     written = [each.number for each in plan.inputs if each.name in books.entries]
     for name, labels in (plan.for_review or {}).items():
         books.files.append(stage_array(name, labels[written].astype("<f4"), run))
-    if 2 * (dark := sum(entry.facts for entry in books.entries.values())) > books.inputs:
-        books.notes.append(
-            f"{dark:,} of {books.inputs:,} images are nearly black. If their values do not fill "
-            "their type, give the true range, such as --value_range 0,4095 for a camera of 12 bits."
-        )

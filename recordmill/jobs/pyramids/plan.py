@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,12 @@ from recordmill.formats.files import stat_input
 from recordmill.formats.images import peek_picture
 from recordmill.formats.stacks import Stack
 from recordmill.formats.storage import FileInfo
-from recordmill.jobs.pyramids.convert import Pyramid, channels_first
+from recordmill.jobs.pyramids.convert import Pyramid
 from recordmill.jobs.pyramids.labels import Labels, read_labels
 from recordmill.jobs.pyramids.levels import frame_bytes, level_series
-from recordmill.jobs.pyramids.prepare import ImageShape, scaled
-from recordmill.schemas.manifest import Details, Manifest, Row
+from recordmill.jobs.pyramids.prepare import ImageShape
+from recordmill.jobs.pyramids.stack import check_scale_early, stack_shape
+from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.pyramids import PyramidsConfig, is_side, level_sides
 
 GLOBS = ("*.tfrecords", "*.labels")
@@ -53,28 +55,25 @@ def _folder_files(files: dict[str, FileInfo], config: PyramidsConfig) -> dict[st
     return inputs
 
 
-def peek(image: Input, config: PyramidsConfig) -> ImageShape:
+class Header(NamedTuple):
+    shape: ImageShape
+    is_deep: bool
+    """Whether it has over 8 bits."""
+
+
+def peek(image: Input, config: PyramidsConfig) -> Header:
     """Reads the header, so that odd sizes show before the heavy work."""
     if reject := quick_reject(image.files[0]):
         raise InputError.of(reject)
-    return ImageShape.of(peek_picture(image.path, config.max_pixels), config)
+    picture = peek_picture(image.path, config.max_pixels)
+    return Header(ImageShape.of(picture, config), picture.bits > 8)
 
 
-def _stack_shape(stack: Stack, config: PyramidsConfig) -> ImageShape:
-    sizes = stack.shape[1:]
-    if not (len(sizes) == 2 or (len(sizes) == 3 and {sizes[0], sizes[2]} & {1, 3})) or not all(
-        sizes
-    ):
-        remedy = "Save it as (N, H, W), (N, C, H, W) or (N, H, W, C), with 1 or 3 channels."
-        raise InputError(str(stack), f"its shape is {stack.shape}.", remedy)
-    channels, height, width = channels_first(np.broadcast_to(0, sizes)).shape
-    if height * width > config.max_pixels:
-        reason = f"its images are {width}x{height}, over {config.max_pixels:,} pixels."
-        raise InputError(str(stack), reason, "If you trust the file, raise --max_pixels.")
-    shape = ImageShape(channels, width, height)
+def _checked_stack_shape(stack: Stack, config: PyramidsConfig) -> ImageShape:
+    """A wrong size or scale would reject every image, so it is an error at once."""
+    shape = stack_shape(stack, config)
     shape.check(str(stack), _target([shape], config), config)
-    # A wrong scale would reject every image, so it is an error at once.
-    scaled(np.nan_to_num(stack.rows([0])[0], posinf=0, neginf=0), str(stack), config, [])
+    check_scale_early(stack, config)
     return shape
 
 
@@ -104,18 +103,6 @@ def _manifest_name(prefix: str, config: PyramidsConfig) -> str:
     )
 
 
-def is_unaffected(plan: Plan[PyramidsConfig], manifest: Manifest) -> bool:
-    """Revision 1 misread odd TIFF and BMP files, clipped integers, and merged some classes."""
-    meanings = [str(row["meaning"]).casefold() for row in manifest.details.tables.get("labels", ())]
-    if meanings != [each.casefold() for each in plan.classes]:
-        return False
-    if stack := plan.context.stack:
-        kept_whole = ("b1", "u1", "u2", "f2", "f4", "f8")
-        return bool(plan.config.value_range) or stack.dtype[1:] in kept_whole
-    pictures = (peek_picture(each.path, plan.config.max_pixels) for each in plan.inputs)
-    return all(each.is_plain or each.format in ("PNG", "GIF", "JPEG") for each in pictures)
-
-
 def _prefix(config: PyramidsConfig) -> str:
     return config.prefix or storage.split(config.output_dir.rstrip("/"))[1] or config.job
 
@@ -140,11 +127,13 @@ def find_images(config: PyramidsConfig) -> Plan[PyramidsConfig]:
     return plan
 
 
-def arrange_images(plan: Plan[PyramidsConfig], shapes: Findings) -> None:
+def arrange_images(plan: Plan[PyramidsConfig], headers: Findings) -> None:
     config, stack, images = plan.config, plan.context, plan.inputs
+    shapes = {number: header.shape for number, header in headers.items()}
+    has_deep_images = any(header.is_deep for header in headers.values())
     if stack:
         images = [Input(str(at), (), at, place=f"{stack}[{at}]") for at in range(len(stack))]
-        shapes = dict.fromkeys(range(len(stack)), _stack_shape(stack, config))
+        shapes = dict.fromkeys(range(len(stack)), _checked_stack_shape(stack, config))
     target = _target(list(shapes.values()), config)
     last = (history := History(plan.destination)).manifest
     is_alike = last and last.config.get("folder_labels") == config.folder_labels
@@ -171,7 +160,8 @@ def arrange_images(plan: Plan[PyramidsConfig], shapes: Findings) -> None:
     plan.inputs, plan.units = inputs, _units(inputs, step, target)
     series = tuple(level_series(f"{_prefix(config)}-", target.width))
     plan.destination = replace(plan.destination, series=series)
-    plan.context, plan.conditions = Pyramid(target, stack), str(tuple(target))
+    plan.context = Pyramid(target, stack, has_deep_images)
+    plan.conditions = str((*target, has_deep_images and bool(config.value_range)))
     if labels:
         _enter_labels(labels, plan)
     plan.forecast = _forecast(plan, target)

@@ -8,13 +8,11 @@ from PIL import Image
 
 from recordmill.errors import InputError
 from recordmill.formats.images import Picture, turned
+from recordmill.formats.value_ranges import is_translucent, opaque_value
+from recordmill.jobs.pyramids.scales import Usage, scaled
 from recordmill.schemas.pyramids import PyramidsConfig, is_side
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-# Resampling overshoots 255 a little. Values far beyond it are on another scale.
-_PLAUSIBLE = -128, 511
-# Below this, floats are shares or standard scores, and would be stored as black.
-_LEAST_FLOAT_PEAK = 16
 
 
 class ImageShape(NamedTuple):
@@ -30,6 +28,8 @@ class ImageShape(NamedTuple):
                 "holds 1 or 3."
             )
             raise InputError(picture.path, reason, "Export the one or three that you train on.")
+        if picture.model == "bands":
+            check_not_mixed(picture.path, config)
         return cls(picture.colours, *(picture.upright_size if config.apply_exif else picture.size))
 
     def check(self, path: str, target: "ImageShape", config: PyramidsConfig) -> None:
@@ -47,59 +47,43 @@ class ImageShape(NamedTuple):
             raise InputError(path, reason, "Pass --channels 3 or --channels 1.")
 
 
-def scaled(
-    planes: NDArray[Any], path: str, config: PyramidsConfig, remarks: list[str], bits: int = 16
-) -> NDArray[Any]:
-    """Brings values to the scale of 0 to 255. `bits` are those in use of a uint16."""
-    if planes.dtype == bool:
-        return planes.astype(np.uint8) * np.uint8(255)
-    if planes.dtype == np.uint8 and not config.value_range:
-        return planes
-    is_16_bit = planes.dtype.kind == "u" and planes.itemsize == 2
-    with np.errstate(over="ignore"):
-        values = planes.astype(np.float32)
-    least, most = float(values.min()), float(values.max())
-    if not np.isfinite([least, most]).all():
-        raise InputError(path, "it has NaN or infinite values.", "Replace them with numbers.")
-    low, high = config.value_range or (0, 2**bits - 1 if is_16_bit else 255)
-    slack = (high - low) / 255 / 2
-    if least < low - slack or most > high + slack:
-        remarks.append(
-            f"Values outside {low:g} to {high:g} were clipped. --value_range sets others."
-        )
-    if config.value_range or is_16_bit:
-        remarks.append(
-            f"Values from {low:g} to {high:g} became 0 to 255. --value_range sets others."
-        )
-        return ((values - np.float32(low)) * np.float32(255 / (high - low))).clip(0, 255)
-    is_float = planes.dtype.kind == "f"
-    floor, ceiling = _PLAUSIBLE if is_float else (0, 255)
-    if least < floor or most > ceiling or (is_float and least < most < _LEAST_FLOAT_PEAK):
-        reason = f"its values run from {least:.4g} to {most:.4g}, which is not a scale of 0 to 255."
-        raise InputError(path, reason, "Say what its scale is with --value_range, such as 0,1.")
-    return values
+def check_not_mixed(path: str, config: PyramidsConfig) -> None:
+    """For three channels that are not red, green and blue."""
+    if config.channels == 1:
+        reason = "its 3 channels are not RGB, so there is no one grey to mix of them."
+        raise InputError(path, reason, "Export the one that you train on, or pass --channels 3.")
 
 
-def picture_planes(picture: Picture, config: PyramidsConfig, remarks: list[str]) -> NDArray[Any]:
-    """Returns (C, H, W) on the scale of 0 to 255, with any transparency on the background."""
+def picture_planes(
+    picture: Picture, config: PyramidsConfig, remarks: list[str], *, keeps_bytes: bool = False
+) -> tuple[NDArray[Any], Usage | None]:
+    """Returns (C, H, W) as `scaled` does, with any transparency on the background.
+
+    With `keeps_bytes`, --value_range does not apply to an image of 8 bits.
+    """
     pixels = turned(picture.shown(), picture.orientation if config.apply_exif else 1)
     remarks += filter(None, [picture.doubt])
     planes = np.moveaxis(pixels, 2, 0)
-    colours = scaled(planes[: picture.colours], picture.path, config, remarks, picture.bits)
-    if len(planes) == picture.colours:
-        return colours
-    opaque = (
-        1
-        if planes.dtype.kind == "f"
-        else min(2 ** max(picture.bits, 8) - 1, np.iinfo(planes.dtype).max)
+    value_range = None if keeps_bytes and planes.dtype == np.uint8 else config.value_range
+    colours, usage = scaled(
+        planes[: picture.colours], picture.bits, picture.path, value_range, remarks
     )
+    if len(planes) == picture.colours:
+        return colours, usage
+    opaque = opaque_value(planes.dtype, picture.bits)
     if planes[-1].min() >= opaque:
-        return colours
+        return colours, usage
+    # tifffile marks the last of four channels as transparency without being asked.
+    may_be_data = picture.format == "TIFF" and is_translucent(planes[-1], opaque)
+    if may_be_data and "background" not in config.model_fields_set:
+        reason = f"its channel {len(planes)} is marked as transparency, but looks like data."
+        remedy = "If it is transparency, give --background. If not, export one or three channels."
+        raise InputError(picture.path, reason, remedy)
     remarks.append(
         f"Transparent pixels were put on the grey level {config.background} of --background."
     )
     alpha = (planes[-1] / np.float32(opaque)).clip(0, 1)
-    return np.asarray(colours * alpha + config.background * (1 - alpha), np.float32)
+    return np.asarray(colours * alpha + config.background * (1 - alpha), np.float32), usage
 
 
 def _fitted(plane: NDArray[Any], side: int, config: PyramidsConfig) -> NDArray[Any]:

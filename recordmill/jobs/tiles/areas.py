@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import InputError, some_of
-from recordmill.formats.regions import Region, import_shapely, read_regions
+from recordmill.formats.regions import DERIVED, Region, Role, import_shapely, read_regions
 from recordmill.formats.slide import Slide
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.tiles import TilesConfig
@@ -18,7 +18,11 @@ from recordmill.schemas.tiles import TilesConfig
 # A stroke that strays over the edge is no sign of a wrong scale.
 _MOST_OVERHANG = 0.1
 _ROUNDING = 1e-9
-_OFF = "Regions lie off their slide, wholly or by over a tenth. Check their scale and their file."
+_OFF = "Regions reach over the edge of their slide by over a tenth, and end there."
+_FRAMES = (
+    "TMA cores, Region* and the layers of an analysis are passed over, since the file has "
+    "annotations."
+)
 _NO_AREA = "Points, lines and rulers enclose nothing, and are passed over."
 _DETECTIONS = "Cells and other detections are passed over. Only annotations are regions."
 _WHOLE = "Slides without a region that counts are cut whole."
@@ -86,14 +90,44 @@ def _united(regions: Sequence[Region]) -> Any:
     return shape
 
 
-def _of_classes(regions: Sequence[Region], names: Sequence[str]) -> list[Region]:
-    """Spells each class as the flag does."""
+def flagged_class(label: str, names: Sequence[str]) -> str | None:
+    """Returns the name that is this class, or else the nearest class from which it is derived."""
     spelt = {name.casefold(): name for name in names}
-    return [
-        each._replace(label=spelt[each.label.casefold()])
-        for each in regions
-        if each.label.casefold() in spelt
-    ]
+    parts = label.casefold().split(DERIVED)
+    for count in range(len(parts), 0, -1):
+        ancestor = DERIVED.join(parts[:count])
+        if ancestor in spelt:
+            return spelt[ancestor]
+    return None
+
+
+def _is_left_out(region: Region, config: TilesConfig) -> bool:
+    if region.role is Role.ABSENT or flagged_class(region.label, config.artifact_labels):
+        return True
+    # Asking for Tumor is not asking for "Tumor: Ignore*".
+    asked_for = flagged_class(region.label, config.roi_classes) or ""
+    return region.role is Role.IGNORED and "*" not in asked_for
+
+
+def _counted(regions: Sequence[Region], config: TilesConfig) -> list[Region]:
+    """With --roi_classes, spells each class as the flag does."""
+    if not config.roi_classes:
+        return [each for each in regions if each.role is not Role.FRAME] or list(regions)
+    flagged = ((each, flagged_class(each.label, config.roi_classes)) for each in regions)
+    return [each._replace(label=name) for each, name in flagged if name]
+
+
+def _check_on_slide(file: FileInfo, regions: Sequence[Region], slide: Slide) -> None:
+    """A region that misses the slide shows that all are at another scale, or another slide's."""
+    canvas = import_shapely().box(0, 0, slide.width, slide.height)
+    off = [each.name for each in regions if not each.shape.intersects(canvas)]
+    if off:
+        reason = (
+            f"{'all' if len(off) == len(regions) else 'some'} of its regions ({some_of(off)}) lie "
+            f"off the slide, which is {slide.width:,} x {slide.height:,} pixels."
+        )
+        remedy = "Give this slide's regions, in full-size pixels, and delete any stray one."
+        raise InputError(file.path, reason, remedy)
 
 
 # A worker keeps a slide open from one share to the next.
@@ -107,37 +141,35 @@ def read_area(file: FileInfo, slide: Slide, config: TilesConfig) -> Area:
         if each.shape.area
     ]
     regions.sort(key=lambda each: each.shape.area)
-    artifacts = _of_classes(regions, config.artifact_labels)
-    unwanted, classes = {each.label.casefold() for each in artifacts}, {e.label for e in regions}
-    others = [each for each in regions if each.label.casefold() not in unwanted]
-    counted = _of_classes(others, config.roi_classes) if config.roi_classes else others
+    classes = sorted({each.label for each in regions})
+    artifacts = [each for each in regions if _is_left_out(each, config)]
+    others = [each for each in regions if not _is_left_out(each, config)]
+    counted = _counted(others, config)
     if not counted and (config.roi_method == "inside" or (config.roi_method == "auto" and others)):
-        raise _without_regions(file, sorted(classes), drawing.detections, config)
+        raise _without_regions(file, classes, drawing.detections, config)
+    # The grid of a TMA may reach beyond the slide, where its cores are marked as missing.
+    drawn = [each for each in [*counted, *artifacts] if each.role is not Role.ABSENT]
+    _check_on_slide(file, drawn, slide)
+
     canvas = shapely.box(0, 0, slide.width, slide.height)
-    off = [
+    overhanging = [
         each.name
-        for each in [*counted, *artifacts]
+        for each in drawn
         if each.shape.difference(canvas).area > _MOST_OVERHANG * each.shape.area
     ]
     flat = [each.name for each in drawing.regions if not each.shape.area]
-    remarks = [
-        (text, some_of(names))
-        for text, applies, names in (
-            (_OFF, off, off),
-            (_NO_AREA, flat, flat),
-            (_DETECTIONS, drawing.detections, []),
-            (_WHOLE, not counted, []),
-        )
-        if applies
-    ]
-    area = Area(config, counted, artifacts, sorted(classes), remarks)
-    if counted and not _united(counted).intersects(canvas):
-        reason = (
-            f"its regions ({some_of(off)}) all lie off the slide, which is {slide.width:,} x "
-            f"{slide.height:,} pixels."
-        )
-        raise InputError(file.path, reason, "Give this slide's regions, in full-size pixels.")
-    return area
+    remarks = []
+    if overhanging:
+        remarks.append((_OFF, some_of(overhanging)))
+    if flat:
+        remarks.append((_NO_AREA, some_of(flat)))
+    if drawing.detections:
+        remarks.append((_DETECTIONS, ""))
+    if not config.roi_classes and len(counted) < len(others):
+        remarks.append((_FRAMES, ""))
+    if not counted:
+        remarks.append((_WHOLE, ""))
+    return Area(config, counted, artifacts, classes, remarks)
 
 
 def _without_regions(
@@ -149,6 +181,10 @@ def _without_regions(
             f"{some_of(classes, 10)}."
         )
         return InputError(file.path, reason, "Widen --roi_classes, or leave the slide out.")
-    only = ", only artifacts" if classes else ", only detections" * bool(detections)
+    only = ""
+    if classes:
+        only = ", only such as mark what to leave out"
+    elif detections:
+        only = ", only detections"
     remedy = "Draw one, or pass --roi_method auto to cut such slides whole."
     return InputError(file.path, f"it has no region with an area{only}.", remedy)

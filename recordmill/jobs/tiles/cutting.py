@@ -23,7 +23,7 @@ from recordmill.engine.units import Input
 from recordmill.errors import Reject
 from recordmill.formats import storage
 from recordmill.formats.files import kept_open
-from recordmill.formats.slide import Slide, open_slide
+from recordmill.formats.slide import open_slide
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.formats.tfrecord.locations import tile_locations
 from recordmill.formats.tfrecord.scan import Scanner
@@ -31,8 +31,6 @@ from recordmill.jobs.tiles.finding import output_name
 from recordmill.jobs.tiles.grid import Fate, Grid
 from recordmill.jobs.tiles.surveys import Overview, overview_of
 from recordmill.schemas.tiles import Tile, TilesConfig
-
-_DARK = 60
 
 
 class Share(NamedTuple):
@@ -91,20 +89,15 @@ def share_tiles(grid: Grid, share: Share, fates: NDArray[np.uint8]) -> Iterator[
 
 @contextlib.contextmanager
 def open_grid(source: Input, config: TilesConfig) -> Iterator[Grid]:
-    with open_slide(source.path) as slide:
+    with open_slide(source.path, value_range=config.value_range) as slide:
         yield Grid.of(source, slide, config)
-
-
-def _is_dark(slide: Slide) -> bool:
-    corner = slide.read_level(0, 0, len(slide.downsamples) - 1, (16, 16)).convert("L")
-    return corner.resize((1, 1)).tobytes()[0] < _DARK
 
 
 def cut_share(source: Input, share: Share, run: Run) -> Cut:
     config, places = run.plan.config, []
     with (
         tempfile.TemporaryFile() as spool,
-        kept_open(open_slide, source.path, run.temp_folder) as slide,
+        kept_open(open_slide, source.path, run.temp_folder, config.value_range) as slide,
     ):
         grid = Grid.of(source, slide, config)
         for tile in share_tiles(grid, share, fates := grid.new_fates()):
@@ -113,7 +106,7 @@ def cut_share(source: Input, share: Share, run: Run) -> Cut:
         overview = None if share.number else overview_of(grid)
         cut = Cut("", len(places), zlib.compress(fates.tobytes(), 1), fates.shape, overview)
         if not places:
-            return cut._replace(is_dark=not share.number and _is_dark(slide))
+            return cut._replace(is_dark=not share.number and slide.is_dark)
         with storage.create(part_path := run.new_scratch_path()) as part:
             for _, offset, size in sorted(places):
                 spool.seek(offset)

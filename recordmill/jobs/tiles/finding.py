@@ -11,7 +11,7 @@ from recordmill.engine.inputs import glob_files, link_notes, split_glob
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject, some_of
 from recordmill.formats import regions, storage
-from recordmill.formats.slide import SUFFIXES, dicom_series, slide_stem
+from recordmill.formats.slide import FOREIGN_SUFFIXES, SUFFIXES, dicom_series, slide_stem
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.tiles import TilesConfig
 
@@ -73,11 +73,27 @@ def _dicom_slides(
                 yield _own_input(*members)
     damaged = {reject.path for reject in tally.rejects}
     left = {file for file in left if file.path not in damaged}
-    yield from map(_own_input, left & named)
-    if others := sorted(storage.split(file.path)[1] for file in left - named):
-        tally.notes.append(
-            f"Passed over, since they are DICOM but no slide on a local disk: {some_of(others)}."
-        )
+    remote = {file for file in left if storage.is_url(file.path)}
+    for file in sorted(remote):
+        reason = "it is DICOM, whose slides are several files and must be local."
+        tally.rejects.append(Reject(file.path, reason, "Copy the series to a disk."))
+    for file in sorted((left - remote) & named):
+        reason = "it is DICOM, but a slice or a picture and no whole slide."
+        remedy = "Convert its series to NIfTI, as dcm2niix does, for 'recordmill patches'."
+        tally.rejects.append(Reject(file.path, reason, remedy))
+    others = sorted(storage.split(file.path)[1] for file in left - remote - named)
+    if others:
+        tally.notes.append(f"Passed over, since they are DICOM but no slide: {some_of(others)}.")
+
+
+def _unconverted(files: Iterable[FileInfo], slides: Iterable[FileInfo]) -> set[FileInfo]:
+    """Returns the slides that OpenSlide cannot read, unless a readable one has the same stem."""
+    stems = {slide_stem(slide.path) for slide in slides}
+    return {
+        file
+        for file in files
+        if file.path.lower().endswith(FOREIGN_SUFFIXES) and slide_stem(file.path) not in stems
+    }
 
 
 def find_slides(config: TilesConfig, tally: Tally) -> list[Input]:
@@ -93,6 +109,7 @@ def find_slides(config: TilesConfig, tally: Tally) -> list[Input]:
             list(glob_files(path)) if glob.has_magic(path) else []
         )
         here = {file for file in files if file.path.lower().endswith((*SUFFIXES, _DICOM))}
+        here |= _unconverted(files, here)
         others += [
             storage.split(file.path)[1]
             for file in files

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from recordmill.engine.units import Input
 from recordmill.errors import InputError
 from recordmill.formats.images import encode_png
 from recordmill.formats.slide import Slide, slide_stem
+from recordmill.formats.slide_tiffs import KEEP_CHANNELS
 from recordmill.jobs.tiles import quality
 from recordmill.jobs.tiles.areas import Area, read_area
 from recordmill.jobs.tiles.finding import regions_file
@@ -27,6 +29,9 @@ _BLOCK_SIDE = 2400
 _LEAST_PREVIEW_SIDE = 16
 # Blur is judged at this many times the tiles' microns per pixel, as in Slideflow.
 _BLUR_REDUCTION = 4
+# Up to this, a dark slide's pixel is the noise of its camera or of JPEG.
+_NOISE = 16
+_DEFAULT_GREY_SHARE = TilesConfig.model_fields["grayspace_fraction"].default
 
 Block = tuple[range, range]
 Corner = tuple[int, int]
@@ -95,6 +100,10 @@ class Grid:
 
     @classmethod
     def of(cls, source: Input, slide: Slide, config: TilesConfig) -> "Grid":
+        if slide.is_grey and not config.value_range:
+            reason = "it has one channel, and tiles are RGB."
+            remedy = f"{KEEP_CHANNELS} Or pass --value_range 0,255 for three equal channels."
+            raise InputError(slide.path, reason, remedy)
         span = _span(slide, mpp := _mpp(source, slide, config), config)
         if not 0 < span <= min(slide.width, slide.height):
             reason = (
@@ -132,6 +141,20 @@ class Grid:
     def _level(self) -> int:
         return self.slide.level_for(self.span / self.config.tile_px)
 
+    @property
+    def _keeps_any_signal(self) -> bool:
+        """Black counts as grey, so the filter for glass would drop sparse fluorescence."""
+        is_default = self.config.grayspace_fraction == _DEFAULT_GREY_SHARE
+        return is_default and (self.slide.is_grey or self.slide.is_dark)
+
+    def _fate_by_pixels(self, image: Image.Image) -> Fate:
+        limits = [self.config.grayspace_fraction, self.config.whitespace_fraction]
+        found = quality.grey_and_white(image, self.config)
+        fate = _background(found, limits)
+        if fate is Fate.GREY and self._keeps_any_signal and np.asarray(image).max() > _NOISE:
+            return _background(found, [1, self.config.whitespace_fraction])
+        return fate
+
     def blocks(self) -> Iterator[Block]:
         step = max(int(_BLOCK_SIDE * self.slide.downsamples[self._level] / self.xs.step), 1)
         for row, column in itertools.product(
@@ -151,7 +174,7 @@ class Grid:
         limits = [
             (1 + each) / 2 for each in (config.grayspace_fraction, config.whitespace_fraction)
         ]
-        if level <= self._level or min(limits) == 1:
+        if level <= self._level or min(limits) == 1 or self._keeps_any_signal:
             return
         scale, (xs, ys) = self.slide.downsamples[level], block
         width, height = (math.ceil((each[-1] - each[0] + self.span) / scale) for each in block)
@@ -192,8 +215,8 @@ class Grid:
         """Returns the tile at a corner, or enters why it is background."""
         config = self.config
         image = self.slide.read(x, y, (self.span, self.span), (config.tile_px, config.tile_px))
-        limits = [config.grayspace_fraction, config.whitespace_fraction]
-        if fate := _background(quality.grey_and_white(image, config), limits):
+        fate = self._fate_by_pixels(image)
+        if fate:
             fates[self.cell(x, y)] = fate
             return None
         if config.img_format == "png":

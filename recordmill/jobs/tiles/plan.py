@@ -11,16 +11,17 @@ from recordmill.engine.outputs import owners_of, refuse_to_replace
 from recordmill.engine.plan import FileByFile, Forecast, Plan
 from recordmill.engine.published import is_current
 from recordmill.engine.units import Input, Unit, spaced
-from recordmill.errors import InputError, Reject, some_of
+from recordmill.errors import Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.regions import import_shapely
-from recordmill.formats.slide import MOST_MPP, import_openslide, open_slide
+from recordmill.formats.slide import import_openslide
 from recordmill.formats.slideflow import UNFINISHED_SUFFIX, read_slideflow_manifest
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.framing import OVERHEAD
 from recordmill.jobs.tiles.cohort import (
     Cohort,
     check_changes,
+    check_filled,
     cohort_details,
     destination_of,
     encode_catalogue,
@@ -39,7 +40,7 @@ from recordmill.jobs.tiles.publishing import (
 from recordmill.schemas.manifest import Details, Receipt
 from recordmill.schemas.tiles import TilesConfig
 
-REVISION = 2
+REVISION = 3
 _BYTES_PER_SHARE = 4 << 20
 _MOST_SHARES = 64
 # A worker copies a remote slide to cut a share, so there are only enough to keep the workers busy.
@@ -54,17 +55,6 @@ def shares_of(slides: Sequence[Input], config: TilesConfig) -> Iterator[Unit]:
         count = 1 if config.tiles_per_slide else min(-(-slide.size // _BYTES_PER_SHARE), most)
         for number in range(count):
             yield Unit([slide], part=Share(number, count), size=(slide.size + number) // count)
-
-
-def _is_unaffected(slide: Input) -> bool:
-    """Revision 1 believed any scale under 50 microns, and took any TIFF for 8-bit RGB."""
-    if storage.is_url(slide.path) and not slide.path.lower().endswith((".tif", ".tiff")):
-        return True
-    try:
-        with open_slide(slide.path) as opened:
-            return not opened.doubt or (opened.mpp or 0) >= MOST_MPP
-    except InputError:
-        return False
 
 
 def _leftover_notes(
@@ -98,7 +88,7 @@ def _review(
         and not config.force
         and name.removesuffix(".tfrecords") + UNFINISHED_SUFFIX not in present
         and is_current(receipt, tile_settings(config, slide), slide.files, output)
-        and (receipt.revision == REVISION or _is_unaffected(slide))
+        and receipt.revision == REVISION
     ):
         return receipt
     return next(filter(None, map(quick_reject, slide.files)), None)
@@ -192,6 +182,8 @@ def forecast_tiles(plan: Plan[TilesConfig]) -> Forecast:
             own.counts["usable"] = each.size
             if each in sampled:
                 own.counts.update(_estimate(grid), sampled=each.size)
+    if plan.config.is_split:
+        check_filled(plan, plan.for_review[0], seen.rejects)
     usable = seen.counts["usable"] + sum(slide.size for slide in remote[1:])
     records, size = (
         seen.counts[key] * usable // (seen.counts["sampled"] or 1) for key in ("records", "bytes")

@@ -26,7 +26,8 @@ from recordmill.formats.slideflow import (
 from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import encode_index, existing_indexes, format_of
 from recordmill.jobs.index.convert import publish_index
-from recordmill.jobs.tiles.cohort import check_frozen, encode_catalogue, enter_splits
+from recordmill.jobs.tiles.areas import flagged_class
+from recordmill.jobs.tiles.cohort import check_filled, check_frozen, encode_catalogue, enter_splits
 from recordmill.jobs.tiles.cutting import Cut, cut_share, merge_cuts, merged_fates, no_tiles
 from recordmill.jobs.tiles.grid import Fate
 from recordmill.jobs.tiles.surveys import Survey, count_fates, make_survey, survey_path
@@ -155,9 +156,12 @@ def _enter_findings(plan: Plan[TilesConfig], books: Tally) -> None:
             books.remark(text, slide.name + f" ({part})" * bool(part))
         classes.update(own_classes)
         positions.update(counts)
-    folded = set(map(str.casefold, classes))
-    named = [*config.roi_classes, *config.artifact_labels]
-    if classes and (absent := [name for name in named if name.casefold() not in folded]):
+    absent = [
+        name
+        for name in [*config.roi_classes, *config.artifact_labels]
+        if not any(flagged_class(label, [name]) for label in classes)
+    ]
+    if classes and absent:
         books.notes.append(
             f"No slide that was cut now has a region of the class {some_of(absent)}. They have "
             f"{some_of(sorted(classes), 20)}."
@@ -190,6 +194,7 @@ def review_slides(plan: Plan[TilesConfig], run: Run, books: Tally) -> None:
     cohort, pruned = plan.for_review
     if plan.config.is_split and books.published:
         check_frozen(plan, cohort)
+        check_filled(plan, cohort)
         catalogue = plan.destination.catalogue_path, encode_catalogue(plan, cohort)
         publish(Group(run.staging, [], catalogue))
         enter_splits(plan, cohort)
