@@ -6,7 +6,7 @@ from recordmill import transforms
 from recordmill.engine.converting import one_by_one
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.jobs.pairs import convert, demo, pictures, plan, review
+from recordmill.jobs.pairs import channels, convert, demo, pictures, plan, review
 from recordmill.schemas.pairs import PairsConfig, mask_value_names, pair_members
 
 
@@ -17,8 +17,9 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=PairsConfig,
-    revision=2,
+    revision=3,
     find=plan.find_pairs,
+    inspect=channels.inspect_pairs,
     arrange=plan.arrange_pairs,
     steps=steps,
     review=review.review_pairs,
@@ -27,6 +28,5 @@ JOB = Job(
     members=pair_members,
     pictures=pictures.pair_sections,
     demo=demo.pair_commands,
-    is_unaffected=plan.is_unaffected,
     splits_in_records=plan.splits_in_records,
 )

@@ -21,7 +21,9 @@ from recordmill.schemas.example import Example, encode_example
 from recordmill.schemas.splits import SplitConfig
 
 MOST_CLASS_ID = 65_535
-_PNG_DEPTH_OFFSET = 24
+# The text chunk that follows the header of a PNG whose last channel is no transparency.
+LAST_CHANNEL_IS_DATA = b"Comment\0The last channel is data."
+_PNG_DEPTH_OFFSET, _PNG_TEXT_OFFSET = 24, 41
 _ENTRY = re.compile(r"[\s,;]*(\([^)]*\)|[^=:,;]+?)\s*[=:]\s*(\d+)[\s,;]*")
 
 
@@ -54,45 +56,100 @@ class Pair(NamedTuple):
         payload: Any,
         *,
         image_channels: int = 3,
-        mask_channels: int = 1,
+        mask_channels: int | None = None,
         image_dtype: Any = "uint8",
         mask_dtype: Any = "uint8",
     ) -> tuple[Any, Any]:
         """For `tf.data.Dataset.map`: returns the image and the mask as (H, W, C) tensors.
 
         Grey is repeated to fill the channels, and channels beyond them, such as alpha, are dropped.
-        A mask's values are labels, so as integers they are never rescaled: one that `mask_dtype`
-        cannot hold is an error.
+        It is an error if the types cannot hold a file's values, or if classes would merge. A
+        mask's values are labels, so as integers they are never rescaled.
+
+        A mask has one channel. A colour mask needs `mask_channels=3` in a traced function, as in
+        `map`, whose shapes are set before any record is seen. An eager call finds that by itself.
         """
         tf = import_tensorflow()
         record = tf.io.parse_single_example(payload, cls.feature_spec())
-
-        def decoded(name: str, channels: int, dtype: Any) -> Any:
-            pixels = tf.io.decode_image(record[name], dtype=dtype, expand_animations=False)
-            stored = tf.shape(pixels)[-1]
-            is_grey = (stored < 3) & (stored != channels)
-            picks = tf.where(is_grey, 0, tf.minimum(tf.range(channels), stored - 1))
-            return tf.ensure_shape(tf.gather(pixels, picks, axis=-1), [None, None, channels])
-
-        def labels(dtype: Any) -> Any:
-            values = tf.cast(decoded("mask", mask_channels, dtype), tf.int32)
-            if dtype.max <= wanted.max:
-                return tf.cast(values, wanted)
-            # Such as 0 and 65,535, which are 0 and 255 in a wider file.
-            values = tf.where(tf.reduce_all(values % 257 == 0), values // 257, values)
-            message = f"A mask has values that {wanted.name} cannot hold. Pass mask_dtype='uint16'."
-            fits = tf.debugging.Assert(tf.reduce_max(values) <= wanted.max, [message])
-            with tf.control_dependencies([fits]):
-                return tf.cast(values, wanted)
-
-        image, wanted = decoded("image", image_channels, image_dtype), tf.as_dtype(mask_dtype)
-        if not wanted.is_integer:
-            return image, decoded("mask", mask_channels, wanted)
-        start = tf.strings.substr(record["mask"], 0, _PNG_DEPTH_OFFSET + 1)
-        is_deep = tf.equal(tf.strings.substr(start, 1, 3), b"PNG") & tf.equal(
-            tf.strings.substr(start, _PNG_DEPTH_OFFSET, 1), b"\x10"
+        return (
+            _parsed_image(tf, record["image"], image_channels, tf.as_dtype(image_dtype)),
+            _parsed_mask(tf, record["mask"], mask_channels, tf.as_dtype(mask_dtype)),
         )
-        return image, tf.cond(is_deep, lambda: labels(tf.uint16), lambda: labels(tf.uint8))
+
+
+def _png_has(tf: Any, data: Any, offset: int, wanted: bytes) -> Any:
+    start = tf.strings.substr(data, 0, offset + len(wanted))
+    # Padded, since a short file of another format may end before the offset.
+    found = tf.strings.substr(tf.strings.join([start, bytes(offset)]), offset, len(wanted))
+    return tf.equal(tf.strings.substr(start, 1, 3), b"PNG") & tf.equal(found, wanted)
+
+
+def _unless(tf: Any, is_wrong: Any, message: str, tensor: Any) -> Any:
+    with tf.control_dependencies([tf.debugging.Assert(~is_wrong, [message])]):
+        return tf.identity(tensor)
+
+
+def _with_channels(tf: Any, pixels: Any, channels: int) -> Any:
+    stored = tf.shape(pixels)[-1]
+    is_grey = (stored < 3) & (stored != channels)
+    picks = tf.where(is_grey, 0, tf.minimum(tf.range(channels), stored - 1))
+    return tf.ensure_shape(tf.gather(pixels, picks, axis=-1), [None, None, channels])
+
+
+def _parsed_image(tf: Any, data: Any, channels: int, dtype: Any) -> Any:
+    if dtype == tf.uint8:
+        is_deep = _png_has(tf, data, _PNG_DEPTH_OFFSET, b"\x10")
+        data = _unless(tf, is_deep, "An image has 16 bits. Pass image_dtype='uint16'.", data)
+    if channels == 3:
+        has_bands = _png_has(tf, data, _PNG_TEXT_OFFSET, LAST_CHANNEL_IS_DATA)
+        message = "An image has 2 or 4 channels of data. Pass that number as image_channels."
+        data = _unless(tf, has_bands, message, data)
+    pixels = tf.io.decode_image(data, dtype=dtype, expand_animations=False)
+    return _with_channels(tf, pixels, channels)
+
+
+def _labels(tf: Any, data: Any, dtype: Any) -> Any:
+    """Returns all of a mask's channels."""
+    if not dtype.is_integer:
+        return tf.io.decode_image(data, dtype=dtype, expand_animations=False)
+
+    def decoded(depth: Any) -> Any:
+        values = tf.io.decode_image(data, dtype=depth, expand_animations=False)
+        if depth.max <= dtype.max:
+            return tf.cast(values, dtype)
+        values = tf.cast(values, tf.int32)
+        # Such as 0 and 65,535, which are 0 and 255 in a wider file.
+        is_stretched = (tf.reduce_max(values) == MOST_CLASS_ID) & tf.reduce_all(values % 257 == 0)
+        values = tf.where(is_stretched, values // 257, values)
+        message = f"A mask has values that {dtype.name} cannot hold. Pass mask_dtype='uint16'."
+        return tf.cast(_unless(tf, tf.reduce_max(values) > dtype.max, message, values), dtype)
+
+    is_deep = _png_has(tf, data, _PNG_DEPTH_OFFSET, b"\x10")
+    return tf.cond(is_deep, lambda: decoded(tf.uint16), lambda: decoded(tf.uint8))
+
+
+def _parsed_mask(tf: Any, data: Any, channels: int | None, dtype: Any) -> Any:
+    labels = _labels(tf, data, dtype)
+    if channels not in (None, 1):
+        return _with_channels(tf, labels, channels or 1)
+    first, stored = labels[..., :1], tf.shape(labels)[-1]
+    has_bands = _png_has(tf, data, _PNG_TEXT_OFFSET, LAST_CHANNEL_IS_DATA)
+
+    def count_needed() -> Any:
+        colours = tf.where(has_bands, stored, tf.where(stored < 3, 1, 3))
+        needed = tf.where(tf.reduce_any(labels[..., :colours] != first), colours, 1)
+        is_uniform = tf.reduce_all(first == first[0, 0])
+        alpha_varies = tf.reduce_any(labels[..., -1] != labels[0, 0, -1])
+        return tf.where((needed == 1) & is_uniform & alpha_varies, stored, needed)
+
+    needed = tf.cond(stored == 1, lambda: tf.constant(1), count_needed)
+    if channels is None and tf.executing_eagerly():
+        return labels[..., :needed]
+    message = (
+        "A mask's channels differ, and one alone would merge classes. Pass their number as "
+        "mask_channels, which is 3 for colours, or write the dataset with --class_ids."
+    )
+    return tf.ensure_shape(_unless(tf, needed > 1, message, first), [None, None, 1])
 
 
 def pair_members(_: bytes) -> Members:
@@ -226,8 +283,9 @@ class PairsConfig(SplitConfig, MaskConfig, _Images, SizesShards):
     """The class id for values that --class_ids lacks. Without it they are rejects."""
     keep_bytes: bool = False
     """Store TIFF and other formats that TensorFlow cannot decode as they are, not as PNG."""
-    apply_exif: bool = False
-    """Turn files upright by their EXIF orientation. Off, since it re-encodes those as PNG."""
+    apply_exif: bool | None = None
+    """Turn files upright by their EXIF orientation, or with --no-apply_exif leave them as stored.
+    Without either, a pair's sizes decide, and a pair that fits both ways is a reject."""
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -11,6 +11,7 @@ from recordmill import PairsConfig
 from recordmill.engine.books import Tally
 from recordmill.engine.splits import split_inputs
 from recordmill.engine.units import Input
+from recordmill.errors import RecordmillError
 from recordmill.jobs.pairs.pairing import NameFlags, Naming, pair_names
 
 
@@ -20,7 +21,8 @@ def config(**fields):
 
 def split_names(names, config):
     found = [Input(name) for name in names]
-    inputs = split_inputs(found, config, SimpleNamespace(exists=False), Tally(), "pairs")
+    config = config.model_copy(update={"duplicates": "ignore"})
+    inputs = split_inputs(found, config, SimpleNamespace(exists=False, rows=list), Tally(), "pairs")
     return [[each.name for each in inputs if each.split == split] for split in config.shares]
 
 
@@ -37,7 +39,16 @@ def paired(names, **fields):
         ({"\u00e9.jpg": "e\u0301_mask.jpg", "{stem}.jpg": "{stem}_mask.jpg"}, {}),
         ({"a.jpg": "a_mask.gif"}, {"mask_suffix": "_mask.gif"}),
         ({"a_in.png": "a.png"}, {"image_suffix": "_in.png", "mask_suffix": ".png"}),
-        ({"a.png": "a.jpg", "b.png": "b_mask.jpg"}, {"image_suffix": ".png"}),
+        ({"a.JPEG": "a_mask.jpg", "b.jpg": "b_mask.jpeg", "c.jpeg": "c_mask.JPEG"}, {}),
+        (
+            {"a.tif": "a_m.tiff", "b.TIFF": "b_m.tif"},
+            {"image_suffix": ".tiff", "mask_suffix": "_m.tif"},
+        ),
+        (
+            {"i/a.tif": "m/a.TIFF", "i/b.tiff": "m/b.tif"},
+            {"image_glob": "i/*.tif", "mask_pattern": "m/{stem}.tiff"},
+        ),
+        ({"a.tif": "a.tiff"}, {"image_suffix": ".tif", "mask_suffix": ".tiff"}),
         (
             {f"{tile}/images/a.png": f"{tile}/masks/a.png" for tile in "12"},
             {"image_glob": "**/images/*", "mask_pattern": "{dir}/../masks/{stem}.png"},
@@ -57,6 +68,35 @@ def test_what_does_not_pair_is_told():
     assert (pairing.unmatched, pairing.orphans) == (["A.jpg", "b.jpg"], ["c_mask.jpg"])
     assert paired(["a.jpg"], mask_suffix=".jpg").unmatched == ["a.jpg"]
     assert len(paired(["1/a.jpg", "2/a.jpg", "a.png"], mask_pattern="{stem}.png").contested) == 2
+
+
+def test_two_spellings_of_one_name_are_ambiguous():
+    pairing = paired(["a.jpg", "a_mask.jpg", "a_mask.jpeg", "b.jpg", "b.jpeg", "b_mask.jpg"])
+    assert pairing.ambiguous == {"a.jpg": ["a_mask.jpeg", "a_mask.jpg"]}
+    assert pairing.contested == {"b.jpeg": "b_mask.jpg", "b.jpg": "b_mask.jpg"}
+    assert not pairing.masks
+    assert not pairing.orphans
+
+
+def test_a_picture_that_shares_a_stem_is_no_mask():
+    assert paired(["a.png", "a.jpg"], image_suffix=".png").unmatched == ["a.png"]
+
+    def from_two_folders(masks, **fields):
+        flags = NameFlags(**config(**fields).model_dump(include=set(NameFlags._fields)))
+        return pair_names(["a.jpg", "b.jpg"], masks, Naming(flags, "/i", "/m")).masks
+
+    assert from_two_folders(["a.jpg", "b_mask.jpg"]) == {"b.jpg": "b_mask.jpg"}
+    assert not from_two_folders(["a.jpg", "b.jpg"], mask_suffix=".png")
+    assert from_two_folders(["a.jpg", "b.jpg"]) == {"a.jpg": "a.jpg", "b.jpg": "b.jpg"}
+
+
+def test_an_image_of_another_format_that_has_a_mask_is_not_passed_over(cli, tmp_path):
+    (tmp_path / "d").mkdir()
+    for name in ("a.jpg", "a_mask.jpg", "b.png", "b_mask.jpg"):
+        (tmp_path / "d" / name).write_text(name)
+    command = ["pairs", "--image_dir=d", "--train_size=1", "--validation_size=0", "--plan"]
+    assert "b.png: it has a mask, but does not end in .jpg" in cli(*command, expect=1).err
+    assert cli(*command, "--image_glob=?.*", "--json").json["records"] == 2
 
 
 @pytest.mark.parametrize(
@@ -84,7 +124,17 @@ def test_sizes_round_as_the_scripts_do_and_nothing_is_left_out():
     for count, train in itertools.product([1, 2, 3, 5, 10, 25, 101], range(5, 101, 5)):
         names = [f"{number:03}" for number in range(count)]
         for val in {0, (100 - train) // 2, 100 - train}:
-            splits = split_names(names, config(train_size=train / 100, validation_size=val / 100))
+            try:
+                splits = split_names(
+                    names, config(train_size=train / 100, validation_size=val / 100)
+                )
+            except RecordmillError:
+                # Where rounding leaves all in one split.
+                sizes = [round(count * (share / 100)) for share in (train, val)]
+                assert sizes[0] == count or (
+                    sizes[0] == 0 and (sizes[1] in (0, count) or train + val == 100)
+                )
+                continue
             assert sorted(itertools.chain(*splits)) == names
             assert len(splits[0]) == round(count * (train / 100))
             if train + val == 100:

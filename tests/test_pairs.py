@@ -97,10 +97,10 @@ def test_rejects(shards, cli, tmp_path):
     for each in (path[8], mask[8]):
         os.rename(each, os.fsencode(each).replace(b"/8.", b"/\xe9.").replace(b"/8_", b"/\xe9_"))
     path[9].unlink()
-    assert len(cli(*PAIRS, *SPLIT, expect=1).json["rejects"]) == 4
-    assert len(cli(*PAIRS, *SPLIT, "--max_rejects=4", expect=1).json["rejects"]) == 9
+    assert len(cli(*PAIRS, *ALL[:2], expect=1).json["rejects"]) == 4
+    assert len(cli(*PAIRS, *ALL[:2], "--max_rejects=4", expect=1).json["rejects"]) == 9
     assert not list(tmp_path.glob("out/[!.]*"))
-    summary = cli(*PAIRS, *SPLIT, "--max_rejects=all", f"--shards={shards}").json
+    summary = cli(*PAIRS, *ALL[:2], "--max_rejects=all", f"--shards={shards}").json
     reasons = {os.path.basename(each["path"]): each["reason"] for each in summary["rejects"]}
     expected = {
         "0.jpg": "empty",
@@ -118,32 +118,20 @@ def test_rejects(shards, cli, tmp_path):
     assert "Masks without an image: patient02/9_mask.png." in summary["details"]["notes"]
     assert len(read_pairs(tmp_path / "out")) == 2
     assert (
-        "--max_pixels" in cli(*PAIRS, *SPLIT, "--max_rejects=all", "--max_pixels=99", expect=1).err
+        "--max_pixels"
+        in cli(*PAIRS, *ALL[:2], "--max_rejects=all", "--max_pixels=99", expect=1).err
     )
 
 
-def test_a_leak_is_reported(cli, tmp_path):
+def test_copies_of_an_image_share_a_split(cli, tmp_path):
     write_pairs(tmp_path / "in", 10, 32, 24)
-    assert "leaks" not in cli(*PAIRS, *SPLIT, "--no-shuffle").json["details"]["tables"]
-    for copy in ("patient00/1.jpg", "patient02/9.jpg"):
-        shutil.copy(tmp_path / "in/patient00/0.jpg", tmp_path / "in" / copy)
-    details = cli(*PAIRS, *SPLIT, "--no-shuffle").json["details"]
-    assert [list(row.values()) for row in details["tables"]["leaks"]] == [
-        ["patient02/9.jpg", "test", "patient00/0.jpg", "train"]
+    shutil.copy(tmp_path / "in/patient00/0.jpg", tmp_path / "in/patient02/9.jpg")
+    cli(*PAIRS, *SPLIT, "--no-shuffle")
+    images = [
+        {record["image"] for record in read_pairs(tmp_path / "out", split)}
+        for split in ("train", "val", "test")
     ]
-    assert details["notes"][0].startswith("LEAK")
-
-
-def test_exif(cli, tmp_path):
-    save_image(tmp_path / "in/a.jpg", (NOISE >> 8).astype(np.uint8), orientation=3)
-    save_image(tmp_path / "in/a_mask.png", GREY)
-    assert "EXIF rotation" in cli(*PAIRS, *ALL).json["details"]["notes"][0]
-    save_image(tmp_path / "in/a.jpg", (NOISE >> 8).astype(np.uint8), orientation=6)
-    save_image(tmp_path / "in/a_mask.png", GREY.T.copy())
-    assert "Pass --apply_exif" in cli(*PAIRS, *ALL, expect=1).err
-    cli(*PAIRS, *ALL, "--apply_exif")
-    upright = ImageOps.exif_transpose(Image.open(tmp_path / "in/a.jpg"))
-    assert np.array_equal(parsed(tmp_path / "out")[0][0], upright)
+    assert sum(map(len, images)) == 9
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -214,7 +202,6 @@ def test_unmapped_values_and_warnings(cli, tmp_path):
         save_image(tmp_path / f"in/{name}_mask.png", with_palette(GREY, palette))
         save_image(tmp_path / f"in/{name}_mask.jpg", GREY)
     command = [*PAIRS, *ALL, "--image_glob=?.jpg"]
-    assert "Palette masks" in cli(*command).out
     assert "Lossy masks" in cli(*changed(*command, "--mask_suffix=_mask.jpg")).out
     assert "The palettes differ" in cli(*command, "--class_ids=palette").out
     assert f"#ff0000 ({(GREY == 1).sum()})" in cli(*command, "--class_ids=9=0", expect=1).err
@@ -251,6 +238,7 @@ def test_the_real_datasets(cli, tmp_path):
         "--class_ids=0=0,127-128=1,255=2",
     )
     assert sum((record["mask"] == 255).sum() for record in axons) == 9
+    assert {record["image"].shape[2] for record in axons} == {1}
     train = read_pairs(tmp_path / "axon-sem", "train")
     assert sum(b"rat3" in record["image_filename"] for record in train) == 3
 
@@ -271,13 +259,11 @@ def test_the_real_datasets(cli, tmp_path):
     assert (len(axons), len(tiles), len(cells)) == (6, 7, 6)
 
 
-def test_notes_on_an_odd_number_of_channels_and_on_a_class_that_a_split_lacks(cli, tmp_path):
+def test_a_note_on_a_class_that_a_split_lacks(cli, tmp_path):
     for number in range(4):
-        image = np.zeros((8, 8, 2) if number == 2 else (8, 8), np.uint8)
-        save_image(tmp_path / f"in/{number}.png", image)
+        save_image(tmp_path / f"in/{number}.png", np.full((8, 8), number, np.uint8))
         save_image(tmp_path / f"in/{number}_m.png", np.eye(8, dtype=np.uint8) * (number == 0))
     flags = ["--image_suffix=.png", "--mask_suffix=_m.png", "--class_ids=palette", "--no-shuffle"]
     flags += ["--train_size=0.5", "--validation_size=0", "--output_dir=out"]
     shown = cli("pairs", "--image_dir=in", *flags).out
-    assert "most have 1, but not 2.png." in shown
     assert "missing from splits: 1 from test." in shown

@@ -87,6 +87,17 @@ def test_tensorflow_gets_every_band_and_bit(bands):
         (tiff(NOISE[..., 0].view(np.int16)), "int16 values from -"),
         (tiff(NOISE[..., 0] / np.float32(7)), "float32 values"),
         (imagecodecs.jpeg2k_encode(BYTES[..., 0].copy()), "JPEG 2000"),
+        (imagecodecs.jpegls_encode(BYTES[..., 0].copy()), "JPEG-LS"),
+        (imagecodecs.jpegxl_encode(BYTES[..., 0].copy()), "JPEG XL"),
+        (imagecodecs.avif_encode(BYTES[..., :3].copy()), "AVIF"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (bytes(128) + b"DICM\2\0\0\0UL", "DICOM"),
+        (b"\x08\0\x05\0\x0a\0\0\0ISO_IR 100", "DICOM"),
+        (b"NRRD0004\ntype: short\n", "NRRD"),
+        (b"ObjectType = Image\nNDims = 3\n", "MetaImage"),
+        (b"ZISRAWFILE" + bytes(22), "CZI"),
+        (struct.pack("<IIQ", 0x0ABECEDA, 32, 64), "ND2"),
+        (b"BM" + struct.pack("<I4xIIiiHHI20x", 54, 54, 40, 4, 4, 1, 24, 4), "rare kind of BMP"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -216,12 +227,12 @@ def test_masks_that_nobody_means_earn_a_note(mask, note, cli, tmp_path):
     assert note in str(cli(*PAIRS).json["details"]["notes"])
 
 
-def test_pyramids_turn_a_tiff_only_on_request_and_note_a_dark_one(cli, tmp_path):
+def test_pyramids_turn_a_tiff_only_on_request_and_refuse_a_dark_one(cli, tmp_path):
     (tmp_path / "in").mkdir()
     pixels, command = BYTES[:8, :8, 0], ["pyramids", "--image_dir=in", "--output_dir=out"]
     tifffile.imwrite("in/a.tif", pixels, extratags=[(274, "H", 1, 3)])
     for flag, expected in (("--no-apply_exif", pixels), ("--apply_exif", pixels[::-1, ::-1])):
-        assert "nearly black" not in cli(*command, flag).out
+        cli(*command, flag)
         assert np.array_equal(read_levels("out/out-r03.tfrecords")[0, 0], expected)
     tifffile.imwrite("in/a.tif", NOISE[:8, :8, 0] >> 4)
-    assert "--value_range 0,4095" in cli(*command).out
+    assert "--value_range 0,4095" in " ".join(cli(*command, expect=1).err.split())

@@ -1,5 +1,6 @@
 """Our quick check of a PNG, and its decoding by strips, held against libpng and TensorFlow."""
 
+import io
 import random
 import struct
 import zlib
@@ -12,6 +13,7 @@ from PIL import Image
 from recordmill import PairsConfig
 from recordmill.errors import InputError
 from recordmill.formats.images import encode_png, open_picture
+from recordmill.formats.images.png import png_of_strips
 from recordmill.jobs.pairs import encoding
 from tests.test_fuzz import mutated
 from tests.test_pixels import by_pillow, by_tensorflow
@@ -98,6 +100,34 @@ def test_a_mask_gives_the_same_in_strips(mode, classes, monkeypatch):
         if classes:
             ids = by_tensorflow(whole.data, "uint16")[..., 0]
             assert np.array_equal(ids, (values > 0) * 300)
+
+
+@pytest.mark.parametrize(("colour_type", "bits"), [(0, 1), (0, 4), (3, 1), (3, 4), (3, 8)])
+def test_a_large_mask_of_indices_is_never_held_whole(colour_type, bits, monkeypatch):
+    header, rows = header_and_stream(colour_type, bits, 37, 50, 0)
+    picture = opened(png(header, zlib.compress(rows)))
+    indices = picture.stored()
+    monkeypatch.setattr(picture, "stored", None)
+    for name in ("_GLANCED_PIXELS", "_MAPPED_PIXELS"):
+        monkeypatch.setattr(encoding, name, 100)
+    config = PairsConfig(image_dir="in", train_size=1, validation_size=0)
+    assert np.array_equal(by_tensorflow(encoding.encode_mask(picture, config).data), indices)
+
+
+@pytest.mark.parametrize("bands", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_strips_are_encoded_as_one_picture(bands, dtype):
+    pixels = np.random.default_rng(0).integers(0, 1 << 16, (9, 5, bands)).astype(dtype)
+    data = png_of_strips([pixels[:4], pixels[4:5], pixels[5:]])
+    assert np.array_equal(by_tensorflow(data, dtype), pixels)
+
+
+def test_exif_after_the_pixels_is_found():
+    exif = Image.Exif()
+    exif[274] = 6
+    data = encode_png(np.zeros((2, 3, 1), np.uint8))
+    late = data[:-12] + chunk(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")) + data[-12:]
+    assert opened(late).orientation == Image.open(io.BytesIO(late)).getexif()[274] == 6
 
 
 def test_what_only_a_late_strip_shows(monkeypatch):

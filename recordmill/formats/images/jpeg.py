@@ -12,11 +12,18 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-from recordmill.errors import InputError
-from recordmill.formats.images.picture import Model, Picture, decoding, exif_orientation, unlimited
+from recordmill.formats.images.picture import (
+    Model,
+    Picture,
+    decoding,
+    exif_orientation,
+    rare_kind,
+    unlimited,
+)
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SCAN, _HUFFMAN_TABLES, _EXIF_OR_XMP, _ADOBE, _JFIF = 0xDA, 0xC4, 0xE1, 0xEE, 0xE0
+_JPEG_LS_FRAME = 0xF7
 _FRAMES = set(range(0xC0, 0xD0)) - {_HUFFMAN_TABLES, 0xC8, 0xCC}
 _SEQUENTIAL, _PROGRESSIVE, _LOSSLESS = (0xC0, 0xC1), 0xC2, (0xC3, 0xCB)
 _MODELS: dict[int, Model] = {1: "grey", 3: "rgb", 4: "cmyk"}
@@ -62,6 +69,8 @@ class Jpeg(Picture):
     def _read_header(self, file: IO[bytes]) -> None:
         self._head, metadata = [], dict[str, bytes]()
         for marker, body in _segments(file):
+            if marker == _JPEG_LS_FRAME:
+                raise rare_kind(self.path, "JPEG", "JPEG-LS")
             if marker == _EXIF_OR_XMP:
                 metadata.setdefault("exif" if body.startswith(b"Exif") else "xmp", body)
             elif marker < _JFIF or marker in (_JFIF, _ADOBE):
@@ -77,8 +86,9 @@ class Jpeg(Picture):
         is_usual = self._coding in (*_SEQUENTIAL, _PROGRESSIVE) and self.model != "bands"
         self.suits_tensorflow = is_usual and self.bits == 8
         if self._coding & 4 or self.model == "bands":
-            reason = f"it is a rare kind of JPEG (type {self._coding:x}, {self.bands} channels)."
-            raise InputError(self.path, reason, "Save it as PNG or TIFF.")
+            raise rare_kind(self.path, "JPEG", f"type {self._coding:x}, {self.bands} channels")
+        if width and not height:
+            raise rare_kind(self.path, "JPEG", "its height follows its pixels")
         if metadata:
             holder = Image.new("1", (1, 1))
             holder.info.update(metadata.items())

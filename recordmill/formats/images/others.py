@@ -1,6 +1,8 @@
 """GIF, BMP, WebP and PNM, by Pillow."""
 
+import re
 import struct
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -8,40 +10,37 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from recordmill.errors import InputError
+from recordmill.formats.foreign import describe_foreign
 from recordmill.formats.images.picture import (
     COPY_AGAIN,
     Picture,
     exif_orientation,
+    rare_kind,
     several_images,
     unlimited,
 )
 
 # Not all that Pillow knows: it would hand an EPS file to Ghostscript, which runs it.
 _FORMATS = ("GIF", "BMP", "WEBP", "PPM")
-_NOT_READ = {
-    b"\0\0\0\x0cjP  ": "JPEG 2000",
-    b"\xff\x4f\xff\x51": "JPEG 2000",
-    b"\0\0\0\x0cJXL ": "JPEG XL",
-    b"\xff\x0a": "JPEG XL",
-    b"ftyp": "HEIC, AVIF or video",
-    b"8BPS": "Photoshop",
-    b"v/1\x01": "OpenEXR",
-    b"\x93NUMPY": "NumPy",
-    b"\x89HDF": "HDF5",
-    b"DICM": "DICOM",
-    b"%PDF": "PDF",
-}
-_MAGIC_OFFSETS = (0, 4, 128)
+_ARRAYS = {b"\x93NUMPY": "a NumPy", b"\x89HDF": "an HDF5"}
+_STARTS = re.compile(rb"GIF8[79]a|BM|RIFF.{4}WEBP|P[1-6]\s", re.DOTALL)
 _START_BYTES = 4096
 _INDICES = {1: "P;1", 4: "P;4", 8: "P"}
 
 
 def _unreadable(path: str, start: bytes) -> InputError:
     readable = "Readable are JPEG, PNG, TIFF, GIF, BMP, WebP and PNM."
-    for magic, name in _NOT_READ.items():
-        if any(start.startswith(magic, offset) for offset in _MAGIC_OFFSETS):
-            return InputError(path, f"it is a {name} file. {readable}", "Save it as PNG or TIFF.")
-    return InputError(path, f"it is not an image of a known format. {readable}", COPY_AGAIN)
+    for magic, name in _ARRAYS.items():
+        if start.startswith(magic):
+            return InputError(path, f"it is {name} file. {readable}", "Save it as PNG or TIFF.")
+    foreign = describe_foreign(start)
+    if foreign:
+        return InputError(path, *foreign)
+    if _STARTS.match(start):
+        reason = "its header is cut off or damaged, or is of a rare kind."
+        return InputError(path, reason, f"{COPY_AGAIN} If viewers show it, save it as PNG.")
+    remedy = "If a viewer shows it, save it as PNG or TIFF. If not, copy or export it again."
+    return InputError(path, f"it is not an image of a known format. {readable}", remedy)
 
 
 class OtherPicture(Picture):
@@ -53,19 +52,28 @@ class OtherPicture(Picture):
                 image: Any = Image.open(file, formats=_FORMATS)
         except UnidentifiedImageError as error:
             raise _unreadable(self.path, start) from error
+        except OSError as error:
+            if str(error).startswith("Unsupported BMP"):
+                raise rare_kind(
+                    self.path, "BMP", str(error).removeprefix("Unsupported ")
+                ) from error
+            raise
+        self._greys: Sequence[int] = ()
         self._image, self.format, self.size = image, image.format, image.size
         if getattr(image, "is_animated", False):
             raise several_images(self.path, image.n_frames, "frames")
         self.bands, self.has_alpha = len(image.getbands()), "A" in image.mode
         self.model = "palette" if image.mode == "P" else "rgb" if self.bands > 2 else "grey"
         self.bits = {"1": 1, "I": 16, "F": 32}.get(image.mode, 8)
+        self.number_kind = "f" if image.mode == "F" else "u"
         self.is_lossy = self.format == "WEBP" and b"VP8L" not in start
         self.orientation = exif_orientation(lambda: image)
         if self.format == "BMP":
             self._inspect_bmp(start, size)
         elif self.format == "GIF":
             is_whole = tuple(image.tile[0][1]) == (0, 0, *self.size)
-            self.suits_tensorflow = is_whole and "transparency" not in image.info
+            # TensorFlow gives three channels even for a grey one.
+            self.suits_tensorflow = is_whole and not self.shows_alpha and self.model != "grey"
         elif self.format == "PPM":
             self._inspect_pnm()
 
@@ -77,14 +85,12 @@ class OtherPicture(Picture):
         if image.mode in ("1", "L") and bits != self.bits:
             # Pillow takes a palette of greys for no palette, and then unpacks the wrong depth.
             codec, extents, at, (_, *layout) = image.tile[0]
-            greys = (0, 255) if image.mode == "1" else range(2**bits)
+            self._greys = (0, 255) if image.mode == "1" else range(2**bits)
             image._mode, self.model, self.bits = "P", "palette", 8
             image.tile = [image.tile[0]._make([codec, extents, at, (_INDICES[bits], *layout)])]
-            image.load()
-            image.putpalette([grey for grey in greys for _ in "rgb"])
         row_bytes = (bits * self.size[0] + 31) // 32 * 4
         is_raw = header >= 40 and compression == 0 and size == offset + row_bytes * self.size[1]
-        self.suits_tensorflow = is_raw and self.model != "palette" and bits in (8, 24, 32)
+        self.suits_tensorflow = is_raw and self.model != "palette" and bits == 8 * self.bands
 
     def _inspect_pnm(self) -> None:
         """Pillow stretches the values to fill 8 bits, or 16 if they are grey."""
@@ -95,8 +101,8 @@ class OtherPicture(Picture):
             raise InputError(self.path, reason, "Save it as PNG.")
 
     @property
-    def is_plain(self) -> bool:
-        return super().is_plain and (self.suits_tensorflow or self.format in ("WEBP", "PPM"))
+    def shows_alpha(self) -> bool:
+        return self.has_alpha or self._image.info.get("transparency") is not None
 
     def _samples(self) -> NDArray[Any]:
         with unlimited():
@@ -109,7 +115,8 @@ class OtherPicture(Picture):
         return pixels.astype(np.uint16) if self.bits == 16 else pixels
 
     def palette(self) -> NDArray[np.uint8]:
-        stated = bytes(self._image.getpalette() or ()).ljust(768, b"\0")
+        greys = [grey for grey in self._greys for _ in "rgb"]
+        stated = bytes(greys or self._image.getpalette() or ()).ljust(768, b"\0")
         colours = np.frombuffer(stated, np.uint8).reshape(256, 3)
         if (clear := self._image.info.get("transparency")) is None:
             return colours

@@ -17,6 +17,11 @@ Model = Literal["grey", "rgb", "palette", "cmyk", "lab", "bands"]
 COPY_AGAIN = "Copy or export it again."
 
 
+def rare_kind(path: str, format_name: str, feature: str) -> InputError:
+    reason = f"it is a rare kind of {format_name} ({feature}), which cannot be read."
+    return InputError(path, reason, "Save it as an ordinary PNG or TIFF.")
+
+
 @contextlib.contextmanager
 def decoding(path: str) -> Iterator[None]:
     """Blames the file for whatever a decoder raises. A failing disk is not its fault."""
@@ -24,6 +29,8 @@ def decoding(path: str) -> Iterator[None]:
         yield
     except (RecordmillError, MemoryError):
         raise
+    except NotImplementedError as error:
+        raise rare_kind(path, "image", str(error)) from error
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.EIO:
             raise
@@ -112,6 +119,8 @@ class Picture(abc.ABC):
     bands: int
     """Stored values per pixel, alpha included."""
     bits = 8
+    number_kind = "u"
+    """As NumPy's: "u" for unsigned, "i" for signed and "f" for floating-point."""
     has_alpha = False
     """Whether the file says that its last band is transparency."""
     is_white_at_zero = False
@@ -156,9 +165,9 @@ class Picture(abc.ABC):
         return self.bands if self.model == "bands" else 1 if self.model == "grey" else 3
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it is grey or RGB in whole bytes, on which all decoders agree."""
-        return self.model in ("grey", "rgb") and self.bits in (8, 16) and not self.is_white_at_zero
+    def shows_alpha(self) -> bool:
+        """Whether `shown` ends in transparency, as it also does where one colour is clear."""
+        return self.has_alpha
 
     def check(self) -> None:
         """Decodes the whole file, as cheaply as it can."""

@@ -17,6 +17,7 @@ from recordmill.formats.images.picture import (
     Picture,
     decoding,
     exif_orientation,
+    rare_kind,
     several_images,
 )
 
@@ -41,6 +42,11 @@ _NOT_AS_STATED: Any = (EOFError, igzip_lib.IsalError)
 _INFLATED_AT_ONCE = 1 << 18
 _MAY_HOLD_ORIENTATION = (b"eXIf", b"iTXt", b"tEXt", b"zTXt")
 _MOST_METADATA_BYTES = 1 << 20
+# EXIF from a JPEG has under 64 KiB, and some short texts may follow it.
+_TAIL_BYTES = 68 << 10
+_HEADER_END = 33
+_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
+_UP_FILTER = 2
 
 
 def _chunk(kind: bytes, body: bytes) -> bytes:
@@ -51,6 +57,42 @@ def _chunk(kind: bytes, body: bytes) -> bytes:
 def _decoded(header: bytes | bytearray, chunks: Iterable[bytes | memoryview]) -> NDArray[Any]:
     whole = b"".join([_SIGNATURE, _chunk(b"IHDR", bytes(header)), *chunks, _chunk(b"IEND", b"")])
     return np.atleast_3d(imagecodecs.png_decode(whole))
+
+
+def _late_exif(file: IO[bytes], pixels_start: int) -> bytes:
+    """Returns the eXIf chunk that some programs write after the pixels, or nothing."""
+    file.seek(max(file.seek(0, io.SEEK_END) - _TAIL_BYTES, pixels_start))
+    tail = file.read()
+    start = tail.rfind(b"eXIf") - 4
+    if start < 0:
+        return b""
+    length, kind = _CHUNK.unpack_from(tail, start)
+    chunk = _chunk(kind, tail[start + _CHUNK.size :][:length])
+    # The checksum tells a chunk from pixels that happen to spell its name.
+    return chunk if tail.startswith(chunk, start) else b""
+
+
+def with_text(png: bytes, text: bytes) -> bytes:
+    """Puts a text chunk right after the header. `text` is a keyword, a zero byte and the words."""
+    return png[:_HEADER_END] + _chunk(b"tEXt", text) + png[_HEADER_END:]
+
+
+def png_of_strips(strips: Iterable[NDArray[Any]]) -> bytes:
+    """Encodes strips of (rows, W, C), in uint8 or uint16, and holds only one of them."""
+    deflater, deflated, height = zlib.compressobj(3), [], 0
+    above: Any = np.uint8(0)
+    for strip in strips:
+        rows = strip.astype(strip.dtype.newbyteorder(">"), order="C").view(np.uint8)
+        rows = rows.reshape(len(strip), -1)
+        filtered = np.insert(np.diff(rows, axis=0, prepend=above), 0, _UP_FILTER, axis=1)
+        deflated.append(deflater.compress(filtered.tobytes()))
+        above = rows[-1:]
+        height += len(strip)
+    deflated.append(deflater.flush())
+    width, bands = strip.shape[1:]
+    header = struct.pack(">IIBB3x", width, height, 8 * strip.itemsize, _COLOUR_TYPES[bands])
+    pixels = [_chunk(b"IDAT", piece) for piece in deflated if piece]
+    return b"".join([_SIGNATURE, _chunk(b"IHDR", header), *pixels, _chunk(b"IEND", b"")])
 
 
 class Png(Picture):
@@ -66,6 +108,8 @@ class Png(Picture):
             length, kind = _CHUNK.unpack(file.read(_CHUNK.size))
             if kind == b"IDAT":
                 break
+            if kind == b"CgBI":
+                raise rare_kind(self.path, "PNG", "Apple's CgBI")
             if not kind.isalpha():
                 raise ValueError(f"no chunk starts at offset {offset:,}")
             if length < _MOST_METADATA_BYTES:
@@ -80,6 +124,9 @@ class Png(Picture):
             frames = int.from_bytes(self._head[b"acTL"][:4], "big") + (b"fcTL" not in self._head)
             if frames > 1:
                 raise several_images(self.path, frames, "frames")
+        late_exif = b"" if b"eXIf" in self._head else _late_exif(file, offset)
+        if late_exif:
+            metadata.append(late_exif)
         if metadata:
             head = [_SIGNATURE, _chunk(b"IHDR", self._head[b"IHDR"]), *metadata]
             start = io.BytesIO(b"".join([*head, _chunk(b"IDAT", b"")]))
@@ -90,6 +137,10 @@ class Png(Picture):
         """With a palette and a transparent colour expanded."""
         colours = 3 if self.model == "palette" else self.bands
         return colours + (b"tRNS" in self._head and not self.has_alpha)
+
+    @property
+    def shows_alpha(self) -> bool:
+        return self.decoded_bands in (2, 4)
 
     def _pixel_chunks(self) -> Iterator[memoryview]:
         """Checks that the file reaches its end, which libpng does not look for but TensorFlow does.
@@ -197,6 +248,12 @@ class Png(Picture):
             # As grey, so that libpng leaves the indices alone.
             header[_COLOUR_TYPE_AT] = 0
         return header
+
+    def of_stored_values(self) -> bytes:
+        """Returns the same pixels without a palette or a clear colour. It needs 8 or 16 bits."""
+        with decoding(self.path):
+            header = _chunk(b"IHDR", bytes(self._header_of_values()))
+            return b"".join([_SIGNATURE, header, *self._pixel_chunks(), _chunk(b"IEND", b"")])
 
     def _samples(self) -> NDArray[Any]:
         pixels = _decoded(self._header_of_values(), self._pixel_chunks())

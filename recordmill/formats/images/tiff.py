@@ -105,6 +105,7 @@ class Tiff(Picture):
             raise InputError(self.path, f"its colours are {_name(photometric)}.", _PLAIN_TIFF)
         self.model, colours = _MODELS[photometric]
         is_unsigned = page.dtype.kind in "bu"
+        self.number_kind = "u" if is_unsigned else page.dtype.kind
         self.has_alpha = self.bands == colours + 1 and tuple(page.extrasamples) in _ALPHAS
         if self.bands != colours + self.has_alpha:
             self.model = "bands" if self.bands > 1 else "grey"
@@ -124,14 +125,6 @@ class Tiff(Picture):
     @property
     def decoded_pixels(self) -> int:
         return max(super().decoded_pixels, int(self._page.tilewidth * self._page.tilelength))
-
-    @property
-    def is_plain(self) -> bool:
-        page = self._page
-        is_usual = page.dtype.kind == "u" and self.orientation == 1 and not self.has_alpha
-        return bool(
-            super().is_plain and is_usual and (self.bits == 8 or page.parent.byteorder == "<")
-        )
 
     def _by_libtiff(self) -> NDArray[Any]:
         page = self._page

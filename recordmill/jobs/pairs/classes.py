@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import InputError
+from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.images.picture import Colouring
 from recordmill.schemas.pairs import MOST_CLASS_ID, grey_range
 
@@ -17,10 +18,6 @@ Classes = Mapping[str, int] | str
 _UNMAPPED = -1
 _MOST_SHOWN = 5
 IN_ALPHA = "Masks whose transparency varies. Class ids come from the other channels alone."
-_OVER_A_BYTE = (
-    "Mask values over 255 became --ignore_label. To keep them as classes, give an "
-    "--ignore_label over 255, or none."
-)
 
 
 @functools.lru_cache(maxsize=2)
@@ -90,22 +87,23 @@ def class_ids(
     mask: Colouring, pixels: NDArray[Any], classes: Classes, ignore_label: int | None
 ) -> tuple[NDArray[Any], list[str]]:
     """Returns the ids of a mask's stored `pixels`, and the remarks that they earn."""
-    remarks = [IN_ALPHA] * bool(mask.has_alpha and np.ptp(pixels[..., -1]))
-    values, in_colour = _values(mask, pixels[..., : pixels.shape[-1] - mask.has_alpha], classes)
+    remarks = [IN_ALPHA] if mask.has_alpha and np.ptp(pixels[..., -1]) else []
+    bands = pixels[..., : pixels.shape[-1] - mask.has_alpha]
+    if bands.dtype.kind == "f":
+        # No map can name a negative value, so NaN ends as `ignore_label`, and as no class.
+        bands = whole_ids(
+            bands, mask.path, ignore_label=None if ignore_label is None else _UNMAPPED
+        )
+    values, in_colour = _values(mask, bands, classes)
     keys = values
     if not in_colour and values.dtype not in (np.uint8, np.uint16):
-        with np.errstate(invalid="ignore"):
-            narrow = values.astype(np.uint16)
+        narrow = values.astype(np.uint16)
         keys = np.where(narrow == values, narrow.astype(np.int32), _UNMAPPED)
     if isinstance(classes, Mapping):
         ids = _mapped(mask, keys, _lookup(tuple(classes.items()), in_colour))
         most = max(*classes.values(), ignore_label or 0)
     else:
-        ids, most = keys, int(keys.max())
-        if most > 255 and ignore_label is not None and ignore_label <= 255:
-            ids, most = np.where(ids > 255, ignore_label, ids), 255
-            remarks.append(_OVER_A_BYTE)
-        most = max(most, ignore_label or 0)
+        ids, most = keys, max(int(keys.max()), ignore_label or 0)
     if ids.min() == _UNMAPPED:
         if ignore_label is None:
             raise _unmapped(mask, values[ids == _UNMAPPED], in_colour, classes)

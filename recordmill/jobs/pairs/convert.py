@@ -1,8 +1,7 @@
 """One pair of files to one record."""
 
-from typing import Any
-
-from isal import isal_zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
@@ -11,12 +10,23 @@ from recordmill.errors import InputError
 from recordmill.formats import arrays, storage
 from recordmill.formats.files import read_input
 from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, image_form, open_picture
-from recordmill.formats.tfrecord.framing import crc32c
+from recordmill.formats.images.orientation import Oriented, exif_turns
+from recordmill.jobs.pairs.channels import Channels
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
 from recordmill.schemas.features import single_values
 from recordmill.schemas.pairs import Pair, PairsConfig
 
 TOO_LARGE = "'recordmill patches' cuts an image of any size into records."
+
+
+class PairFacts(NamedTuple):
+    """What the review needs to know of a pair's mask."""
+
+    is_uniform: bool
+    pixels: Sequence[tuple[int, int]]
+    """Each class id with its count, if --class_ids is given."""
+    values: Sequence[Any]
+    """The fields of `MaskValues`."""
 
 
 def _opened(path: str, config: PairsConfig) -> Picture:
@@ -33,43 +43,39 @@ def _opened(path: str, config: PairsConfig) -> Picture:
         raise
 
 
-def _check_sizes(image: Picture, mask: Picture, config: PairsConfig) -> None:
-    sizes = [each.upright_size if config.apply_exif else each.size for each in (image, mask)]
-    if sizes[0] == sizes[1]:
-        return
-    reason = "it is {}x{}, but its mask {} is {}x{}.".format(*sizes[0], mask.path, *sizes[1])
-    remedy = "Export the mask again at the image's size."
-    if max(image.orientation, mask.orientation) > 1:
-        reason += (
-            f" EXIF rotation is involved: the image's orientation is {image.orientation} and the "
-            f"mask's {mask.orientation}, where 1 is upright."
-        )
-        if image.upright_size == mask.upright_size:
-            remedy = "Pass --apply_exif, which turns them upright."
-        elif image.size == mask.size:
-            remedy = "They agree as stored, so leave out --apply_exif."
-    raise InputError(image.path, reason, remedy)
+def _oriented(picture: Picture) -> Oriented:
+    return Oriented(picture.path, picture.size, picture.orientation)
 
 
-def read_pair(pair: Input, config: PairsConfig, entry: Entry) -> Pair:
+def _turns(image: Picture, mask: Picture, config: PairsConfig) -> tuple[int, int]:
+    apply_exif = config.apply_exif
+    is_alike = (image.size, image.orientation) == (mask.size, mask.orientation)
+    if config.keep_bytes and is_alike:
+        apply_exif = False
+    return exif_turns(_oriented(image), _oriented(mask), apply_exif)
+
+
+def read_pair(
+    pair: Input, config: PairsConfig, entry: Entry, channels: Channels | None = None
+) -> Pair:
+    """Leaves `PairFacts` in the entry."""
     image, mask = (_opened(file.path, config) for file in pair.files)
-    _check_sizes(image, mask, config)
-    stored_image, stored_mask = encode_image(image, config), encode_mask(mask, config)
+    image_turn, mask_turn = _turns(image, mask, config)
+    stored_image = encode_image(image, config, image_turn, channels or Channels())
+    stored_mask = encode_mask(mask, config, mask_turn, channels or Channels())
     mask_name = mask.path.removeprefix(storage.join(config.mask_dir or config.image_dir, ""))
     for name, remarks in (pair.name, stored_image.remarks), (mask_name, stored_mask.remarks):
         for remark in remarks:
             entry.remark(remark, name)
-    # Enough to tell identical files for a note, at a tenth of SHA-256's cost.
-    digest = f"{len(image.data):x}{crc32c(image.data):08x}{isal_zlib.crc32(image.data):08x}"
-    palette = [(*colours, mask_name) for colours in stored_mask.palette.items()]
-    entry.facts = digest, bool(stored_mask.is_uniform), list(stored_mask.pixels.items()), palette
+    pixels = list(stored_mask.pixels.items())
+    entry.facts = tuple(PairFacts(stored_mask.is_uniform, pixels, tuple(stored_mask.values)))
     forms = image_form(stored_image.data, image), image_form(stored_mask.data, mask)
     entry.saw_images(dict(zip(("image", "mask"), forms, strict=True)))
     return Pair(stored_image.data, stored_mask.data, pair.name, mask_name)
 
 
 def convert_pair(pair: Input, plan: Plan[PairsConfig], entry: Entry) -> list[bytes]:
-    return [read_pair(pair, plan.config, entry).encode()]
+    return [read_pair(pair, plan.config, entry, plan.context).encode()]
 
 
 def decode_pair(payload: bytes) -> dict[str, Any]:

@@ -2,30 +2,32 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import InputError
+from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.images import Picture, encode_png, png_values, strips_of, turned
-from recordmill.jobs.pairs.classes import IN_ALPHA, Classes, class_ids, is_grey, packed
-from recordmill.schemas.pairs import PairsConfig
+from recordmill.formats.images.orientation import UPRIGHT
+from recordmill.formats.images.png import Png, png_of_strips, with_text
+from recordmill.jobs.pairs.channels import Channels
+from recordmill.jobs.pairs.classes import IN_ALPHA, Classes, class_ids
+from recordmill.jobs.pairs.meanings import MaskSurvey, MaskValues, palette_entries
+from recordmill.schemas.pairs import LAST_CHANNEL_IS_DATA, PairsConfig
 
-# Most masks show a second class early. Mapping takes some 20 bytes for each pixel.
-_GLANCED_PIXELS, _MAPPED_PIXELS = 1 << 16, 1 << 22
-_PALETTE = (
-    "Palette masks: TensorFlow decodes these to colours or grey levels, not to their indices. "
-    "--class_ids stores class ids."
-)
+# A colour mask shows early that it is one. Mapping takes some 20 bytes for each pixel.
+_GLANCED_PIXELS, _MAPPED_PIXELS = 1 << 18, 1 << 22
+_THEIR_OWN = Channels()
 INDICES = (
     "Palette masks were stored as their indices. If the colour is the class, give --class_ids a "
     "map from colours."
 )
 _COLOURS = (
-    "Colour masks: Pair.parse keeps only their red, which merges classes such as blue and green. "
-    "Give --class_ids a map from the colours, or parse with mask_channels=3."
+    "Colour masks were stored as they are, and load with their colours. For class ids, give "
+    "--class_ids a map from the colours."
 )
 _FEW_BITS = (
     "Masks of under 8 bits were stored with their own values, such as 0 and 1, whatever a viewer "
@@ -44,16 +46,16 @@ _DEEP_IDS = (
     "Class ids over 255 are stored in 16 bits. Pair.parse(mask_dtype='uint16') gives the ids of 8 "
     "and 16 bits alike."
 )
-_EXIF = (
-    "EXIF rotation: viewers turn these files, but TensorFlow does not. The sizes agree as stored, "
-    "so check that the mask lies on its image. If it was drawn upright, pass --apply_exif."
-)
+_NOT_TURNED = "EXIF rotation: viewers turn these files. They were paired and stored unturned."
 _TURNED = "EXIF rotation: these files were turned upright."
 _KEPT = "Stored as --keep_bytes asks, although TensorFlow cannot decode them, or misreads them."
 _CONVERTED = "Stored as lossless PNG, since TensorFlow cannot decode them, or misreads them."
+_AS_RGB = "Grey images were stored as RGB, in lossless PNG, since other images are RGB."
+_WITHOUT_ALPHA = "Opaque images were stored without their alpha, since other images have none."
+_FEWER_CHANNELS = "Masks were stored without channels that add nothing, since others lack them."
 _CHANNELS = (
-    "Files of {0} channels: the last is data, although PNG calls it transparency. Pair.parse keeps "
-    "it only with {1}_channels={0}."
+    "Files of {0} channels: the last is data, although PNG calls it transparency. Give Pair.parse "
+    "{1}_channels={0}."
 )
 
 
@@ -67,119 +69,216 @@ class EncodedMask(NamedTuple):
     remarks: list[str]
     is_uniform: bool
     pixels: dict[int, int]
-    """By class id."""
-    palette: dict[int, int]
-    """The colour of each index, if indices are taken for classes."""
+    """By class id, with --class_ids."""
+    values: MaskValues
 
 
-def _turns(picture: Picture, config: PairsConfig) -> int:
-    return picture.orientation if config.apply_exif else 1
+def _common_remarks(picture: Picture, turn: int) -> list[str]:
+    remarks = []
+    if picture.orientation != UPRIGHT:
+        remarks.append(_NOT_TURNED if turn == UPRIGHT else _TURNED)
+    if picture.is_white_at_zero:
+        remarks.append(_WHITE_AT_ZERO)
+    if picture.doubt:
+        remarks.append(picture.doubt)
+    return remarks
 
 
-def _common_remarks(picture: Picture, config: PairsConfig) -> list[str]:
-    remarks = [_TURNED if config.apply_exif else _EXIF] * (picture.orientation > 1)
-    return remarks + [_WHITE_AT_ZERO] * picture.is_white_at_zero + [*filter(None, [picture.doubt])]
-
-
-def _as_it_is(picture: Picture, suits_tensorflow: bool) -> Encoded:
-    return Encoded(picture.data, [_DEEP] * (picture.bits > 8) if suits_tensorflow else [_KEPT])
+def _as_it_is(picture: Picture) -> Encoded:
+    if not picture.suits_tensorflow:
+        return Encoded(picture.data, [_KEPT])
+    return Encoded(picture.data, [_DEEP] if picture.bits > 8 else [])
 
 
 def _as_png(picture: Picture, pixels: NDArray[Any], role: str, config: PairsConfig) -> Encoded:
-    remedy = (
-        "'recordmill patches' keeps any channels and type. Or pass --keep_bytes, which "
-        "RecordReader can decode."
-    )
+    remedy = "'recordmill patches' keeps any channels and type."
+    if config.keep_bytes:
+        remedy += " --keep_bytes cannot keep a file that must be turned or given other channels."
+    else:
+        remedy += " Or pass --keep_bytes, which RecordReader can decode."
     narrow = png_values(picture, pixels, remedy, role == "mask")
-    remarks = [_CONVERTED] * (not picture.suits_tensorflow) + [_DEEP] * (narrow.itemsize > 1)
-    if picture.model == "bands" and picture.bands != 3:
+    data, remarks = encode_png(narrow), []
+    if not picture.suits_tensorflow:
+        remarks.append(_CONVERTED)
+    if narrow.itemsize > 1:
+        remarks.append(_DEEP)
+    if picture.model == "bands" and narrow.shape[2] in (2, 4):
+        data = with_text(data, LAST_CHANNEL_IS_DATA)
         remarks.append(_CHANNELS.format(picture.bands, role))
-    return Encoded(encode_png(turned(narrow, _turns(picture, config))), remarks)
+    return Encoded(data, remarks)
 
 
-def encode_image(image: Picture, config: PairsConfig) -> Encoded:
-    is_kept = _turns(image, config) == 1 and (image.suits_tensorflow or config.keep_bytes)
-    if is_kept:
+def _without_alpha(image: Picture, pixels: NDArray[Any], other_image: str) -> NDArray[Any]:
+    opaque = 1 if pixels.dtype.kind == "f" else 2 ** max(image.bits, 8) - 1
+    if pixels[..., -1].min() < opaque:
+        reason = f"parts of it are transparent, but {other_image} has no alpha channel."
+        remedy = "Flatten it onto a background, or save all images with alpha."
+        raise InputError(image.path, reason, remedy)
+    return pixels[..., :-1]
+
+
+def encode_image(
+    image: Picture, config: PairsConfig, turn: int = UPRIGHT, channels: Channels = _THEIR_OWN
+) -> Encoded:
+    loses_alpha = image.shows_alpha and bool(channels.image_without_alpha)
+    gains_colours = channels.image_colours not in (None, image.colours)
+    is_changed = turn != UPRIGHT or loses_alpha or gains_colours
+    if not is_changed and (image.suits_tensorflow or config.keep_bytes):
+        # This may find that a GIF does not suit TensorFlow after all.
         image.check()
-        data, remarks = _as_it_is(image, image.suits_tensorflow)
+        if image.suits_tensorflow or config.keep_bytes:
+            data, remarks = _as_it_is(image)
+            return Encoded(data, remarks + _common_remarks(image, turn))
+
+    pixels, changes = turned(image.shown(), turn), []
+    if loses_alpha:
+        pixels = _without_alpha(image, pixels, channels.image_without_alpha)
+        changes.append(_WITHOUT_ALPHA)
+    if gains_colours:
+        pixels = np.dstack([pixels[..., :1], pixels[..., :1], pixels])
+        changes.append(_AS_RGB)
+    data, remarks = _as_png(image, pixels, "image", config)
+    return Encoded(data, changes + remarks + _common_remarks(image, turn))
+
+
+def _classes_in_alpha(mask: Picture) -> InputError:
+    reason = "it has one colour throughout, and its shapes are in its transparency alone."
+    return InputError(mask.path, reason, "Save its alpha channel as a grey image.")
+
+
+def _is_large(mask: Picture) -> bool:
+    return math.prod(mask.size) > _MAPPED_PIXELS
+
+
+def _can_be_kept(mask: Picture, config: PairsConfig) -> bool:
+    """Whether the readers give the stored values of this very file."""
+    if mask.format == "TIFF":
+        return config.keep_bytes
+    # Decoders paint indices, stretch 1, 2 and 4 bits to 255, and make alpha of a clear colour.
+    if mask.model == "palette" or mask.bits < 8 or mask.shows_alpha != mask.has_alpha:
+        return False
+    return mask.suits_tensorflow or config.keep_bytes
+
+
+def _surveyed(mask: Picture, config: PairsConfig) -> tuple[MaskSurvey, NDArray[Any] | None]:
+    """Checks the file. Also returns its pixels, unless it was read a strip at a time."""
+    pixels = None
+    if isinstance(mask, Png) and (_is_large(mask) or mask.bands > 2):
+        strips = mask.strips(_GLANCED_PIXELS)
     else:
-        data, remarks = _as_png(image, image.shown(), "image", config)
-    return Encoded(data, remarks + _common_remarks(image, config))
-
-
-def _looks(mask: Picture, strips: Iterable[NDArray[Any]]) -> tuple[bool, bool]:
-    """Tells whether it is uniform and whether it has colours, from as few strips as show that."""
-    first, is_uniform, has_colours = None, True, False
+        pixels = mask.stored()
+        if not config.keep_bytes:
+            pixels = whole_ids(pixels, mask.path)
+        strips = strips_of(pixels, _MAPPED_PIXELS)
+    survey = MaskSurvey(mask.colouring())
     for strip in strips:
-        bands = [strip[..., at] for at in range(mask.bands - mask.has_alpha)]
-        first = first or [each[0, 0] for each in bands]
-        is_uniform = is_uniform and all((e == v).all() for e, v in zip(bands, first, strict=True))
-        has_colours = has_colours or (mask.bands > 2 and not is_grey(strip[..., :3]))
-        if not is_uniform and (has_colours or mask.bands <= 2):
+        survey.add(strip)
+        if survey.is_settled:
             break
-    return is_uniform, has_colours
+    return survey, pixels
 
 
-def _without_class_ids(mask: Picture, config: PairsConfig) -> EncodedMask:
-    has_palette, indices = mask.model == "palette", set[int]()
-    # A GIF shows only when it is decoded whether TensorFlow would take it.
-    pixels = None if mask.format == "PNG" else mask.stored()
-    strips = mask.strips(_GLANCED_PIXELS) if pixels is None else strips_of(pixels, _GLANCED_PIXELS)
-    is_uniform, has_colours = _looks(mask, strips)
-    # TensorFlow stretches 1, 2 and 4 bits to 255.
-    suits_tensorflow = mask.suits_tensorflow and (has_palette or mask.bits >= 8)
-    if _turns(mask, config) == 1 and (suits_tensorflow or config.keep_bytes):
-        data, remarks = _as_it_is(mask, suits_tensorflow)
-        remarks += [_PALETTE] * has_palette
-    elif has_palette and mask.format in ("PNG", "GIF"):
-        # As TensorFlow gives those of its kind that need no converting.
-        data, remarks = _as_png(mask, mask.shown(), "mask", config)
-        remarks.append(_PALETTE)
+def _bands_to_store(mask: Picture, survey: MaskSurvey, channels: Channels) -> int:
+    if mask.model == "palette":
+        return 1
+    if channels.mask_colours is None:
+        return mask.bands
+    return mask.bands - mask.has_alpha if survey.has_colours else channels.mask_colours
+
+
+def _without_class_ids(
+    mask: Picture, config: PairsConfig, turn: int, channels: Channels
+) -> EncodedMask:
+    survey, pixels = _surveyed(mask, config)
+    bands = _bands_to_store(mask, survey, channels)
+    is_widened = channels.widens_masks and mask.bits <= 8
+
+    def labels(stored: NDArray[Any]) -> NDArray[Any]:
+        own = whole_ids(stored[..., :bands], mask.path)
+        return own.astype(np.uint16) if is_widened else own
+
+    changes = []
+    if mask.model == "palette":
+        changes.append(INDICES)
+    elif mask.bits < 8:
+        changes.append(_FEW_BITS)
+    elif bands < mask.bands:
+        changes.append(_FEWER_CHANNELS)
+    if bands < mask.bands and survey.alpha_varies:
+        if survey.is_uniform:
+            raise _classes_in_alpha(mask)
+        changes.append(IN_ALPHA)
+    if survey.has_colours and mask.model != "bands":
+        changes.append(_COLOURS)
+
+    is_unchanged = turn == UPRIGHT and bands == mask.bands and not is_widened
+    remarks = [_DEEP] if mask.bits > 8 or is_widened else []
+    if is_unchanged and _can_be_kept(mask, config):
+        data, remarks = _as_it_is(mask)
+    elif is_unchanged and isinstance(mask, Png) and mask.bits >= 8:
+        data = mask.of_stored_values()
+    elif turn == UPRIGHT and isinstance(mask, Png) and _is_large(mask):
+        data = png_of_strips(map(labels, mask.strips(_GLANCED_PIXELS)))
     else:
-        data, remarks = _as_png(
-            mask, pixels := mask.stored() if pixels is None else pixels, "mask", config
-        )
-        remarks += [INDICES] if has_palette else [_FEW_BITS] * (mask.bits < 8)
-        for strip in strips_of(pixels[..., 0], _MAPPED_PIXELS) if has_palette else ():
-            indices.update(np.unique(strip).tolist())
-    remarks += [_COLOURS] * has_colours
-    return EncodedMask(data, remarks, is_uniform, {}, _colours_of(mask, sorted(indices)))
+        pixels = labels(mask.stored() if pixels is None else pixels)
+        data, remarks = _as_png(mask, turned(pixels, turn), "mask", config)
+    return EncodedMask(data, changes + remarks, survey.is_uniform, {}, survey.result())
 
 
-def _colours_of(mask: Picture, indices: Collection[int]) -> dict[int, int]:
-    colours = packed(mask.palette()) if indices else ()
-    return {index: int(colours[index]) for index in indices if index < len(colours)}
-
-
-def _with_class_ids(mask: Picture, classes: Classes, config: PairsConfig) -> EncodedMask:
+def _mapped_strips(
+    mask: Picture, classes: Classes, config: PairsConfig
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Yields the stored pixels of each strip, and their ids."""
     # Deep colours show their scale only as a whole.
-    is_whole = math.prod(mask.size) <= _MAPPED_PIXELS or (mask.bands > 2 and mask.bits > 8)
-    strips = [mask.stored()] if is_whole else mask.strips(_MAPPED_PIXELS)
-    ids, top = np.empty(mask.size[::-1], np.uint8), 0
-    counts, remarks, alphas = Counter[int](), list[str](), set[Any]()
+    is_whole = not _is_large(mask) or (mask.bands > 2 and mask.bits > 8)
+    strips: Iterable[NDArray[Any]] = [mask.stored()] if is_whole else mask.strips(_MAPPED_PIXELS)
+    top = 0
     for strip in strips:
         try:
-            values, own = class_ids(mask.colouring(), strip, classes, config.ignore_label)
+            ids, _ = class_ids(mask.colouring(), strip, classes, config.ignore_label)
         except InputError as error:
-            rows = f"in rows {top:,} to {top + len(strip) - 1:,}, " * (not is_whole)
-            raise InputError(mask.path, rows + error.reject.reason, error.reject.remedy) from error
+            if is_whole:
+                raise
+            reason = f"in rows {top:,} to {top + len(strip) - 1:,}, {error.reject.reason}"
+            raise InputError(mask.path, reason, error.reject.remedy) from error
+        yield strip, ids
+        top += len(strip)
+
+
+def _with_class_ids(mask: Picture, classes: Classes, config: PairsConfig, turn: int) -> EncodedMask:
+    ids, top = np.empty(mask.size[::-1], np.uint8), 0
+    counts, survey = Counter[int](), MaskSurvey(mask.colouring())
+    for strip, values in _mapped_strips(mask, classes, config):
         ids = ids.astype(np.promote_types(ids.dtype, values.dtype), copy=False)
-        ids[top : top + len(strip)], top = values, top + len(strip)
+        ids[top : top + len(strip)] = values
+        top += len(strip)
         found = np.bincount(values.ravel())
         counts.update({label: int(found[label]) for label in np.flatnonzero(found).tolist()})
-        remarks += own
-        alphas.add(strip[0, 0, -1] if mask.has_alpha else 0)
-    remarks = list(dict.fromkeys([IN_ALPHA] * (len(alphas) > 1) + remarks))
-    remarks += [_DEEP_IDS] * (ids.itemsize > 1)
-    data, pixels = encode_png(turned(ids, _turns(mask, config))), dict(sorted(counts.items()))
-    palette = _colours_of(mask, pixels if mask.model == classes == "palette" else ())
-    return EncodedMask(data, remarks, len(pixels) == 1, pixels, palette)
+        if mask.has_alpha:
+            survey.add(strip)
+
+    remarks = []
+    if survey.alpha_varies:
+        if survey.is_uniform:
+            raise _classes_in_alpha(mask)
+        remarks.append(IN_ALPHA)
+    if ids.itemsize > 1:
+        remarks.append(_DEEP_IDS)
+    pixels = dict(sorted(counts.items()))
+    listed = MaskValues("grey", None)
+    if mask.model == "palette" and classes == "palette":
+        listed = MaskValues("palette", None, palette_entries(mask.palette(), pixels))
+    return EncodedMask(encode_png(turned(ids, turn)), remarks, len(pixels) == 1, pixels, listed)
 
 
-def encode_mask(mask: Picture, config: PairsConfig) -> EncodedMask:
+def encode_mask(
+    mask: Picture, config: PairsConfig, turn: int = UPRIGHT, channels: Channels = _THEIR_OWN
+) -> EncodedMask:
     if config.class_ids:
-        encoded = _with_class_ids(mask, config.class_ids, config)
+        encoded = _with_class_ids(mask, config.class_ids, config, turn)
     else:
-        encoded = _without_class_ids(mask, config)
-    encoded.remarks.extend([LOSSY] * mask.is_lossy + _common_remarks(mask, config))
+        encoded = _without_class_ids(mask, config, turn, channels)
+    if mask.is_lossy:
+        encoded.remarks.append(LOSSY)
+    encoded.remarks.extend(_common_remarks(mask, turn))
     return encoded

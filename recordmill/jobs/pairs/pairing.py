@@ -4,13 +4,15 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from recordmill.engine.inputs import matches_glob
+from recordmill.formats.suffixes import one_spelling, spellings_of
 
 _FIELD = re.compile(r"(\{dir\}|\{stem\})")
+_SCRIPTS_MASK_SUFFIX = "_mask.jpg"
 
 
 def _folded(name: str) -> str:
@@ -44,13 +46,31 @@ class Naming:
         plain = re.sub(r"\{dir\}(/\.\.)*/", "{dir}", plain)
         wild = {"{dir}": "(?:.*/)?" if is_whole else ".*", "{stem}": "[^/]+"}
         shape = "".join(wild.get(piece) or re.escape(piece) for piece in _FIELD.split(plain))
-        self.looks_like_a_mask = re.compile(shape, re.I | re.S).fullmatch
+        self._mask_shape = re.compile(shape, re.I | re.S)
         # A name may fit both rules, as a_mask.jpg fits *.jpg. The rule that says more takes it.
         image_rule = re.sub(r"[*?]", "", flags.image_glob or flags.image_suffix)
-        self._masks_win = len(self.mask_root + _FIELD.sub("", plain)) > len(
-            self.image_root + image_rule
-        )
+        image_rule = self.image_root + image_rule
+        mask_rule = self.mask_root + _FIELD.sub("", plain)
+        # As for a.tif with a.tiff beside it, where the flags say that one is the other's mask.
+        self._spelling_decides = mask_rule.lower() in spellings_of(image_rule.lower())[1:]
+        self._masks_win = len(one_spelling(mask_rule)) > len(one_spelling(image_rule))
         self._masks_lie_inside = self.mask_root[:-1].startswith(self.image_root)
+        self.masks_may_lack_suffix = (
+            not self.image_root.startswith(self.mask_root)
+            and not self.has_pattern
+            and flags.mask_suffix == _SCRIPTS_MASK_SUFFIX
+        )
+
+    def _spellings(self, name: str) -> list[str]:
+        return [name] if self._spelling_decides else spellings_of(name)
+
+    def looks_like_a_mask(self, name: str) -> bool:
+        return any(map(self._mask_shape.fullmatch, self._spellings(name)))
+
+    def _fits_image_rule(self, name: str) -> bool:
+        if self._glob:
+            return matches_glob(name.lower().split("/"), self._glob)
+        return name.lower().endswith(self._suffix)
 
     def as_mask_name(self, image: str) -> str | None:
         """Returns an image's own path under the mask folder, if it lies there."""
@@ -58,12 +78,7 @@ class Naming:
         return path[len(self.mask_root) :] if path.startswith(self.mask_root) else None
 
     def is_image(self, name: str) -> bool:
-        lower = name.lower()
-        if not (
-            matches_glob(lower.split("/"), self._glob)
-            if self._glob
-            else lower.endswith(self._suffix)
-        ):
+        if not any(map(self._fits_image_rule, self._spellings(name))):
             return False
         if (among_masks := self.as_mask_name(name)) is None:
             return True
@@ -73,8 +88,9 @@ class Naming:
 
     def folder_and_stem(self, image: str) -> tuple[str, str]:
         folder, _, name = image.rpartition("/")
-        if self._suffix and name.lower().endswith(self._suffix):
-            return folder, name[: -len(self._suffix)]
+        for spelling in self._spellings(name):
+            if self._suffix and spelling.lower().endswith(self._suffix):
+                return folder, spelling[: -len(self._suffix)]
         return folder, posixpath.splitext(name)[0]
 
     def mask_of(self, image: str) -> str:
@@ -91,9 +107,45 @@ class Pairing:
     unmatched: list[str] = field(default_factory=list)
     contested: dict[str, str] = field(default_factory=dict)
     """Images that all have the same mask, with that mask."""
+    ambiguous: dict[str, list[str]] = field(default_factory=dict)
+    """Images with several files that could be their mask, with those files."""
     orphans: list[str] = field(default_factory=list)
     """Masks without an image."""
-    fallbacks: int = 0
+
+    @property
+    def rejected(self) -> list[str]:
+        return [*self.unmatched, *self.contested, *self.ambiguous]
+
+
+def _pair(images: Sequence[str], pool: dict[str, str], mask_of: Callable[[str], str]) -> Pairing:
+    """Takes the masks that are found out of `pool`."""
+    sought = [pool.get(wanted, wanted) for wanted in map(mask_of, images)]
+    are_there = [wanted in pool for wanted in sought]
+    for wanted in sought:
+        pool.pop(wanted, None)
+    spare: dict[str, list[str]] = {}
+    for name in pool:
+        spare.setdefault(one_spelling(_folded(name)), []).append(name)
+
+    pairing = Pairing()
+    for image, wanted, is_there in zip(images, sought, are_there, strict=True):
+        candidates = spare.get(one_spelling(_folded(wanted)), []) if spare else []
+        if is_there:
+            # The exact name beats another letter case, but .tif is no better than .tiff.
+            rivals = [name for name in candidates if _folded(name) != _folded(wanted)]
+            candidates = [wanted, *rivals]
+        for name in candidates:
+            pool.pop(name, None)
+        if not candidates:
+            pairing.unmatched.append(image)
+        elif len(candidates) > 1:
+            pairing.ambiguous[image] = sorted(candidates)
+        else:
+            pairing.masks[image] = candidates[0]
+    claims = Counter(pairing.masks.values())
+    for image in [image for image, mask in pairing.masks.items() if claims[mask] > 1]:
+        pairing.contested[image] = pairing.masks.pop(image)
+    return pairing
 
 
 def pair_names(
@@ -104,32 +156,11 @@ def pair_names(
     pool = {name: name for name in mask_names}
     for image in images:
         pool.pop(naming.as_mask_name(image) or "", None)
-    sought = [pool.get(wanted := naming.mask_of(image), wanted) for image in images]
-    are_there = [wanted in pool for wanted in sought]
-    for wanted in sought:
-        pool.pop(wanted, None)
-    spare = set(pool)
-    del pool
-    spellings: dict[str, list[str]] = {}
-    for name in spare:
-        spellings.setdefault(_folded(name), []).append(name)
-
-    def respelt(name: str) -> str | None:
-        found = spellings.get(_folded(name), ())
-        return name if name in found else found[0] if len(found) == 1 else None
-
-    pairing = Pairing()
-    for image, wanted, is_there in zip(images, sought, are_there, strict=True):
-        mask = wanted if is_there else respelt(wanted)
-        if mask is None and not naming.has_pattern:
-            mask = respelt(posixpath.join(*naming.folder_and_stem(image)) + ".jpg")
-            pairing.fallbacks += mask is not None
-        if mask is None:
-            pairing.unmatched.append(image)
-        else:
-            pairing.masks[image] = mask
-    claims = Counter(pairing.masks.values())
-    for image in [image for image, mask in pairing.masks.items() if claims[mask] > 1]:
-        pairing.contested[image] = pairing.masks.pop(image)
-    pairing.orphans = sorted(filter(naming.looks_like_a_mask, spare.difference(claims)))
+    if naming.masks_may_lack_suffix and not any(map(naming.looks_like_a_mask, pool)):
+        # The replaced script's other layout: a folder of masks that are all named as their images.
+        return _pair(
+            images, pool, lambda name: posixpath.join(*naming.folder_and_stem(name)) + ".jpg"
+        )
+    pairing = _pair(images, pool, naming.mask_of)
+    pairing.orphans = sorted(filter(naming.looks_like_a_mask, pool))
     return pairing

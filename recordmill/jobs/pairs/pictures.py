@@ -31,9 +31,10 @@ def pair_sections(dataset: Dataset) -> Iterator[Section]:
     for split, files in split_files(dataset).items():
         for pair in map(Pair.decode, dataset.sample(_COUNTED, files)):
             image = scaled_to(photo(decode_pixels(pair.image)), _SIDE)
-            values = mask_values(
-                decode_pixels(pair.mask, as_labels=True).astype(np.int64), image.size
-            )
+            mask = decode_pixels(pair.mask, as_labels=True)
+            if mask.dtype.kind == "f":
+                mask = np.rint(np.nan_to_num(mask))
+            values = mask_values(mask.astype(np.int64), image.size)
             samples.setdefault(split, []).append((pair.image_filename, image, values))
             found, pixels = np.unique(values, return_counts=True)
             counts.setdefault(split, Counter()).update(

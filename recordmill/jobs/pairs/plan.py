@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Literal
 
@@ -23,10 +23,12 @@ from recordmill.engine.splits import (
     split_units,
 )
 from recordmill.engine.units import Input
-from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
-from recordmill.formats import arrays, images, storage
+from recordmill.errors import RecordmillError, Reject, as_text, some_of
+from recordmill.formats import arrays, storage
 from recordmill.formats.storage import FileInfo, Tree
+from recordmill.formats.suffixes import one_spelling
 from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.jobs.pairs.channels import Channels, common_channels
 from recordmill.jobs.pairs.convert import TOO_LARGE
 from recordmill.jobs.pairs.hints import endings_found, explain_mismatch
 from recordmill.jobs.pairs.pairing import NameFlags, Naming, Pairing, pair_names
@@ -56,7 +58,7 @@ def pair_files(
 ) -> Pairing:
     naming = naming_of(flags)
     pairing = pair_names(image_files, mask_files, naming)
-    count = len(pairing.masks) + len(pairing.unmatched) + len(pairing.contested)
+    count = len(pairing.masks) + len(pairing.rejected)
     if not count:
         rule = (
             f"matches {flags.image_glob}" if flags.image_glob else f"ends in {flags.image_suffix}"
@@ -78,6 +80,9 @@ def pair_files(
         reason = f"another image has its mask, {mask}, too."
         remedy = "Rename one image, or put {dir} in --mask_pattern."
         rejects.append(Reject(image_files[image].path, reason, remedy))
+    for image, masks in pairing.ambiguous.items():
+        reason = f"each of {some_of(masks)} could be its mask."
+        rejects.append(Reject(image_files[image].path, reason, "Keep one, and move the rest away."))
     notes = []
     if 2 * len(pairing.unmatched) > count:
         hint = some_of([explain_mismatch(pairing.unmatched, mask_files, naming)])
@@ -86,25 +91,41 @@ def pair_files(
             raise RecordmillError(notes[0], rejects if pairing.masks else ())
     if pairing.orphans:
         notes.append(f"Masks without an image: {some_of(pairing.orphans)}.")
-    if pairing.fallbacks:
+    tally.rejected += map(as_text, pairing.rejected)
+    passed_over = []
+    orphans = {one_spelling(name.lower()) for name in pairing.orphans}
+    for name in [] if flags.image_glob else _other_images(image_files, pairing, naming, orphans):
+        if _has_a_spare_mask(name, naming, orphans):
+            reason = f"it has a mask, but does not end in {flags.image_suffix}."
+            remedy = (
+                "Say with --image_glob which files are the images, or convert or move this one."
+            )
+            rejects.append(Reject(image_files[name].path, reason, remedy))
+            tally.rejected.append(as_text(name))
+        else:
+            passed_over.append(name)
+    if passed_over:
         notes.append(
-            f"Masks named as their image, with .jpg for --mask_suffix: {pairing.fallbacks:,}."
-        )
-    if not flags.image_glob and (others := _other_images(image_files, pairing, naming)):
-        notes.append(
-            f"Passed over, as they do not end in {flags.image_suffix}: {some_of(others)}. Rename "
-            "them, or pick the images with --image_glob."
+            f"Passed over, as they do not end in {flags.image_suffix} and have no mask: "
+            f"{some_of(passed_over)}."
         )
     tally.rejects += rejects
-    tally.rejected += map(as_text, (*pairing.unmatched, *pairing.contested))
     tally.notes += notes
     return pairing
 
 
-def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Naming) -> list[str]:
+def _has_a_spare_mask(name: str, naming: Naming, orphans: Set[str]) -> bool:
+    mask = naming.mask_of(name)
+    return mask != naming.as_mask_name(name) and one_spelling(mask.lower()) in orphans
+
+
+def _other_images(
+    names: Mapping[str, FileInfo], pairing: Pairing, naming: Naming, orphans: Set[str]
+) -> list[str]:
     """Returns the image files that would be inputs but for their ending."""
     masks = {*pairing.masks.values(), *pairing.contested.values(), *pairing.orphans}
-    rejected = {*pairing.unmatched, *pairing.contested}
+    masks.update(*pairing.ambiguous.values())
+    rejected = set(pairing.rejected)
     others = [
         name
         for name in names
@@ -114,16 +135,16 @@ def _other_images(names: Mapping[str, FileInfo], pairing: Pairing, naming: Namin
         and naming.as_mask_name(name) not in masks
     ]
     used = [*pairing.masks, *rejected] if others else []
-    endings, orphans = {posixpath.splitext(name)[1] for name in used}, set(pairing.orphans)
+    endings = {posixpath.splitext(name)[1] for name in used}
+    folders = set(map(posixpath.dirname, used))
 
     def is_near(name: str) -> bool:
-        stem = posixpath.splitext(name)[0]
-        if naming.as_mask_name(name) != naming.mask_of(name) in orphans:
+        if _has_a_spare_mask(name, naming, orphans):
             return True
+        stem = posixpath.splitext(name)[0]
         is_respelt = any(stem + end not in names and naming.is_image(stem + end) for end in endings)
         return is_respelt and posixpath.dirname(name) in folders
 
-    folders = set(map(posixpath.dirname, used))
     return sorted(filter(is_near, others))
 
 
@@ -139,27 +160,6 @@ def with_links(tree: Tree, folder: str) -> dict[str, FileInfo]:
     return tree.files | linked if linked else tree.files
 
 
-def is_unaffected(plan: Plan[PairsConfig], _: Manifest) -> bool:
-    """Revision 1 was right for whole bytes of grey or RGB, but for class ids from 16-bit colour."""
-
-    config = plan.config
-
-    def is_plain(file: FileInfo, is_mask: bool) -> bool:
-        picture = images.peek_picture(file.path, config.max_pixels)
-        if is_mask and config.class_ids and picture.bits > 8 and picture.bands > 1:
-            return False
-        if picture.format in ("PNG", "GIF") and picture.suits_tensorflow:
-            return not is_mask or picture.model == "palette" or picture.bits >= 8
-        return picture.is_plain
-
-    try:
-        return all(
-            is_plain(pair.files[0], False) and is_plain(pair.files[1], True) for pair in plan.inputs
-        )
-    except InputError:
-        return False
-
-
 def splits_in_records(destination: Destination, manifest: Manifest) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = defaultdict(list)
     for file in manifest.files:
@@ -170,7 +170,7 @@ def splits_in_records(destination: Destination, manifest: Manifest) -> dict[str,
     return splits
 
 
-def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tally]:
+def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Tally]:
     mask_dir = config.mask_dir or config.image_dir
     tree = storage.walk(config.image_dir)
     image_files = tree.files
@@ -179,8 +179,7 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tall
     )
     flags = NameFlags(*(getattr(config, name) for name in NameFlags._fields))
     pairing = pair_files(flags, image_files, mask_files, config.max_rejects, tally := Tally())
-    count = len(pairing.masks) + len(tally.rejects)
-    files = [image_files[image] for image in (*pairing.unmatched, *pairing.contested)]
+    files = [image_files[image] for image in pairing.rejected]
     files += [mask_files[mask] for mask in pairing.orphans]
     pairs = []
     tally.notes += link_notes(tree)
@@ -199,16 +198,17 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], int, Tall
         tally.tables["orphans"] = [
             {"mask without an image": some_of([name])} for name in pairing.orphans[:_MOST_ORPHANS]
         ]
-    return pairs, files, count, tally
+    return pairs, files, tally
 
 
 def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
-    pairs, files, count, tally = _listed(config)
+    pairs, files, tally = _listed(config)
     history = History(split_destination(config.output_dir, config, ()), splits_in_records)
     refuse_kept(config, Pair._fields)
     files += table_files(config)
     pairs, classes, _ = with_samples(pairs, config.image_dir, config, history, tally)
     pairs = split_inputs(pairs, config, history, tally, "pairs")
+    count = len(pairs) + len(tally.rejects)
     splits = dict.fromkeys(each.split for each in pairs)
     series = [Series(split, shards=config.shards) for split in splits]
     destination = split_destination(config.output_dir, config, series)
@@ -216,8 +216,13 @@ def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
     return Plan(config, destination, files, pairs, count, tally, workers=workers, classes=classes)
 
 
-def arrange_pairs(plan: Plan[PairsConfig], _: Findings) -> None:
+def arrange_pairs(plan: Plan[PairsConfig], findings: Findings) -> None:
     """The forecast takes each file at its present size. Files are decoded only by a run."""
+    plan.context = channels = common_channels(findings)
+    if channels != Channels():
+        # Which file it was that lacks alpha changes no record.
+        any_file = "*" if channels.image_without_alpha else ""
+        plan.conditions = str(channels._replace(image_without_alpha=any_file))
     plan.units = split_units(plan)
     size = sum(each.size + 2 * len(each.name) + _RECORD_OVERHEAD for each in plan.inputs)
     size += sum(len(each.extra) for each in plan.inputs)

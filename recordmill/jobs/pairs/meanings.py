@@ -1,0 +1,210 @@
+"""What the values in a mask are, and whether they mean the same in every mask of a dataset."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.errors import RecordmillError, as_text
+from recordmill.formats.images.picture import Colouring
+from recordmill.jobs.pairs.classes import is_grey, packed
+
+# With more, a grey mask has instances or soft edges, and says nothing of a code for foreground.
+_MOST_LISTED = 32
+# What programs write for true.
+_FOREGROUND_CODES = (1, 255, 65_535)
+_LEAST_LOSSY_WHITE = 224
+_WHITE, _BYTE_STRETCH = 255, 257
+_GREY_STEP = 0x010101
+_BY_INDEX_OR_COLOUR = (
+    "If the colour is the class, give --class_ids a map from colours, such as "
+    "'#000000=0,#800000=1'. If the stored number is, pass --class_ids palette."
+)
+
+PaletteEntry = tuple[int, int, bool]
+"""An index that is used, its packed colour, and whether no other index has that colour."""
+
+
+class MaskValues(NamedTuple):
+    """JSON can hold it, so an update compares new masks with those that it does not read."""
+
+    kind: Literal["grey", "grey in RGB", "colour", "16-bit colour", "palette"]
+    values: Sequence[int] | None
+    """None if they are many, or are colours."""
+    palette: Sequence[PaletteEntry] = ()
+
+
+def _distinct(values: NDArray[Any]) -> list[Any]:
+    """A mask is mostly runs of one value, so only the first of each run is looked at."""
+    flat = values.ravel()
+    firsts = np.append(flat[0], flat[1:][flat[1:] != flat[:-1]])
+    if firsts.dtype in (np.uint8, np.uint16):
+        return list(np.flatnonzero(np.bincount(firsts)).tolist())
+    return list(np.unique(firsts)[: _MOST_LISTED + 1].tolist())
+
+
+def palette_entries(palette: NDArray[np.uint8], indices: Collection[int]) -> list[PaletteEntry]:
+    colours = packed(palette).tolist()
+    counts = Counter(colours)
+    known = sorted(index for index in indices if index < len(colours))
+    return [(index, colours[index], counts[colours[index]] == 1) for index in known]
+
+
+class MaskSurvey:
+    """Takes in a mask's stored pixels, a strip at a time."""
+
+    def __init__(self, mask: Colouring) -> None:
+        self._mask = mask
+        self._values: set[Any] = set()
+        self._alphas: set[Any] = set()
+        self._first_pixel: NDArray[Any] | None = None
+        self.has_colours = False
+        self.is_uniform = True
+        """Apart from its transparency."""
+
+    def add(self, strip: NDArray[Any]) -> None:
+        if self._mask.has_alpha:
+            self._alphas.update((strip[..., -1].min(), strip[..., -1].max()))
+            strip = strip[..., :-1]
+        if self._first_pixel is None:
+            self._first_pixel = strip[0, 0].copy()
+        self.is_uniform = self.is_uniform and bool((strip == self._first_pixel).all())
+        self.has_colours = self.has_colours or not is_grey(strip)
+        if self._mask.is_lossy:
+            # The codec blurs values, so only white can be told.
+            if strip.max() >= _LEAST_LOSSY_WHITE:
+                self._values.add(_WHITE)
+        elif self._mask.palette is not None or len(self._values) <= _MOST_LISTED:
+            self._values.update(_distinct(strip[..., 0]))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether further strips would add nothing to `result`."""
+        return self.has_colours and not self.is_uniform
+
+    @property
+    def alpha_varies(self) -> bool:
+        return len(self._alphas) > 1
+
+    def result(self) -> MaskValues:
+        if self.has_colours:
+            return MaskValues("16-bit colour" if self._mask.bits > 8 else "colour", None)
+        are_listed = len(self._values) <= _MOST_LISTED and all(e % 1 == 0 for e in self._values)
+        values = sorted(map(int, self._values)) if are_listed else None
+        if self._mask.palette is not None:
+            return MaskValues("palette", values, palette_entries(self._mask.palette, self._values))
+        return MaskValues("grey" if self._mask.model == "grey" else "grey in RGB", values)
+
+
+NamedMasks = Iterable[tuple[str, MaskValues]]
+
+
+def palette_conflict(palettes: Iterable[tuple[str, Sequence[PaletteEntry]]]) -> str:
+    """Says how the palettes of two masks contradict each other, if any do."""
+    by_index: dict[int, tuple[int, str]] = {}
+    by_colour: dict[int, tuple[int, bool, str]] = {}
+    for name, entries in palettes:
+        for index, colour, _ in entries:
+            first_colour, first = by_index.setdefault(index, (colour, name))
+            if first_colour != colour:
+                return (
+                    f"The palettes differ: index {index} is #{first_colour:06x} in {first} but "
+                    f"#{colour:06x} in {name}."
+                )
+        for index, colour, is_unique in entries:
+            first_index, was_unique, first = by_colour.setdefault(colour, (index, is_unique, name))
+            # One palette may give several indices the same colour.
+            if first_index != index and (is_unique or was_unique):
+                return (
+                    f"The palettes differ: #{colour:06x} is index {first_index} in {first} but "
+                    f"{index} in {name}."
+                )
+    return ""
+
+
+def _shows_its_values(mask: MaskValues) -> bool:
+    """Whether a viewer shows each value as that very grey."""
+    return all(colour == index * _GREY_STEP for index, colour, _ in mask.palette)
+
+
+def _kind_conflict(masks: NamedMasks) -> str:
+    first: dict[str, str] = {}
+    for name, mask in masks:
+        first.setdefault(mask.kind, name)
+        if not _shows_its_values(mask):
+            first.setdefault("coloured palette", name)
+            if any(index == 0 and colour != 0 for index, colour, _ in mask.palette):
+                first.setdefault("palette whose 0 is not black", name)
+        elif mask.kind in ("grey", "grey in RGB"):
+            is_black = mask.values is not None and not any(mask.values)
+            first.setdefault("black" if is_black else "greys", name)
+    colour_kinds: list[str] = [kind for kind in ("colour", "16-bit colour") if kind in first]
+    kinds = colour_kinds + [kind for kind in ("palette", "grey") if kind in first]
+    if colour_kinds and len(kinds) > 1:
+        kind, other = kinds[:2]
+        return (
+            f"The masks differ in kind: {first[kind]} is a {kind} mask, but {first[other]} is a "
+            f"{other} mask. Give --class_ids a map from the colours, such as '#000000=0,#800000=1'."
+        )
+    for kind, other in (("coloured palette", "greys"), ("palette whose 0 is not black", "black")):
+        if kind in first and other in first:
+            return (
+                f"The masks differ in kind: {first[kind]} has palette indices, but {first[other]} "
+                f"has grey values. {_BY_INDEX_OR_COLOUR}"
+            )
+    return ""
+
+
+def foreground_conflict(masks: Iterable[tuple[str, Collection[int]]]) -> str:
+    """Names two binary masks with different codes for foreground, if there are such.
+
+    A code that some mask has beside other classes is one of its own, as 255 is for unlabelled.
+    """
+    alone: dict[int, str] = {}
+    beside_others: set[int] = set()
+    for name, values in masks:
+        labels = set(values) - {0}
+        if len(labels) == 1:
+            alone.setdefault(labels.pop(), name)
+        elif len(labels) < _MOST_LISTED:
+            beside_others |= labels
+    codes = [code for code in _FOREGROUND_CODES if code in alone]
+    if len(codes) < 2 or codes[-1] in beside_others:
+        return ""
+    low, high = codes[0], codes[-1]
+    return (
+        f"The masks differ in their code for foreground: it is {low} in {alone[low]} but {high} in "
+        f"{alone[high]}. If that is one class, pass --class_ids 0=0,{low}=1,{high}=1. If the "
+        "numbers are the classes, pass --class_ids palette."
+    )
+
+
+def _scale_conflict(masks: Iterable[tuple[str, Collection[int]]]) -> str:
+    """Finds one set of greys in two depths, such as 127 and 255 beside 32,639 and 65,535."""
+    in_bytes, stretched = "", ""
+    for name, values in masks:
+        top = max(values, default=0)
+        if top == _WHITE:
+            in_bytes = in_bytes or name
+        elif top == _WHITE * _BYTE_STRETCH and not any(value % _BYTE_STRETCH for value in values):
+            stretched = stretched or name
+    if not in_bytes or not stretched:
+        return ""
+    return (
+        f"The masks differ in depth: white is 255 in {in_bytes} but 65535 in {stretched}. Give "
+        "--class_ids a map from the values of both, or pass --class_ids palette to keep them."
+    )
+
+
+def refuse_unlike_masks(masks: Sequence[tuple[str, MaskValues]]) -> None:
+    """For masks that are stored without --class_ids. Each comes with its file's name."""
+    conflict = palette_conflict((name, mask.palette) for name, mask in masks)
+    if conflict:
+        conflict += f" {_BY_INDEX_OR_COLOUR}"
+    greys = [(name, mask.values or ()) for name, mask in masks if _shows_its_values(mask)]
+    conflict = conflict or _kind_conflict(masks)
+    conflict = conflict or foreground_conflict(greys) or _scale_conflict(greys)
+    if conflict:
+        raise RecordmillError(f"{as_text(conflict)} Nothing was written.")
