@@ -21,6 +21,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=CoordinatesConfig,
+    revision=2,
     first=earlier_jobs.earlier_configs,
     find=plan.find_volumes,
     inspections=census.list_blocks,

@@ -22,6 +22,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=PartitionsConfig,
+    revision=2,
     find=plan.find_volume,
     arrange=plan.arrange_blocks,
     steps=steps,

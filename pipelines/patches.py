@@ -3,7 +3,7 @@
 from typing import Any
 
 from recordmill import transforms
-from recordmill.engine.job import Job, each_input
+from recordmill.engine.job import Job, Survey, each_input
 from recordmill.engine.run import Run
 from recordmill.engine.shares import prepare_shares
 from recordmill.jobs.patches import cutting, demo, pictures, plan, statistics
@@ -22,9 +22,11 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=PatchesConfig,
+    revision=2,
     find=plan.find_patches,
     inspections=plan.inspections,
-    inspect=each_input(plan.inspect_source),
+    survey=Survey(each_input(plan.survey_source), plan.agree_on_conventions),
+    inspect=plan.inspect_sources,
     arrange=plan.arrange_patches,
     steps=steps,
     review=plan.review_patches,

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from recordmill.schemas.config import Cumulative, Extents, Numbers, count_or, split_list
-from recordmill.schemas.volumes import Volume, VolumeJobConfig
+from recordmill.schemas.volumes import AlignsMasks, Volume, VolumeJobConfig
 
 IGNORE = 255
 """The partition of voxels that must not be trained on."""
@@ -44,7 +44,7 @@ def _in_fours(value: object) -> object:
     return [numbers[start : start + 4] for start in range(0, len(numbers), 4)]
 
 
-class PartitionsConfig(VolumeJobConfig):
+class PartitionsConfig(VolumeJobConfig, AlignsMasks):
     """Turn a segmentation into an FFN partition volume."""
 
     job = "partitions"

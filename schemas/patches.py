@@ -19,9 +19,10 @@ from recordmill.schemas.config import (
 )
 from recordmill.schemas.pairs import MaskConfig
 from recordmill.schemas.splits import SplitConfig
-from recordmill.schemas.volumes import Axes, Volume, VolumeJobConfig
+from recordmill.schemas.volumes import AlignsMasks, Axes, Volume, VolumeJobConfig
 
 DEFAULT_IGNORE_LABEL = 255
+AS_STORED = "stored"
 
 
 def _sides(value: object) -> object:
@@ -37,14 +38,27 @@ def _volumes(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _orientation(text: str) -> str:
+    if text.strip().lower() == AS_STORED:
+        return AS_STORED
+    letters = text.strip().upper()
+    if sorted(letters.translate(str.maketrans("LPI", "RAS"))) != sorted("RAS"):
+        raise ValueError("expected stored, or a letter each of R or L, A or P, and S or I")
+    return letters
+
+
+Unit = Literal["m", "cm", "mm", "um", "nm", "angstrom"]
 Sides = Annotated[tuple[Annotated[int, Field(gt=0, lt=2**31)], ...], BeforeValidator(_sides)]
 
 
-class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig, SizesShards):
+class PatchesConfig(
+    SplitConfig, MaskConfig, AlignsMasks, VolumeJobConfig, ImageJobConfig, SizesShards
+):
     """Cut images or volumes, with or without masks, into shuffled records of one size."""
 
     job = "patches"
     placing = SplitConfig.placing | {"class_names"}
+    remedy_for_one_input = "Divide it with --split_axis, add sources"
 
     patch_size: Sides
     """y,x for images, or z,y,x for volumes. 1,y,x cuts a volume's slices."""
@@ -70,21 +84,31 @@ class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig, Si
     """As --axes, for masks that differ from their images."""
     channels: Words = ()
     """The channels to keep, in this order: numbers from 0, or the names that the file gives."""
+    match_channel_names: bool = True
+    """Put named channels in one order, and refuse a source that names others."""
+    orientation: Annotated[str, AfterValidator(_orientation)] | None = None
+    """Where in the body x, y and z point, such as RAS, if not as in most NIfTI sources. With
+    stored, no source is turned."""
+    spacing_unit: Annotated[Unit | None, BeforeValidator(lower_case)] = None
+    """The unit of the files that give a spacing without one."""
+    apply_exif: bool | None = None
+    """Turn pictures upright by their EXIF orientation. Without the flag they are, unless the mask
+    fits only the stored pixels; if it fits both, the source is refused."""
     stride: Sides | None = None
-    """The grid's step, if not the patch's size."""
+    """The grid's step, if not the patch's size. In val and test it is at most that size."""
     pad: bool = False
     """Fill up a source that is smaller than a patch: with 0, and its mask with --ignore_label."""
     ignore_label: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     """The class id that is no foreground: that of padding (255 without this flag), and of values
     that --class_ids lacks (rejects without it)."""
     patches_per_source: Annotated[int | None, count_or()] = None
-    """Draw this many patches from each source at random, in place of the grid."""
+    """Draw this many patches from each training source at random, in place of the grid."""
     foreground_share: Share | None = None
     """Centre this share of them, such as 0.5, on a voxel of foreground."""
     balance_classes: bool = False
     """Centre as many on each class of a source; with --foreground_share, each but 0."""
     min_foreground: Share | None = None
-    """Drop patches in which less than this share is foreground."""
+    """Drop training patches in which less than this share is foreground."""
     split_axis: Annotated[Literal["z", "y", "x"] | None, BeforeValidator(lower_case)] = None
     """Split each source itself along this axis, into a region for each split."""
     train_size: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -122,6 +146,12 @@ class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig, Si
         return (1, *(self.stride or self.patch_size))[-3:]
 
     @property
+    def samples_patches(self) -> bool:
+        """Whether the flags leave some voxels out of the patches."""
+        skips = any(step > side for step, side in zip(self.stride_zyx, self.size_zyx, strict=True))
+        return skips or bool(self.patches_per_source or self.min_foreground)
+
+    @property
     def padding_label(self) -> int:
         return DEFAULT_IGNORE_LABEL if self.ignore_label is None else self.ignore_label
 
@@ -150,6 +180,12 @@ class PatchesConfig(SplitConfig, MaskConfig, VolumeJobConfig, ImageJobConfig, Si
             self._refuse("foreground_share balance_classes", "needs --patches_per_source")
         if self.stride and len(self.stride) != len(self.patch_size):
             raise ValueError("--stride needs as many numbers as --patch_size")
+        if self.folds and self.samples_patches:
+            raise ValueError(
+                "each of the --folds is validated on in its turn, so all must cover their sources. "
+                "Leave out --patches_per_source, --min_foreground and a --stride over the patch's "
+                "size, or build each fold's train and val with --split_column"
+            )
         if self.split_axis:
             names = "group_by group_column stratify_column split_by split_column"
             self._refuse(names, "and --split_axis exclude each other")

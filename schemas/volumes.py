@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from recordmill.schemas.config import BlockLimit, JobConfig, Limit, absolute_path
+from recordmill.schemas.config import BlockLimit, Config, JobConfig, Limit, absolute_path
 
 # How a file's name ends, which a volume's name would not.
 _FILE_NAME = re.compile(r".+\.(h5|hdf5?|zarr|n5|tiff?)/?", re.I)
@@ -86,3 +86,8 @@ class VolumeJobConfig(JobConfig, BlockLimit):
     """The input's axes in their stored order, such as xyz, if the file does not say or is wrong."""
     max_voxels: Limit = 10**12
     """Refuse volumes that hold more voxels than this in all."""
+
+
+class AlignsMasks(Config):
+    align_masks: bool = True
+    """Put each mask where its header says, or refuse it. If off, it lies voxel on voxel."""

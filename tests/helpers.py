@@ -111,6 +111,7 @@ def write_records(path, payloads, compression=None):
 
 
 def save_image(path, pixels, orientation=None, **options):
+    path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
     if orientation:

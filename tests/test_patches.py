@@ -131,7 +131,7 @@ def test_any_type_is_kept_exactly(image, mask, pad, patches):
     np.save("m.npy", ids)
     summary = patches("--image=i.npy", "--mask=m.npy", "--axes=cyx", "--patch_size=32,32", *pad)
     assert_cut_from(found := records(), np.moveaxis(values, 0, 2), ids)
-    assert found[0]["mask"].dtype == mask
+    assert found[0]["mask"].dtype == ("int32" if mask == "float32" else mask)
     classes = summary["details"]["tables"]["classes"]
     assert sum(row["train voxels"] for row in classes) == 4 * 32 * 32
     assert len(classes) == (5 if most == 5 else 2)
@@ -209,7 +209,7 @@ def test_a_small_source_is_a_reject_or_is_padded(patches, arrays):
     [
         (MASK[1:], np.diag([0.7, 0.7, 2.5, 1]), "its shape is z, y, x = (19, 50, 70)"),
         (MASK, np.diag([0.7, 0.7, 2, 1]), "its spacing is z, y, x = 2, 0.7, 0.7 mm"),
-        (MASK, np.diag([-0.7, 0.7, 2.5, 1]), "its orientation is LAS"),
+        (MASK, np.diag([-0.7, 0.7, 2.5, 1]), "lies at x, y, z = -48.3, 0, 0 mm"),
         (
             MASK,
             [[0.693, -0.099, 0, 0], [0.099, 0.693, 0, 0], [0, 0, 2.5, 0], [0, 0, 0, 1]],

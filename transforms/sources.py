@@ -4,6 +4,7 @@ Each finds its inputs when it is applied, and workers then read them. They publi
 any input that a job would reject raises `RecordmillError`.
 """
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,13 +16,16 @@ import apache_beam as beam
 from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.entries import Entry
 from recordmill.engine.inputs import quick_reject
+from recordmill.engine.job import load_job
 from recordmill.engine.plan import Plan
+from recordmill.engine.survey import arranged_here
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.jobs.pairs.convert import read_pair
+from recordmill.jobs.pairs.convert import PairFacts, read_pair
+from recordmill.jobs.pairs.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.pairs.plan import find_pairs
 from recordmill.jobs.proteins.convert import read_protein
 from recordmill.jobs.proteins.plan import find_proteins
@@ -81,22 +85,38 @@ class ReadRecords(Transform):
         return pipeline | beam.Create([file.path for file in found.files]) | beam.FlatMap(payloads)
 
 
+Read = Callable[[Input, Any, Entry], Any]
+_FACTS = "facts"
+
+
 class _Read(beam.DoFn):
-    def __init__(self, read: Callable[[Input, Any, Entry], Any], config: JobConfig) -> None:
+    """Yields each input's record, and apart from those its facts."""
+
+    def __init__(self, read: Read, config: JobConfig) -> None:
         self.read, self.config = read, config
 
     def process(self, each: Input) -> Iterator[Any]:
+        entry = Entry()
         with blaming(each.path, each.files):
-            record = self.read(each, self.config, entry := Entry())
+            record = self.read(each, self.config, entry)
         _log_once((text for text, _ in entry.remarks), each.name)
         count(inputs=1, records=1)
         yield (each.split, record) if each.split else record
+        yield beam.pvalue.TaggedOutput(_FACTS, (each.files[-1].path, entry.facts))
 
 
-def _read_each(pipeline: Any, plan: Plan[Any], read: Callable[[Input, Any, Entry], Any]) -> Any:
+def _read_each(pipeline: Any, plan: Plan[Any], read: Read) -> tuple[Any, Any]:
+    """Returns the records, and each input's last file with its facts."""
     check_rejects(plan.tally.rejects, plan.count, 0)
     _log(plan.tally.notes)
-    return pipeline | beam.Create(plan.inputs) | beam.ParDo(_Read(read, plan.config))
+    reading = beam.ParDo(_Read(read, plan.config)).with_outputs(_FACTS, main="records")
+    outputs = pipeline | beam.Create(plan.inputs) | reading
+    return outputs.records, outputs[_FACTS]
+
+
+def _check_masks(facts: Iterable[tuple[str, Any]]) -> None:
+    masks = [(path, MaskValues(*PairFacts(*own).values)) for path, own in facts]
+    refuse_unlike_masks(sorted(masks, key=lambda mask: mask[0]))
 
 
 @dataclass
@@ -106,7 +126,14 @@ class ReadPairs(Transform):
     config: PairsConfig
 
     def expand(self, pipeline: Any) -> Any:
-        return _read_each(pipeline, find_pairs(self.config), read_pair)
+        found = find_pairs(self.config)
+        found.job = load_job(self.config.job)
+        plan = arranged_here(found)
+        read = functools.partial(read_pair, channels=plan.context)
+        pairs, facts = _read_each(pipeline, plan, read)
+        if not self.config.class_ids:
+            facts | "All masks" >> beam.combiners.ToList() | "Compare" >> beam.Map(_check_masks)
+        return pairs
 
 
 @dataclass
@@ -116,7 +143,8 @@ class ReadProteins(Transform):
     config: ProteinsConfig
 
     def expand(self, pipeline: Any) -> Any:
-        return _read_each(pipeline, find_proteins(self.config), read_protein)
+        proteins, _ = _read_each(pipeline, find_proteins(self.config), read_protein)
+        return proteins
 
 
 @dataclass

@@ -16,10 +16,13 @@ from recordmill.engine.commit import commit
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place
 from recordmill.engine.run import Run, require_space
+from recordmill.engine.survey import concluded, remaining_inspections
 from recordmill.engine.taking_up import take_up
 from recordmill.engine.units import Unit
 from recordmill.transforms.base import RunFn, Tallies, Transform, Units, count
 from recordmill.transforms.spreading import spread
+
+_SURVEYING = "Opening"
 
 
 def _gathered(tallies: Tallies) -> Any:
@@ -77,16 +80,41 @@ class ForEachUnit(Transform):
         return tallies
 
 
-def _inspections(stage: str, measure: str, _: Iterable[Tally], run: Run) -> Iterator[Unit]:
-    found, total = run.get("found"), 0
-    for unit in found.job.inspections(found):
+def _announced(units: Iterable[Unit], stage: str, measure: str, run: Run) -> Iterator[Unit]:
+    total = 0
+    for unit in units:
         total += unit.size
         yield unit
     run.events.expect(stage, total, measure)
 
 
-def _inspect(unit: Unit, run: Run, tally: Tally) -> None:
+def _surveys(measure: str, _: Iterable[Tally], run: Run) -> Iterator[Unit]:
+    found = run.get("found")
+    return _announced(found.job.inspections(found), _SURVEYING, measure, run)
+
+
+def _survey(unit: Unit, run: Run, tally: Tally) -> None:
     found = run.get("found.brief", keep=True)
+    found.job.survey.look(unit, found, tally)
+
+
+def _name_of_the_plan(run: Run) -> str:
+    """Returns that of the plan which the inspection and the arranging start from."""
+    return "surveyed" if run.surveys else "found"
+
+
+def _inspections(stage: str, measure: str, surveyed: Iterable[Tally], run: Run) -> Iterator[Unit]:
+    found = run.get("found")
+    if run.surveys:
+        surveyed = list(surveyed)
+        found = concluded(found, surveyed)
+        run.put_plan("surveyed", found)
+        run.put("surveyed.rejects", sum(len(each.rejects) for each in surveyed))
+    return _announced(remaining_inspections(found), stage, measure, run)
+
+
+def _inspect(unit: Unit, run: Run, tally: Tally) -> None:
+    found = run.get(f"{_name_of_the_plan(run)}.brief", keep=True)
     if len(unit.inputs) == 1:
         run.events.working_on(unit.inputs[0].path)
     found.job.inspect(unit, found, tally)
@@ -95,7 +123,7 @@ def _inspect(unit: Unit, run: Run, tally: Tally) -> None:
 def _arrange(
     prepare: Callable[[Plan[Any], Run], None] | None, inspected: Iterable[Tally], run: Run
 ) -> Iterable[Unit]:
-    found, inspected = run.get("found"), list(inspected)
+    found, inspected = run.get(_name_of_the_plan(run)), list(inspected)
     plan: Plan[Any] = found.arranged(inspected)
     forecast, config = plan.forecast, plan.config
     if plan.destination != found.destination:
@@ -120,6 +148,8 @@ def _arrange(
     for stage, (total, measure) in (plan.stages or stages).items():
         run.events.expect(stage, total, measure)
     inspected_rejects = sum(len(each.rejects) for each in inspected)
+    if run.surveys:
+        inspected_rejects += run.get("surveyed.rejects")
     count(inputs=plan.tally.inputs, rejects=len(plan.tally.rejects) - inspected_rejects)
     return units
 
@@ -136,6 +166,12 @@ class PlanUnits(Transform):
     """Writes any scratch files that the units will need."""
 
     def expand(self, start: Any) -> Units:
+        if self.run.surveys:
+            start = (
+                start
+                | "List headers" >> Deal(self.run, functools.partial(_surveys, self.measure))
+                | "Survey" >> ForEachUnit(self.run, _survey, _SURVEYING)
+            )
         if self.run.inspects:
             start = (
                 start

@@ -83,7 +83,7 @@ def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
     common["action"] = _Joined if grows else _Once
     if Several in field.metadata:
         common |= {"nargs": "+", "action": "extend"}
-    if field.annotation is bool or isinstance(field.default, bool):
+    if field.annotation in (bool, bool | None) or isinstance(field.default, bool):
         common |= {"nargs": "?", "const": True}
         off = common | {"nargs": 0, "const": False}
         words = [

@@ -20,6 +20,7 @@ from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place, fingerprint, protect_inputs
 from recordmill.engine.reuse import Reusable
 from recordmill.engine.run import require_space
+from recordmill.engine.survey import arranged_here
 from recordmill.errors import RecordmillError, Reject, explain
 from recordmill.formats import storage
 from recordmill.schemas.config import JobConfig
@@ -64,7 +65,7 @@ def _with_notes(summary: Summary, notes: Sequence[str]) -> Summary:
 def _plan(config: JobConfig) -> Summary:
     with _explained():
         found = find(config)
-        arranged, place = found.arranged_here(), Place.of(found.destination)
+        arranged, place = arranged_here(found), Place.of(found.destination)
         if found.job.forecast:
             arranged.forecast = found.job.forecast(arranged)
         _check_place(arranged)
@@ -184,12 +185,7 @@ def _current_manifest(found: Plan[Any], place: Place) -> Manifest | None:
     rejects = set(read_rejects(found.destination))
     if any(map(may_have_passed, rejects.difference(found.tally.rejects))):
         return None
-    if last.revision == job.revision:
-        return last
-    # An earlier revision may have rejected what this one converts.
-    if job.is_unaffected and rejects == set((arranged := found.arranged_here()).tally.rejects):
-        return last if job.is_unaffected(arranged, last) else None
-    return None
+    return last if last.revision == job.revision else None
 
 
 def _if_up_to_date(found: Plan[Any]) -> Summary | None:

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import SplitsInRecords
@@ -16,7 +16,6 @@ from recordmill.errors import RecordmillError, UsageError, did_you_mean
 from recordmill.formats import storage
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.description import Members
-from recordmill.schemas.manifest import Manifest
 
 ENTRY_POINTS = "recordmill.jobs"
 _INPUTS_PER_INSPECTION = 256
@@ -24,6 +23,14 @@ _INPUTS_PER_INSPECTION = 256
 Findings = dict[Any, Any]
 Inspect = Callable[[Unit, Plan[Any], Tally], None]
 Decoder = Callable[[bytes], Any]
+
+
+class Survey(NamedTuple):
+    """A look at every input's header, before any is inspected."""
+
+    look: Inspect
+    conclude: Callable[[Plan[Any], Findings], None]
+    """Enters in the plan what the inspection must know of all inputs, and any rejects."""
 
 
 def _in_batches(plan: Plan[Any]) -> Iterator[Unit]:
@@ -44,6 +51,7 @@ class Job:
     load_on_worker: Callable[[Plan[Any]], object] | None = None
     """Imports what the work needs, so that a worker that lacks it is found out at the start."""
     inspections: Callable[[Plan[Any]], Iterable[Unit]] = _in_batches
+    survey: Survey | None = None
     inspect: Inspect | None = None
     """Runs on workers, and finds what `arrange` must know of the inputs."""
     arrange: Callable[[Plan[Any], Findings], None]
@@ -66,8 +74,6 @@ class Job:
     """The report's sections for a dataset. None for a job whose output is no dataset."""
     demo: Callable[[str], Iterable[list[str]]] | None = None
     """Writes inputs into a folder, and yields commands that each end in their output."""
-    is_unaffected: Callable[[Plan[Any], Manifest], bool] | None = None
-    """Tells whether the manifest's earlier revision gave the same records for these inputs."""
     splits_in_records: SplitsInRecords | None = None
     """Finds the splits of a dataset that has no readable catalogue."""
     split_names: Mapping[str, str] = field(default_factory=dict)

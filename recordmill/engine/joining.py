@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -174,8 +173,7 @@ def fill_stretch(unit: Unit, run: Run, tally: Tally) -> None:
     with open((stretch := unit.part).path, "r+b") as file:
         file.seek(stretch.start)
         tally.unjoined_bytes -= sum(map(file.write, _stretch_bytes(stretch, run)))
-        file.flush()
-        os.fsync(file.fileno())
+        storage.sync_file(file)
 
 
 def release_parts(starts: Mapping[str, int], joined: str, run: Run) -> None:

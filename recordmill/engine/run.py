@@ -67,6 +67,7 @@ class Run:
     inspects: bool
     local_workers: int
     """0 on a cluster."""
+    surveys: bool = False
 
     def put(self, name: str, value: object) -> None:
         data = cloudpickle.dumps(value)
@@ -171,6 +172,15 @@ class Run:
             storage.remove(scratch_path)
 
 
+def _free_bytes(folder: str) -> int | None:
+    """Returns None for a disk that does not say, as some mounted buckets do not."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return None
+    return usage.free if usage.total else None
+
+
 def require_space(needs: Sequence[tuple[str, int]]) -> None:
     """Refuses if the disks that hold these folders lack these numbers of bytes."""
     needed_on_disk: Counter[int] = Counter()
@@ -181,8 +191,8 @@ def require_space(needs: Sequence[tuple[str, int]]) -> None:
             folder = os.path.dirname(folder)
         disk = os.stat(folder).st_dev
         needed_on_disk[disk] += size
-        free = shutil.disk_usage(folder).free
-        if needed_on_disk[disk] > free:
+        free = _free_bytes(folder)
+        if free is not None and needed_on_disk[disk] > free:
             raise RecordmillError(
                 f"Too little disk: the run needs about {needed_on_disk[disk] / 1e6:,.0f} MB, "
                 f"temporary files included, but the disk of {folder} has {free / 1e6:,.0f} MB "

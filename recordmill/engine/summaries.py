@@ -52,7 +52,10 @@ def split_counts(plan: Plan[Any], files: Sequence[OutputFile] = ()) -> dict[str,
     rejected, records = set(plan.tally.rejected), Counter[str]()
     inputs = Counter(each.split for each in plan.inputs if each.split and each.name not in rejected)
     for file in files:
-        records[re.split("[-/]", file.name)[0]] += file.records
+        starting = [each for each in inputs if re.match(rf"{re.escape(each)}($|[-./])", file.name)]
+        # A repacked dataset of one split may have a name of the user's own.
+        candidates = list(inputs) if len(inputs) == 1 else starting
+        records[max(candidates, key=len, default="")] += file.records
     return {
         split: {"inputs": count} | ({"records": records[split]} if files else {})
         for split, count in inputs.items()

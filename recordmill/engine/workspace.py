@@ -91,6 +91,7 @@ def new_run(
         # Not beside the output: a worker must be able to report that its disk is full.
         events=Events(os.path.join(temp_folder, "events") if local_workers else None),
         inspects=bool(found.job.inspect),
+        surveys=bool(found.job.survey),
     )
     try:
         if not storage.is_url(scratch):

@@ -1,7 +1,7 @@
 """An array as a volume of one channel, for the jobs that read segmentations."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.arrays import Array, Limits, open_stored, resolve_axes
+from recordmill.formats.arrays.alignment import aligned
+from recordmill.formats.arrays.axes import require_volume
 from recordmill.formats.arrays.hdf5 import Hdf5
 from recordmill.formats.arrays.stored import UNNAMED
 from recordmill.formats.boxes import Box, Zyx, zyx
@@ -59,9 +61,17 @@ def inspect_volume(
         raise InputError(
             str(volume), f"it holds {stored.dtype}, not integers.", "Save it with an integer type."
         )
+    if not axes:
+        require_volume(stored, "--axes")
     stored.check()
     shape, chunks = zyx(array.shape[:3]), zyx(array.chunks[:3])
     return VolumeInfo(volume, shape, chunks, array, tuple(files), tuple(notes))
+
+
+def laid_on(mask: VolumeInfo, volume: VolumeInfo) -> VolumeInfo:
+    """Returns the mask where its header puts it on the volume, or raises InputError."""
+    array = aligned(mask.array, volume.array)
+    return replace(mask, array=array, shape=zyx(array.shape[:3]), chunks=zyx(array.chunks[:3]))
 
 
 def check_voxel_limit(voxels: int, config: VolumeJobConfig) -> None:

@@ -5,9 +5,10 @@ import math
 import os
 
 from recordmill.errors import InputError, UsageError
-from recordmill.formats import images, storage
-from recordmill.formats.arrays import hdf5, raw, stores
-from recordmill.formats.arrays.array import Array, resolve_axes
+from recordmill.formats import images
+from recordmill.formats.arrays import hdf5, mrc, nifti, raw, stores
+from recordmill.formats.arrays.array import Array
+from recordmill.formats.arrays.axes import resolve_axes
 from recordmill.formats.arrays.chunked import open_chunked
 from recordmill.formats.arrays.pictures import WholePicture
 from recordmill.formats.arrays.slices import Slices, slice_files
@@ -23,25 +24,20 @@ __all__ = ["Array", "Limits", "Stored", "open_array", "open_stored", "resolve_ax
 FOLDER_SUFFIXES = (".zarr", ".n5")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 # These may keep values in other files.
-LINKING_SUFFIXES = (*HDF5_SUFFIXES, ".ome.tif", ".ome.tiff")
-_MRC_SUFFIXES = (".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
+LINKING_SUFFIXES = (
+    *(*HDF5_SUFFIXES, ".ome.tif", ".ome.tiff"),
+    *(*nifti.HEADER_SUFFIXES, *nifti.VALUES_SUFFIXES),
+)
 _SLICE_SUFFIXES = (*images.SUFFIXES, ".npy", ".mrc", ".btf", ".tf8")
 SUFFIXES = (
-    *(*FOLDER_SUFFIXES, *HDF5_SUFFIXES, *_MRC_SUFFIXES, *_SLICE_SUFFIXES),
-    *(".nii", ".nii.gz", ".mrc.gz", ".map.gz"),
+    *(*FOLDER_SUFFIXES, *HDF5_SUFFIXES, *mrc.SUFFIXES, *_SLICE_SUFFIXES),
+    *(".nii", ".nii.gz", *nifti.HEADER_SUFFIXES, ".mrc.gz", ".map.gz"),
 )
-_START_BYTES = 1024
 _READABLE = (
     "Readable are HDF5, .npy, Zarr, N5, precomputed, TIFF, NIfTI, MRC, ordinary images, and "
     "folders of slices."
 )
 _DEFAULT_LIMITS = Limits()
-
-
-def _start_of(path: str) -> tuple[bytes, bool]:
-    start = storage.read_bytes(path, 0, _START_BYTES)
-    is_gzip = start.startswith(raw.GZIP)
-    return raw.inflated_start(path, _START_BYTES) if is_gzip else start, is_gzip
 
 
 def _open_folder(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
@@ -58,18 +54,21 @@ def _open_folder(path: str, name: str, limits: Limits, as_labels: bool) -> Store
 def _open_file(
     path: str, name: str, limits: Limits, as_labels: bool, is_slice: bool = False
 ) -> Stored:
-    (start, is_gzip), lower = _start_of(path), path.lower().removesuffix(".gz")
-    if start.startswith(Tiff.starts) and not is_gzip:
-        return open_tiff(path, name, limits, as_labels, is_slice)
-    if start.startswith(hdf5.SIGNATURE) or lower.endswith(HDF5_SUFFIXES):
-        return hdf5.Hdf5.open(path, name, limits)
+    (start, is_gzip), lower = raw.start_of(path), path.lower().removesuffix(".gz")
     stored: Stored
-    if start.startswith(raw.NPY) or lower.endswith(".npy"):
+    # First, since values without a header may begin with any bytes.
+    if header := nifti.header_of(path):
+        stored = nifti.open_nifti(header)
+    elif start.startswith(Tiff.starts) and not is_gzip:
+        return open_tiff(path, name, limits, as_labels, is_slice)
+    elif start.startswith(hdf5.SIGNATURE) or lower.endswith(HDF5_SUFFIXES):
+        return hdf5.Hdf5.open(path, name, limits)
+    elif start.startswith(raw.NPY) or lower.endswith(".npy"):
         stored = raw.open_npy(path, is_gzip)
-    elif raw.is_nifti(start):
-        stored = raw.open_nifti(path, start, is_gzip)
-    elif raw.is_mrc(start) or lower.endswith(_MRC_SUFFIXES):
-        stored = raw.open_mrc(path, start, is_gzip)
+    elif nifti.is_header(path, start):
+        stored = nifti.open_nifti(path)
+    elif mrc.is_mrc(start) or lower.endswith(mrc.SUFFIXES):
+        return mrc.open_mrc(path, name, start, is_gzip, as_labels)
     elif hdf5.has_signature(path):
         return hdf5.Hdf5.open(path, name, limits)
     else:
@@ -107,9 +106,11 @@ def holds_an_array(path: str) -> bool:
     if is_folder(path) or path.lower().endswith((".npy", *HDF5_SUFFIXES, *images.SUFFIXES)):
         return True
     with blaming(stat_input(path).path):
-        start, _ = _start_of(path)
+        start, _ = raw.start_of(path)
     magic = raw.NPY, hdf5.SIGNATURE, *Tiff.starts
-    return start.startswith(magic) or raw.is_nifti(start) or (raw.is_mrc(start) and b"\0" in start)
+    if start.startswith(magic) or (mrc.is_mrc(start) and b"\0" in start):
+        return True
+    return nifti.is_header(path, start) or nifti.header_of(path) is not None
 
 
 def open_array(path: str | os.PathLike[str], axes: str | None = None) -> Array:

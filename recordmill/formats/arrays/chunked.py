@@ -15,18 +15,9 @@ from numpy.typing import NDArray
 
 from recordmill.errors import TRY_AGAIN, InputError, RecordmillError, import_extra
 from recordmill.formats import storage
+from recordmill.formats.arrays import attributes
 from recordmill.formats.arrays.raw import GZIP_ERRORS
-from recordmill.formats.arrays.stored import (
-    COPY_AGAIN,
-    UNNAMED,
-    Region,
-    Spacing,
-    Stored,
-    axis_letters,
-    chosen,
-    chunks_in,
-    place_of,
-)
+from recordmill.formats.arrays.stored import COPY_AGAIN, Region, Stored, chosen, chunks_in, place_of
 from recordmill.formats.arrays.stores import Node, find_array, image_of, node_at, store_files
 from recordmill.formats.storage import FileInfo
 
@@ -35,6 +26,7 @@ _OF_THE_CONTENT = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_
 # There is a worker for each core already.
 _CONTEXT = {"data_copy_concurrency": {"limit": 1}, "file_io_concurrency": {"limit": 2}}
 _CHUNK_NAME = re.compile(r"(?:-?\d+--?\d+_?){3}(\..+)?")
+_ZARR_CHUNK_NAME = re.compile(r"\d+([./])\d+(?:\1\d+)*")
 
 
 def import_tensorstore() -> Any:
@@ -125,51 +117,24 @@ def _open(spec: Mapping[str, Any], kvstore: Any, place: str) -> Any:
         return tensorstore.open(dict(spec), kvstore=kvstore, read=True, context=context).result()
 
 
-def _from_ome(image: Node, level: Mapping[str, Any], count: int) -> dict[str, Any]:
-    multiscale = image.ome["multiscales"][0]
-    # Before version 0.4 they are bare names, and before 0.3 always these five.
-    stated = multiscale.get("axes", "tczyx"[-count:])
-    axes = [each if isinstance(each, dict) else {"name": each} for each in stated]
-    letters = axis_letters(
-        each["type"] if each.get("type") in ("channel", "time") else each["name"] for each in axes
-    )
-    steps = [*level.get("coordinateTransformations", ())]
-    steps += multiscale.get("coordinateTransformations", ())
-    scales = np.prod([[1.0] * count, *(each["scale"] for each in steps if "scale" in each)], axis=0)
-    units = [each.get("unit") for each in axes]
-    # The standard demands a scale, and has 1 for one that is not known.
-    is_known = any(units) or (scales != 1).any()
-    channels = image.ome.get("omero", {}).get("channels", ())
-    return {
-        "axes": letters,
-        "spacing": Spacing.of(zip(letters, scales, units, strict=True) if is_known else ()),
-        "channel_names": [str(each.get("label", "")) for each in channels],
-    }
+def _chunk_separator(node: Node) -> str:
+    """Returns what stands between the numbers in the names of a Zarr 2 array's chunks.
 
-
-def _from_attributes(node: Node, store: Any, is_x_first: bool) -> dict[str, Any]:
-    stated, count = node.attributes, store.ndim
-    names = stated.get("_ARRAY_DIMENSIONS") or stated.get("axis_names") or store.domain.labels
-    letters = axis_letters(names) if len(names) == count else ""
-    customary = "xyz"[:count] if is_x_first else "zyx"[-count:]
-    spatial = "".join(each for each in letters if each in "zyx") or customary
-    if any(units := store.dimension_units):
-        axes = letters if letters.strip(UNNAMED) else customary
-        pairs = zip(axes, units, strict=False)
-        sizes = [(axis, each.multiplier, each.base_unit) for axis, each in pairs if each]
-    else:
-        given = stated.get(
-            "pixelResolution", stated.get("voxel_size", stated.get("resolution", []))
-        )
-        unit = (
-            given.get("unit") if isinstance(given, dict) else np.ravel(stated.get("units") or "")[0]
-        )
-        given = given.get("dimensions", []) if isinstance(given, dict) else given
-        fits = isinstance(given, list) and len(given) == len(spatial)
-        sizes = (
-            [(axis, size, unit) for axis, size in zip(spatial, given, strict=True)] if fits else []
-        )
-    return {"axes": letters, "spacing": Spacing.of(sizes)}
+    Writers nested them before .zarray could say so, as OME-Zarr does from version 0.2 on. Under
+    the other separator no chunk would be found, and the whole array would read as its fill value.
+    """
+    stated = node.metadata.get("dimension_separator")
+    inside = storage.join(node.path, "")
+    for file in storage.list_files(node.path, recursive=True):
+        found = _ZARR_CHUNK_NAME.fullmatch(file.path.removeprefix(inside))
+        if not found:
+            continue
+        if stated and stated != found[1]:
+            reason = f"its .zarray has the separator '{stated}', but a chunk is named {found[0]}."
+            remedy = f"Set dimension_separator in .zarray to '{found[1]}'."
+            raise InputError(node.path, reason, remedy)
+        return found[1]
+    return str(stated or ".")
 
 
 def _scale(node: Node, name: str) -> tuple[int, dict[str, Any]]:
@@ -201,12 +166,16 @@ def open_chunked(path: str, name: str) -> Chunked:
         if node.driver == _PRECOMPUTED:
             return open_chunked(node.path, "")
         spec = {"driver": node.driver}
+        if node.driver == "zarr":
+            spec["key_encoding"] = _chunk_separator(node)
     store = _open(spec, storage.key_value_spec(node.path), place_of(path, name))
     is_x_first, image = node.driver in ("n5", _PRECOMPUTED), image_of(node)
-    if image and not is_x_first:
-        more |= _from_ome(*image, store.ndim)
+    if node.driver == _PRECOMPUTED:
+        more |= attributes.from_precomputed(store)
+    elif image and not is_x_first:
+        more |= attributes.from_ome(*image, store.ndim)
     else:
-        more |= _from_attributes(node, store, is_x_first)
+        more |= attributes.from_attributes(node, store, is_x_first)
     if any(store.domain.origin):
         more["remarks"] = [
             "Positions count from the volume's own corner, without its voxel_offset."

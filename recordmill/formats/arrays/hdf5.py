@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from recordmill.errors import TRY_AGAIN, InputError, import_extra
 from recordmill.formats import storage
+from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.arrays.stored import (
     COPY_AGAIN,
     Limits,
     Region,
-    Spacing,
     Stored,
     axis_letters,
     chosen,
@@ -212,17 +212,23 @@ def _read(dataset: Any, region: Region) -> NDArray[Any]:
 
 
 def _described(dataset: Any) -> dict[str, Any]:
-    """Takes HDF5's own labels or ilastik's, and the spacing as Fiji or CREMI state it."""
+    """Takes HDF5's own labels or ilastik's, Fiji's spacing, and CREMI's spacing and offset."""
     stated, names = dataset.attrs, list[str]()
     with contextlib.suppress(*_DAMAGE):
         names = [each.label for each in dataset.dims] if dataset.shape else []
         if not any(names):
             names = [each["key"] for each in json.loads(stated["axistags"])["axes"]]
-    described: dict[str, Any] = {"axes": axis_letters(names) * (len(names) == dataset.ndim)}
+    described: dict[str, Any] = {}
+    if len(names) == dataset.ndim:
+        described |= {"axes": axis_letters(names), "axis_names": names}
     for key, unit in ("resolution", ""), ("element_size_um", "um"):
         with contextlib.suppress(*_DAMAGE):
-            sizes = zip("zyx"[-len(stated[key]) :], stated[key], strict=True)
-            described["spacing"] = Spacing.of((axis, size, unit) for axis, size in sizes)
+            axes = "zyx"[-len(stated[key]) :]
+            sizes = [(axis, size, unit) for axis, size in zip(axes, stated[key], strict=True)]
+            origin = None
+            if key == "resolution":
+                origin = dict(zip(axes, stated.get("offset", [0] * len(axes)), strict=False))
+            described["spacing"] = Spacing.of(sizes, origin)
     return described
 
 

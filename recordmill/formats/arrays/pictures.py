@@ -11,7 +11,6 @@ from recordmill.formats.arrays.stored import Region, Stored
 from recordmill.formats.files import read_input
 from recordmill.formats.images import open_picture, peek_picture
 
-_EXIF = "EXIF rotation: viewers turn these files. Their pixels were taken as they are stored."
 _PALETTE = "Palette images were taken as their RGB colours."
 
 
@@ -33,10 +32,10 @@ class WholePicture(Stored):
             dtype=np.dtype({16: np.uint16, 32: np.float32}.get(picture.bits, np.uint8)),
             chunks=shape,
             axes="yxc",
-            orientation=f"EXIF {picture.orientation}",
+            exif_turn=picture.orientation,
             colouring=None if has_colours else colouring,
             is_read_whole=True,
-            remarks=[_EXIF] * (picture.orientation > 1) + [_PALETTE] * has_colours,
+            remarks=[_PALETTE] if has_colours else [],
             max_pixels=max_pixels,
             has_colours=has_colours,
         )

@@ -1,12 +1,10 @@
-"""Values that lie in a row after a header: .npy, NIfTI and MRC, plain or gzip."""
+"""Values that lie in a row after a header, plain or gzip, as in .npy, NIfTI and MRC."""
 
 import contextlib
 import functools
 import math
 import os
-import struct
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,30 +14,22 @@ import numpy as np
 from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
-from recordmill.errors import InputError, import_extra
+from recordmill.errors import InputError
 from recordmill.formats import storage
-from recordmill.formats.arrays.stored import COPY_AGAIN, Region, Spacing, Stored, region_shape
+from recordmill.formats.arrays.stored import COPY_AGAIN, Region, Stored, region_shape
 from recordmill.formats.files import NPY_ERRORS, stat_input
-from recordmill.formats.images.picture import decoding
-from recordmill.formats.storage import ReadAt
+from recordmill.formats.storage import FileInfo, ReadAt
 
 GZIP = b"\x1f\x8b"
 GZIP_ERRORS: Any = EOFError, igzip.BadGzipFile, isal_zlib.error
 NPY = b"\x93NUMPY"
-# By the header's size, with which it begins.
-_NIFTI = {
-    size.to_bytes(4, order): name
-    for size, name in ((348, "Nifti1Header"), (540, "Nifti2Header"))
-    for order in ("little", "big")
-}
-_MRC_STAMP_AT = 208
-_IMOD_STAMP_AT, _IMOD_STAMP, _IMOD_SIGNED = 152, 1146047817, 1
+_START_BYTES = 1024
 _SPAN_BYTES = 4 << 20
 # Skipping fewer bytes than this saves less than another read costs.
 _GAP_BYTES, _REMOTE_GAP_BYTES = 8 << 10, 512 << 10
 _PAGE_VALUES = 4096
 _MOST_EXPANSION = 1100
-_SCALED = "The header's slope and intercept were applied, as in every NIfTI reader."
+_MOST_EXACT_IN_A_FLOAT = 2**53
 
 
 def read_strided(
@@ -85,6 +75,11 @@ class Raw(Stored):
     on_disk: np.dtype[Any]
     is_fortran: bool = False
     scaling: tuple[float, float] | None = None
+    """A slope and an intercept."""
+    is_stored_less_128: bool = False
+    """IMOD keeps 0 to 255 in signed bytes so."""
+    header_path: str = ""
+    """Where the header is, if it is a file of its own."""
 
     @classmethod
     def of(cls, path: str, shape: Sequence[int], on_disk: np.dtype[Any], **more: Any) -> "Raw":
@@ -121,9 +116,22 @@ class Raw(Stored):
             read_at, self.path, self.offset, self.shape[::way], self.on_disk, region[::way]
         )
         values = values.T if self.is_fortran else values
+        if self.is_stored_less_128:
+            return values.view(np.uint8) + np.uint8(128)
         if self.scaling:
-            return np.asarray(values.astype(self.dtype) * self.scaling[0] + self.scaling[1])
+            return self._scaled(values, *self.scaling)
         return values
+
+    def _scaled(self, values: NDArray[Any], slope: float, intercept: float) -> NDArray[Any]:
+        if values.dtype.kind in "iu" and values.itemsize == 8:
+            largest = max(-int(values.min()), int(values.max()))
+            if largest > _MOST_EXACT_IN_A_FLOAT:
+                reason = f"its slope and intercept would round whole numbers as large as {largest}."
+                raise InputError(str(self), reason, "Save it without a slope and an intercept.")
+        return np.asarray(values.astype(self.dtype) * slope + intercept)
+
+    def files(self) -> list[FileInfo]:
+        return [stat_input(path) for path in (self.path, self.header_path) if path]
 
 
 @contextlib.contextmanager
@@ -135,26 +143,22 @@ def _inflating(path: str) -> Iterator[IO[bytes]]:
         raise InputError(path, f"it is cut off or damaged ({error}).", COPY_AGAIN) from error
 
 
-def inflated_start(path: str, size: int) -> bytes:
+def start_of(path: str) -> tuple[bytes, bool]:
+    """Returns a file's first bytes, inflated if it is gzip, and whether it is."""
+    start = storage.read_bytes(path, 0, _START_BYTES)
+    if not start.startswith(GZIP):
+        return start, False
     with _inflating(path) as file:
-        return file.read(size)
+        return file.read(_START_BYTES), True
 
 
-def _opened(path: str, is_gzip: bool) -> contextlib.AbstractContextManager[IO[bytes]]:
+def opened(path: str, is_gzip: bool) -> contextlib.AbstractContextManager[IO[bytes]]:
     return _inflating(path) if is_gzip else storage.open_file(path)
-
-
-def is_nifti(start: bytes) -> bool:
-    return start[:4] in _NIFTI and b"n+" in (start[4:6], start[344:346])
-
-
-def is_mrc(start: bytes) -> bool:
-    return start.startswith(b"MAP", _MRC_STAMP_AT)
 
 
 def open_npy(path: str, is_gzip: bool = False) -> Raw:
     """Nothing is ever unpickled."""
-    with _opened(path, is_gzip) as file:
+    with opened(path, is_gzip) as file:
         try:
             is_first_version = np.lib.format.read_magic(file) == (1, 0)
             read = (
@@ -167,57 +171,3 @@ def open_npy(path: str, is_gzip: bool = False) -> Raw:
             raise InputError(path, "it is not a .npy file.", "Save it with numpy.save.") from error
         offset = file.tell()
     return Raw.of(path, shape, dtype, offset=offset, is_fortran=is_fortran, is_read_whole=is_gzip)
-
-
-def open_nifti(path: str, start: bytes, is_gzip: bool) -> Raw:
-    nibabel = import_extra("nibabel", "arrays", "Reading NIfTI")
-    with decoding(path), warnings.catch_warnings(action="ignore"):
-        kind = getattr(nibabel, _NIFTI[start[:4]])
-        header = kind(start[: kind.sizeof_hdr])
-        shape, dtype, more = header.get_data_shape(), header.get_data_dtype(), dict[str, Any]()
-        # The standard has time in fourth place, but a few modalities are as often there.
-        axes = "xyz?c??"[: len(shape)]
-        unit = header.get_xyzt_units()[0]
-        spacing = Spacing.of(
-            (axis, size, unit) for axis, size in zip(axes, header.get_zooms(), strict=True)
-        )
-        if dtype.names:
-            shape, axes, dtype = (len(dtype.names), *shape), f"c{axes}", np.dtype(np.uint8)
-        elif (scaling := header.get_slope_inter()) not in ((None, None), (1, 0)):
-            more = {"scaling": scaling, "dtype": np.result_type(dtype, "f8"), "remarks": [_SCALED]}
-        if header["sform_code"] or header["qform_code"]:
-            more["affine"] = header.get_best_affine()
-            more["orientation"] = "".join(map(str, nibabel.aff2axcodes(more["affine"])))
-        # Some writers leave 0 where the values follow the header at once.
-        offset = header.get_data_offset() or kind.single_vox_offset
-    more |= {"axes": axes, "spacing": spacing, "is_x_first": True, "is_fortran": True}
-    return Raw.of(path, shape, dtype, offset=offset, is_read_whole=is_gzip, **more)
-
-
-def open_mrc(path: str, start: bytes, is_gzip: bool) -> Raw:
-    interpreter = import_extra("mrcfile.mrcinterpreter", "arrays", "Reading MRC")
-    utils = import_extra("mrcfile.utils", "arrays", "Reading MRC")
-    with _opened(path, is_gzip) as file, decoding(path), warnings.catch_warnings(action="ignore"):
-        # Permissive, since microscopes' software often leaves the stamps out.
-        header = interpreter.MrcInterpreter(file, permissive=True, header_only=True).header
-        dtype = utils.data_dtype_from_header(header)
-        stamp, flags = struct.unpack_from(f"{header.mode.dtype.str[0]}ii", start, _IMOD_STAMP_AT)
-        # The standard has signed bytes, but older programs and IMOD write unsigned ones.
-        is_unsigned = (
-            not flags & _IMOD_SIGNED
-            if stamp == _IMOD_STAMP
-            else header.dmin >= 0 and header.dmax > 127
-        )
-        if dtype == np.int8 and is_unsigned:
-            dtype = np.dtype(np.uint8)
-        order = int(header.maps), int(header.mapr), int(header.mapc)
-        axes = "".join("xyz"[at - 1] for at in order) if sorted(order) == [1, 2, 3] else "zyx"
-        spacing = Spacing.of(
-            (axis, header.cella[axis] / np.float32(header[f"m{axis}"]), "angstrom")
-            for axis in "zyx"
-            if header[f"m{axis}"]
-        )
-        shape, offset = (header.nz, header.ny, header.nx), header.nbytes + int(header.nsymbt)
-    return Raw.of(
-        path, shape, dtype, offset=offset, axes=axes, spacing=spacing, is_read_whole=is_gzip
-    )

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from recordmill.errors import InputError, some_of
 from recordmill.formats import storage
+from recordmill.formats.arrays.spacing import Spacing, converted
 from recordmill.formats.arrays.stored import (
     UNNAMED,
     Region,
@@ -26,13 +28,14 @@ from recordmill.formats.arrays.stored import (
 from recordmill.formats.files import blaming
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.storage.base import is_hidden
+from recordmill.formats.suffixes import one_spelling, spellings_of
 
 _NUMBER, _DECIMAL = re.compile(r"\d+"), re.compile(r"\d+(?:\.\d+)?")
 _MOST_CHANNELS = 16
 
 
 def _pattern(name: str) -> str:
-    return _NUMBER.sub("*", name.lower())
+    return _NUMBER.sub("*", one_spelling(name.lower()))
 
 
 def slice_files(folder: str, suffixes: tuple[str, ...], glob: str = "") -> dict[str, FileInfo]:
@@ -42,7 +45,9 @@ def slice_files(folder: str, suffixes: tuple[str, ...], glob: str = "") -> dict[
         for name, file in named
         if name.lower().endswith(suffixes)
         and not is_hidden(name)
-        and fnmatch.fnmatchcase(name.lower(), glob.lower() or "*")
+        and any(
+            fnmatch.fnmatchcase(each, glob.lower() or "*") for each in spellings_of(name.lower())
+        )
     }
 
 
@@ -90,6 +95,20 @@ def in_order(folder: str, glob: str, names: Sequence[str]) -> list[str]:
     return ordered
 
 
+def _in_plane(spacing: Spacing) -> Spacing:
+    """How far apart the slices are, none of them says."""
+    sizes = {axis: size for axis, size in spacing.sizes.items() if axis != "z"}
+    return Spacing(sizes, spacing.unit)
+
+
+def _is_alike(one: Spacing, other: Spacing) -> bool:
+    return all(
+        math.isclose(converted(size, one.unit, other.unit), other.sizes[axis], rel_tol=1e-3)
+        for axis, size in one.sizes.items()
+        if axis in other.sizes
+    )
+
+
 @dataclass(kw_only=True, eq=False)
 class Slices(Stored):
     suffixes: tuple[str, ...]
@@ -114,11 +133,9 @@ class Slices(Stored):
             dtype=first.dtype,
             chunks=(1, *first.chunks),
             axes="z" + axes.replace("z", UNNAMED),
-            # How far apart the slices are, none of them says.
-            spacing=first.spacing._replace(
-                sizes={axis: size for axis, size in first.spacing.sizes.items() if axis != "z"}
-            ),
-            orientation=first.orientation,
+            axis_names=["", *first.axis_names] if first.axis_names else (),
+            spacing=_in_plane(first.spacing),
+            exif_turn=first.exif_turn,
             colouring=first.colouring,
             remarks=first.remarks,
             suffixes=suffixes,
@@ -144,6 +161,14 @@ class Slices(Stored):
         if one.colouring and self.colouring and not one.colouring.is_like(self.colouring):
             reason = f"its slice {name} has another palette or colour model than {self._names[0]}."
             raise InputError(str(self), reason, "Export all slices as grey or as RGB.")
+        agreement = {
+            "another EXIF turn": one.exif_turn == self.exif_turn,
+            "another pixel size": _is_alike(one.spacing, self.spacing),
+        }
+        for difference, agrees in agreement.items():
+            if not agrees:
+                reason = f"its slice {name} has {difference} than {self._names[0]}."
+                raise InputError(str(self), reason, "Export it like the others.")
         return one
 
     def check(self) -> None:

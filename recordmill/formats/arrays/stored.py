@@ -11,50 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import InputError, did_you_mean, some_of
+from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.files import stat_input
 from recordmill.formats.images.picture import COPY_AGAIN as COPY_AGAIN, Colouring
 from recordmill.formats.storage import FileInfo
 
 Region = tuple[slice, ...]
 UNNAMED = "?"
-_LETTERS = {"channel": "c", "channels": "c", "ch": "c", "c^": "c", "time": "t"} | {
-    letter: letter for letter in "zyxct"
-}
-_UNITS = {
-    **dict.fromkeys(["m", "meter"], "m"),
-    **dict.fromkeys(["cm", "centimeter"], "cm"),
-    **dict.fromkeys(["mm", "millimeter"], "mm"),
-    **dict.fromkeys(["um", "\u00b5m", "\u03bcm", "\\u00b5m", "micron", "micrometer"], "um"),
-    **dict.fromkeys(["nm", "nanometer"], "nm"),
-    **dict.fromkeys(["\u00e5", "angstrom"], "angstrom"),
-}
-METRES = {"m": 1, "cm": 1e-2, "mm": 1e-3, "um": 1e-6, "nm": 1e-9, "angstrom": 1e-10}
+_LETTERS = {letter: letter for letter in "zyxct"}
+_LETTERS |= dict.fromkeys(["channel", "channels", "ch", "c^"], "c")
+_LETTERS |= dict.fromkeys(["depth", "plane", "planes", "slice", "slices", "section"], "z")
+_LETTERS |= dict.fromkeys(["height", "row", "rows"], "y")
+_LETTERS |= dict.fromkeys(["width", "column", "columns", "col", "cols"], "x")
+_LETTERS["time"] = "t"
 
 
 class Limits(NamedTuple):
     max_block_mb: int = 1024
     max_pixels: int = 1 << 30
-
-
-class Spacing(NamedTuple):
-    sizes: Mapping[str, float] = {}
-    """By axis."""
-    unit: str = ""
-
-    @classmethod
-    def of(cls, stated: Iterable[tuple[str, Any, Any]]) -> "Spacing":
-        """From axes with their sizes and units. All take the unit of x."""
-        sizes, units = {}, {}
-        for axis, size, unit in stated:
-            if axis in ("z", "y", "x") and size is not None and 0 < float(size) < math.inf:
-                # By way of text, so that 0.7 in 32 bits stays 0.7.
-                sizes[axis] = float(str(size))
-                units[axis] = _UNITS.get(str(unit).lower().replace("tre", "ter").rstrip("s"), "")
-        unit = units.get("x", "")
-        for axis, own in units.items():
-            if unit and own not in ("", unit):
-                sizes[axis] = float(f"{sizes[axis] * METRES[own] / METRES[unit]:.12g}")
-        return cls(sizes, unit)
 
 
 def axis_letters(names: Iterable[object]) -> str:
@@ -119,12 +93,21 @@ class Stored(abc.ABC):
     """The least that a read decodes."""
     axes: str = ""
     """A letter for each axis, if the file names any."""
+    axis_names: Sequence[str] = ()
+    """What the file calls each axis, where it has words for them."""
     is_x_first: bool = False
     """Whether the format's custom is x, y, z, and not z, y, x."""
+    has_separate_images: bool = False
+    """Whether the file says that its planes are images of their own, and make no volume."""
+    may_have_planes_as_colours: bool = False
+    """Whether its writer calls three or four planes RGB without being told to."""
     spacing: Spacing = field(default_factory=Spacing)
-    orientation: str = ""
+    usual_unit: str = ""
+    """What the format's readers assume where a header names no unit."""
     affine: NDArray[np.float64] | None = None
-    """From a voxel's x, y and z to its place in the world."""
+    """From a voxel's x, y and z to its place in the body: rightward, forward and upward."""
+    exif_turn: int = 1
+    """EXIF's number for how viewers turn it."""
     channel_names: Sequence[str] = ()
     colouring: Colouring | None = None
     is_read_whole: bool = False

@@ -34,7 +34,13 @@ class Node(NamedTuple):
 
     @property
     def is_array(self) -> bool:
-        return bool(self.metadata.keys() & {"shape", "dimensions", "scales"})
+        """An N5 group may have `scales` too, which list its levels."""
+        keys = {"n5": "dimensions", "neuroglancer_precomputed": "scales"}
+        return keys.get(self.driver, "shape") in self.metadata
+
+    @property
+    def is_plate_or_well(self) -> bool:
+        return bool(self.ome.keys() & {"plate", "well"})
 
     @property
     def ome(self) -> Mapping[str, Any]:
@@ -115,9 +121,22 @@ def image_of(node: Node) -> tuple[Node, Mapping[str, Any]] | None:
     return None
 
 
+def group_of_level(node: Node) -> Node | None:
+    """Returns the group of an array that is named as N5 names levels."""
+    folder, name = storage.split(node.path)
+    if not re.fullmatch(r"s\d+", name):
+        return None
+    with contextlib.suppress(storage.AccessDenied, PermissionError):
+        return node_at(folder)
+    return None
+
+
 def store_files(folder: str) -> list[FileInfo]:
-    """An OME image's axes and spacing lie beside its levels."""
-    found = (node := node_at(folder)) and image_of(node)
-    parent = found[0].path if found else folder
-    beside = (storage.stat(storage.join(parent, name)) for name in ("zarr.json", ".zattrs"))
+    """The axes and the spacing of an image in several levels lie beside those."""
+    parent, node = folder, node_at(folder)
+    if node:
+        image = image_of(node)
+        parent = (image[0] if image else group_of_level(node) or node).path
+    names = "zarr.json", ".zattrs", "attributes.json"
+    beside = (storage.stat(storage.join(parent, name)) for name in names)
     return list(filter(None, [folder_info(folder), *beside]))

@@ -17,12 +17,12 @@ from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.arrays.pictures import WholePicture
 from recordmill.formats.arrays.raw import Raw, read_region
+from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.arrays.stored import (
     COPY_AGAIN,
     UNNAMED,
     Limits,
     Region,
-    Spacing,
     Stored,
     axis_letters,
     chosen,
@@ -253,6 +253,18 @@ def _letters(series: _Series) -> str:
     return axis_letters(series.axes.replace("S", UNNAMED if has_channels else "C"))
 
 
+def _axis_names(series: _Series) -> list[str]:
+    """tifffile has I and Q for pages of which the file says nothing."""
+    return ["" if axis in "IQ" else tifffile.TIFF.AXES_NAMES.get(axis, "") for axis in series.axes]
+
+
+def _has_guessed_colours(tiff: Any, series: _Series) -> bool:
+    """Unless it is told otherwise, tifffile saves a stack of three or four planes as RGB."""
+    if series.axes != "SYX" or not tiff.is_shaped:
+        return False
+    return not any("axes" in each for each in tiff.shaped_metadata)
+
+
 def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: bool) -> Stored:
     with _opened(path, is_slice) as (tiff, others):
         series = _series(path, tiff, name)
@@ -265,7 +277,9 @@ def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: b
             "axes": _letters(series),
             "spacing": spacing,
             "channel_names": names,
-            "orientation": f"EXIF {look.orientation}",
+            "exif_turn": look.orientation,
+            "axis_names": _axis_names(series),
+            "may_have_planes_as_colours": _has_guessed_colours(tiff, series),
             "colouring": look.colouring(),
             "remarks": [_INDICES] * (look.model == "palette" and not as_labels),
         }

@@ -16,7 +16,7 @@ from recordmill.formats.arrays.chunked import import_tensorstore
 from recordmill.formats.arrays.hdf5 import list_datasets, open_hdf5
 from recordmill.formats.boxes import Box, Zyx, zyx
 from recordmill.formats.files import blaming
-from recordmill.formats.volumes import VolumeInfo, check_voxel_limit, inspect_volume
+from recordmill.formats.volumes import VolumeInfo, check_voxel_limit, inspect_volume, laid_on
 from recordmill.jobs.partitions.axis_notes import in_words, swap_notes
 from recordmill.schemas.manifest import Details
 from recordmill.schemas.partitions import PartitionsConfig
@@ -103,6 +103,8 @@ def _check_task(config: PartitionsConfig) -> Task:
     mask = None
     if config.mask_volume:
         mask = inspect_volume(config.mask_volume, config, config.axes, any_numbers=True)
+        if config.align_masks:
+            mask = laid_on(mask, segmentation)
     if mask and mask.shape != segmentation.shape:
         raise InputError(
             str(mask.volume),

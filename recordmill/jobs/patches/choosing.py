@@ -16,10 +16,9 @@ from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.arrays.sweep import Origins
 from recordmill.formats.boxes import block_shape, zyx
 from recordmill.jobs.patches.cutting import divide, mask_patches
-from recordmill.jobs.patches.sources import Source
+from recordmill.jobs.patches.sources import BLOCK_VOXELS, Source
 from recordmill.schemas.patches import PatchesConfig
 
-_BLOCK_VOXELS = 1 << 21
 _MOST_CLASSES = 256
 _NO_FOREGROUND = "Sources without foreground, whose patches were all drawn at random."
 
@@ -43,17 +42,25 @@ def _salt(*words: object) -> int:
 def check_count(count: int, config: PatchesConfig) -> None:
     if count > config.max_records:
         raise RecordmillError(
-            f"That makes {count:,} patches or more, over the limit of {config.max_records:,}. "
+            f"That makes {count:,} patches, over the limit of {config.max_records:,}. "
             "Take larger patches, a longer --stride, or fewer per source, or raise --max_records."
         )
 
 
-def _grid(source: Source, config: PatchesConfig) -> Origins:
-    """The last patch along each axis is moved back inside."""
+def _grid_steps(source: Source, config: PatchesConfig) -> list[range]:
+    """Each ends at the last patch along its axis, which is moved back inside."""
     last = np.subtract(source.region.stop, source.extent(config)).tolist()
-    steps = list(map(range, source.region.start, last, config.stride_zyx))
-    check_count(math.prod(len(each) + 1 for each in steps), config)
-    axes = (np.array([*each, end]) for each, end in zip(steps, last, strict=True))
+    return list(map(range, source.region.start, last, source.stride(config)))
+
+
+def count_candidates(source: Source, config: PatchesConfig) -> int:
+    """Returns how many patches there are before --min_foreground drops any, without making them."""
+    on_the_grid = math.prod(len(each) + 1 for each in _grid_steps(source, config))
+    return source.draws(config) or on_the_grid
+
+
+def _grid(source: Source, config: PatchesConfig) -> Origins:
+    axes = (np.array([*each, each.stop]) for each in _grid_steps(source, config))
     return np.stack(np.meshgrid(*axes, indexing="ij", copy=False), axis=-1).reshape(-1, 3)
 
 
@@ -75,13 +82,11 @@ def _by_class(mask: NDArray[Any], config: PatchesConfig) -> Iterator[tuple[Any, 
 def _candidates(source: Source, count: int, salt: int, config: PatchesConfig) -> list[NDArray[Any]]:
     """Returns, for each class, up to `count` voxels: those with the least hashes, in that order."""
     assert source.mask
-    shape, chunks = zyx(source.mask.shape[:3]), zyx(source.mask.chunks[:3])
+    shape = zyx(source.mask.shape[:3])
     kept: dict[Any, NDArray[np.int64]] = {}
-    for block in source.region.blocks(
-        block_shape(shape, chunks, max(_BLOCK_VOXELS, math.prod(chunks)))
-    ):
+    for block in source.blocks_of_mask():
         whole = source.read_mask(block, config, source.mask_dtype(config))
-        for piece in block.blocks(block_shape(shape, (1, 1, 1), _BLOCK_VOXELS)):
+        for piece in block.blocks(block_shape(shape, (1, 1, 1), BLOCK_VOXELS)):
             rows = np.ravel_multi_index(np.ogrid[(*piece.slices()[:2], slice(0, 1))], shape).ravel()
             for value, is_own in _by_class(whole[piece.slices(block)].ravel(), config):
                 row, x = np.divmod(np.flatnonzero(is_own), piece.shape[2])
@@ -97,7 +102,6 @@ def _candidates(source: Source, count: int, salt: int, config: PatchesConfig) ->
 
 
 def _drawn(source: Source, name: str, count: int, config: PatchesConfig) -> Origins:
-    check_count(count, config)
     first, extent = np.array(source.region.start), np.array(source.extent(config))
     last = source.region.stop - extent
     hashes = scrambled(np.arange(3 * count), _salt(config.seed, name, "anywhere")).reshape(-1, 3)
@@ -120,10 +124,10 @@ def _drawn(source: Source, name: str, count: int, config: PatchesConfig) -> Orig
 
 def choose_origins(source: Source, name: str, config: PatchesConfig) -> tuple[Origins, int]:
     """Returns them, and how many more were dropped."""
-    count = config.patches_per_source
+    count = source.draws(config)
     origins = _drawn(source, name, count, config) if count else _grid(source, config)
     origins = origins.astype(np.int32 if max(source.region.stop) < 2**30 else np.int64)
-    if not config.min_foreground:
+    if not config.min_foreground or not source.is_sampled:
         return origins, 0
     is_kept = np.zeros(len(origins), bool)
     for numbers in divide(source, origins, config, math.inf):

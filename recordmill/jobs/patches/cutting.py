@@ -39,12 +39,10 @@ def _tile(source: Source, count: int, config: PatchesConfig, most_bytes: float) 
     size, chunks, shape = source.extent(config), _chunks(source.arrays), source.region.shape
     steps, least = [], []
     for side, stride, chunk, start in zip(
-        size, config.stride_zyx, chunks, source.region.start, strict=True
+        size, source.stride(config), chunks, source.region.start, strict=True
     ):
         both = math.lcm(side, chunk)
-        is_aligned = side == 1 or (
-            stride == side and not config.patches_per_source and not start % side
-        )
+        is_aligned = side == 1 or (stride == side and not source.draws(config) and not start % side)
         steps.append(both if is_aligned and both <= _LEAST_SPAN * (side + chunk) else chunk)
         least.append(
             steps[-1] if steps[-1] == both and is_aligned else _LEAST_SPAN * (side + chunk)

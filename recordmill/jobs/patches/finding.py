@@ -1,27 +1,26 @@
 """From the flags to sources: each an image in one or more files, and perhaps its mask."""
 
 import contextlib
-import posixpath
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from recordmill.engine.books import Tally
-from recordmill.engine.inputs import link_notes, matches_glob, quick_reject
+from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
 from recordmill.formats import arrays, storage
-from recordmill.formats.arrays.stores import DRIVERS, node_at, store_files
-from recordmill.formats.files import folder_info, stat_input
+from recordmill.formats.arrays.stores import node_at, store_files
+from recordmill.formats.files import folder_info, is_folder, stat_input
 from recordmill.formats.storage import FileInfo
+from recordmill.formats.suffixes import one_spelling
 from recordmill.jobs.pairs.hints import endings_found
 from recordmill.jobs.pairs.pairing import NameFlags, Naming
 from recordmill.jobs.pairs.plan import naming_of, pair_files, with_links
+from recordmill.jobs.patches.folders import Files, folders_above, with_stores
 from recordmill.schemas.patches import PatchesConfig
 from recordmill.schemas.volumes import Volume
 
-Files = dict[str, FileInfo]
 _FITS_NO_NAME = "\0"
 
 
@@ -29,6 +28,27 @@ def volumes_of(source: Input) -> tuple[str, list[Volume], Volume | None]:
     """Returns the name that its records have, its image's arrays, and its mask."""
     row: Any = source.row
     return row["name"], row["images"], row["mask"]
+
+
+def is_sampled(source: Input) -> bool:
+    row: Any = source.row
+    return bool(row.get("is_sampled", True))
+
+
+def with_sampling(source: Input, config: PatchesConfig) -> Input:
+    """The row has it, so that a source that changes its split is cut again."""
+    if not config.samples_patches or source.split == "train":
+        return source
+    return source._replace(row={**(source.row or {}), "is_sampled": False})
+
+
+def image_files(source: Input) -> list[FileInfo]:
+    """Returns those that tell whether two sources are copies, which their masks do not."""
+    _, images, mask = volumes_of(source)
+    paths = [file.path for file in source.files]
+    if mask and mask.path in paths and all(mask.path != each.path for each in images):
+        return list(source.files[: paths.index(mask.path)])
+    return list(source.files)
 
 
 def _source(name: str, images: Sequence[Volume], mask: Volume | None, files: Files) -> Input:
@@ -58,31 +78,13 @@ def _only_source(config: PatchesConfig) -> Input:
     return _source(storage.split(images[0].path)[1], images, mask, {})
 
 
-def _folders(name: str) -> Iterator[str]:
-    return (name[:at] for at, char in enumerate(name) if char == "/")
+def _folded(name: str) -> str:
+    """Returns a name as it is compared: in lower case, and with one spelling of its suffix."""
+    return one_spelling(name.lower())
 
 
-def _with_stores(root: str, files: Files, glob: str | None) -> Files:
-    """Puts one entry in the place of the files in a store, or in a folder that `glob` matches."""
-    wanted = posixpath.normpath(glob.lower()).split("/") if glob else ["**"]
-    described = {posixpath.dirname(name) for name in files if posixpath.basename(name) in DRIVERS}
-    verdicts, entries = dict[str, bool](), Files()
-
-    def is_one(folder: str) -> bool:
-        if folder not in verdicts:
-            verdicts[folder] = (
-                folder.lower().endswith(arrays.FOLDER_SUFFIXES)
-                or (folder in described and bool(node_at(storage.join(root, folder))))
-                or ("**" not in wanted[-2:] and matches_glob(folder.lower().split("/"), wanted))
-            )
-            if verdicts[folder] and (info := folder_info(storage.join(root, folder))):
-                entries[folder] = info
-        return verdicts[folder]
-
-    for name, file in files.items():
-        if not any(map(is_one, _folders(name))):
-            entries[name] = file
-    return entries
+def _with_suffix(name: str, own: str, other: str) -> str:
+    return one_spelling(name)[: -len(one_spelling(own))] + other
 
 
 def _ending(name: str) -> str:
@@ -99,9 +101,13 @@ def _image_suffix(entries: Files, config: PatchesConfig) -> str:
         names = [
             name for name, own in in_place if not (own and naming.looks_like_a_mask(own))
         ] or names
-    endings = Counter(filter(None, map(_ending, names)))
-    if len(endings) == 1 or (config.image_glob and not endings):
-        return next(iter(endings), "")
+    endings = {one_spelling(_ending(name)) for name in names} - {""}
+    if len(endings) == 1:
+        return endings.pop()
+    # The fields of a plate have no ending.
+    are_folders = bool(names) and all(is_folder(entries[name].path) for name in names)
+    if config.image_glob or (are_folders and not endings):
+        return ""
     held = endings_found(entries) if entries else "nothing"
     raise RecordmillError(
         f"{config.image_dir} holds {held}. Say which are the images, with --image_suffix or "
@@ -126,11 +132,13 @@ def _mask_entries(images: Files, all_files: Files, naming: Naming, config: Patch
     """A mask may be a folder of any name, such as the labels within an image's own store."""
     root = config.mask_dir or str(config.image_dir)
     files = with_links(storage.walk(root), root) if root != config.image_dir else all_files
-    entries = _with_stores(root, files, None) if root != config.image_dir else dict(images)
+    entries = with_stores(root, files, None) if root != config.image_dir else dict(images)
     sought = {naming.mask_of(name) for name in images if naming.is_image(name)} - entries.keys()
     folders = {name: info for name in sought if (info := folder_info(storage.join(root, name)))}
     own = {
-        name: file for name, file in entries.items() if folders.keys().isdisjoint(_folders(name))
+        name: file
+        for name, file in entries.items()
+        if folders.keys().isdisjoint(folders_above(name))
     }
     return own | folders
 
@@ -151,8 +159,8 @@ def _paired(
             tally.notes.append(f"Passed over, by their endings: {some_of(sorted(others))}.")
         return dict.fromkeys(names), []
     masks = _mask_entries(entries, files, naming, config)
-    others = [each.lower() for each in config.channel_suffixes[1:]]
-    firsts = {name: file for name, file in entries.items() if not name.lower().endswith((*others,))}
+    others = tuple(_folded(each) for each in config.channel_suffixes[1:])
+    firsts = {name: file for name, file in entries.items() if not _folded(name).endswith(others)}
     try:
         pairing = pair_files(flags, firsts, masks, config.max_rejects, tally)
     except RecordmillError as error:
@@ -173,8 +181,8 @@ def _channel_files(
 ) -> list[FileInfo]:
     first, *others = config.channel_suffixes or [""]
     files = [entries[name]]
-    for other in (name[: -len(first)] + suffix for suffix in others):
-        if not (file := entries.get(other) or entries.get(folded.get(other.lower(), ""))):
+    for other in (_with_suffix(name, first, suffix) for suffix in others):
+        if not (file := entries.get(other) or entries.get(folded.get(_folded(other), ""))):
             remedy = "Add it, or move the other channels away."
             raise InputError(files[0].path, f"its channel {other} is missing.", remedy)
         files.append(file)
@@ -186,8 +194,9 @@ def _lone_channels(
 ) -> Iterator[tuple[str, Reject]]:
     first, *others = config.channel_suffixes or [""]
     for name, file in sorted(entries.items()):
-        for suffix in (each for each in others if name.lower().endswith(each.lower())):
-            if (wanted := name[: -len(suffix)] + first).lower() not in folded:
+        for suffix in (each for each in others if _folded(name).endswith(_folded(each))):
+            wanted = _with_suffix(name, suffix, first)
+            if _folded(wanted) not in folded:
                 remedy = "Add it, or move the other channels away."
                 yield wanted, Reject(file.path, f"its channel {wanted} is missing.", remedy)
 
@@ -196,11 +205,13 @@ def _many_sources(config: PatchesConfig, tally: Tally) -> tuple[list[Input], lis
     tree = storage.walk(root := str(config.image_dir))
     if (node := node_at(root)) and (node.is_array or node.levels):
         raise RecordmillError(f"{root} is one volume. Give it as --image, not as --image_dir.")
-    entries = _with_stores(root, tree.files, config.image_glob)
+    entries = with_stores(
+        root, tree.files, config.image_glob, opens_plates=not config.image_dataset
+    )
     flags = _name_flags(config, _image_suffix(entries, config))
     masks, orphans = _paired(with_links(tree, root), entries, flags, config, tally)
     tally.notes += link_notes(tree)
-    folded = {name.lower(): name for name in entries} if config.channel_suffixes else {}
+    folded = {_folded(name): name for name in entries} if config.channel_suffixes else {}
     for name, reject in dict(_lone_channels(entries, folded, config)).items():
         tally.reject(name, reject)
     sources = []

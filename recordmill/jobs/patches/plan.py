@@ -12,7 +12,7 @@ import numpy as np
 from recordmill.engine import shares
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import History
-from recordmill.engine.job import Findings
+from recordmill.engine.job import Findings, each_input
 from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
@@ -26,16 +26,22 @@ from recordmill.engine.splits import (
     with_records,
 )
 from recordmill.engine.units import Input, Unit, runs_of
-from recordmill.errors import RecordmillError, Reject, some_of
+from recordmill.errors import InputError, RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.arrays.sweep import Origins
+from recordmill.formats.volumes import check_voxel_limit
+from recordmill.jobs.pairs.encoding import INDICES, LOSSY
+from recordmill.jobs.pairs.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.pairs.review import class_rows
 from recordmill.jobs.patches import statistics
-from recordmill.jobs.patches.choosing import check_count, choose_origins
+from recordmill.jobs.patches.choosing import check_count, choose_origins, count_candidates
+from recordmill.jobs.patches.conventions import Conventions, choose_conventions, conformed
 from recordmill.jobs.patches.cutting import Work, divide
-from recordmill.jobs.patches.finding import find_sources
+from recordmill.jobs.patches.finding import find_sources, image_files, with_sampling
+from recordmill.jobs.patches.meanings import mask_values, refuse_two_foreground_codes
+from recordmill.jobs.patches.opening import open_source
 from recordmill.jobs.patches.records import NAMES, Layout, patch_features
-from recordmill.jobs.patches.sources import Source, open_source
+from recordmill.jobs.patches.sources import Source
 from recordmill.schemas.description import feature_rows
 from recordmill.schemas.example import MAX_RECORD_BYTES
 from recordmill.schemas.manifest import Details
@@ -46,6 +52,9 @@ _BYTES_PER_INSPECTION = 8 << 20
 _UNIT_BYTES = 8 << 20, 256 << 20
 _LEAST_UNITS = 32
 _RECORD_OVERHEAD = 120
+_SPARSE = (
+    "Stores that lack some chunks, which read as the fill value. Check that they were copied whole."
+)
 _NO_PATCH = "Sources in which no patch has --min_foreground, and which so gave none."
 
 
@@ -53,6 +62,8 @@ class Chosen(NamedTuple):
     source: Source
     origins: Origins
     dropped: int
+    mask_values: MaskValues | None
+    """If the masks' palettes differ."""
 
 
 def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
@@ -75,10 +86,10 @@ def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
     if config.split_axis:
         inputs = _regions(found, config)
     else:
-        inputs = split_inputs(found, config, history, tally, "sources")
-        if config.image and config.train_size < 1:
-            tally.notes.append("To divide one source among the splits, pass --split_axis.")
-    inputs = [each._replace(number=number) for number, each in enumerate(inputs)]
+        inputs = split_inputs(found, config, history, tally, "sources", content_of=image_files)
+    inputs = [
+        with_sampling(each, config)._replace(number=number) for number, each in enumerate(inputs)
+    ]
     splits = dict.fromkeys(each.split for each in inputs)
     series = [Series(split, shards=config.shards or 1) for split in splits]
     destination = split_destination(config.output_dir, config, series)
@@ -100,12 +111,57 @@ def _check_size(size: int, config: PatchesConfig) -> None:
         )
 
 
-def inspect_source(each: Input, config: PatchesConfig) -> Chosen:
+def survey_source(each: Input, config: PatchesConfig) -> Source:
     source = open_source(each, config)
     _check_size(math.prod(config.patch_size) * source.voxel_bytes, config)
-    origins, dropped = choose_origins(source, each.name, config)
-    # A copy is without what it has decoded.
-    return Chosen(copy.deepcopy(source), origins, dropped)
+    # A copy is without what it has opened or decoded.
+    return copy.deepcopy(source)
+
+
+def agree_on_conventions(plan: Plan[PatchesConfig], surveyed: Findings) -> None:
+    """Also holds the whole run to its limits, before any patch's place is worked out."""
+    config, numbers = plan.config, sorted(surveyed, key=lambda number: plan.inputs[number].name)
+    plan.context = choose_conventions([surveyed[number] for number in numbers], config)
+    voxels = patches = 0
+    for number in numbers:
+        each = plan.inputs[number]
+        try:
+            source = conformed(surveyed[number], each.split, plan.context, config)
+        except InputError as error:
+            path, reason, remedy = error.reject.path, error.reject.reason, error.reject.remedy
+            plan.tally.reject(each.name, Reject(path, each.about + reason, remedy))
+        else:
+            voxels += source.region.voxels
+            patches += count_candidates(source, config)
+    check_voxel_limit(voxels, config)
+    check_count(patches, config)
+
+
+def _remarks(source: Source, config: PatchesConfig) -> Iterator[str]:
+    for array in source.arrays:
+        yield from array.stored.remarks
+    if any(each.stored.lacks_chunks() for each in source.images):
+        yield _SPARSE
+    colouring = source.mask.stored.colouring if source.mask else None
+    if colouring and colouring.is_lossy:
+        yield LOSSY
+    if source.palette is not None and not config.class_ids:
+        yield INDICES
+
+
+def inspect_sources(unit: Unit, plan: Plan[PatchesConfig], tally: Tally) -> None:
+    conventions: Conventions = plan.context
+
+    def choose(each: Input, config: PatchesConfig) -> Chosen:
+        source = conformed(open_source(each, config), each.split, conventions, config)
+        for array in source.arrays:
+            array.stored.check()
+        source.remarks += _remarks(source, config)
+        origins, dropped = choose_origins(source, each.name, config)
+        values = mask_values(source, config) if conventions.has_several_palettes else None
+        return Chosen(copy.deepcopy(source), origins, dropped, values)
+
+    each_input(choose)(unit, plan, tally)
 
 
 def _holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
@@ -162,27 +218,6 @@ def _layout(chosen: dict[int, Chosen], plan: Plan[PatchesConfig]) -> Layout:
     return layout
 
 
-def _difference_notes(chosen: Sequence[Chosen]) -> Iterator[str]:
-    """What records of one shape hide."""
-    kinds = {
-        "units of spacing": {each.source.images[0].unit: each for each in chosen},
-        "orientations": {
-            image.orientation: each
-            for each in chosen
-            if (image := each.source.images[0].stored).affine is not None
-        },
-        "channels' names": {
-            ", ".join(each.source.channel_names): each
-            for each in chosen
-            if any(each.source.channel_names)
-        },
-    }
-    for what, found in kinds.items():
-        if len(found.keys() - {""}) > 1:
-            listed = [f"{value} in {each.source.name}" for value, each in found.items() if value]
-            yield f"The sources' {what} differ, and each is stored as it is: {some_of(listed, 5)}."
-
-
 def _units(
     number: int, members: Sequence[tuple[Input, Chosen]], budget: float, plan: Plan[PatchesConfig]
 ) -> Iterator[Unit]:
@@ -193,7 +228,7 @@ def _units(
     def unit() -> Unit:
         return Unit(inputs, number, part=own, size=sum(len(each.keys) for each in own.values()))
 
-    for (each, (source, origins, _)), keys in zip(
+    for (each, (source, origins, *_)), keys in zip(
         members, shares.series_keys(counts, config), strict=True
     ):
         for numbers in divide(source, origins, config, budget):
@@ -219,25 +254,28 @@ def _split_rows(plan: Plan[PatchesConfig], patches: Mapping[str, int]) -> Detail
 
 def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
     config = plan.config
+    conventions: Conventions = plan.context
     layout = _layout(_without_rejects(chosen, plan), plan)
     chosen = dict(sorted(_without_rejects(chosen, plan).items()))
-    check_count(records := sum(len(each.origins) for each in chosen.values()), config)
+    masks = [(str(e.source.mask), e.mask_values) for e in chosen.values() if e.mask_values]
+    refuse_unlike_masks(sorted(masks))
+    records = sum(len(each.origins) for each in chosen.values())
     if dropped := sum(each.dropped for each in chosen.values()):
         plan.tally.notes.append(
             f"--min_foreground dropped {dropped:,} of {dropped + records:,} patches."
         )
-    if not records:
+    sampled = [len(each.origins) for each in chosen.values() if each.source.is_sampled]
+    if sampled and not any(sampled):
         raise RecordmillError(
             "No patch has --min_foreground. Check it and the masks. Nothing was written."
         )
     members = [(plan.inputs[number], found) for number, found in chosen.items()]
-    for each, (source, origins, _) in members:
+    for each, (source, origins, *_) in members:
         for remark in {*source.remarks, *[_NO_PATCH] * (not len(origins))}:
             plan.tally.remark(remark, each.name)
         source.remarks = []
-    plan.tally.notes += _difference_notes(list(chosen.values()))
     if any(np.greater(config.stride_zyx, config.size_zyx)):
-        plan.tally.notes.append("--stride is longer than a patch, so some voxels are in none.")
+        plan.tally.notes.append("--stride is longer than a patch, so some of train is in none.")
 
     voxels = sum(
         len(found.origins) * math.prod(found.source.extent(config))
@@ -245,12 +283,14 @@ def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
         if statistics.is_training(each.split)
     )
     first = members[0][1].source
-    sampled = min(statistics.SAMPLED_VOXELS, statistics.SAMPLED_VALUES // len(first.channels))
-    plan.context = statistics.Context(layout, min(sampled / max(voxels, 1), 1))
-    plan.for_review = first.channel_names, first.images[0].unit
+    sample = min(statistics.SAMPLED_VOXELS, statistics.SAMPLED_VALUES // len(first.channels))
+    plan.context = statistics.Context(layout, min(sample / max(voxels, 1), 1))
+    named = (found.source.channel_names for _, found in members if any(found.source.channel_names))
+    plan.for_review = next(named, first.channel_names), conventions
     plan.features = layout.features | kept_features(config)
     regions = config.shares if config.split_axis else None
-    plan.conditions = repr((sorted(map(str, layout.features.items())), regions))
+    features = sorted(map(str, layout.features.items()))
+    plan.conditions = repr((features, regions, conventions.shaping_records))
 
     each_bytes = layout.array_bytes + _RECORD_OVERHEAD
     budget = np.clip(records * each_bytes / _LEAST_UNITS, *_UNIT_BYTES)
@@ -272,7 +312,8 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, books: Tally) -> None:
     details = _split_rows(plan, {name: entry.records for name, entry in books.entries.items()})
     books.tables |= details.tables
     books.notes += details.notes
-    splits, (names, unit) = [each.stem for each in plan.destination.series], plan.for_review
+    config, (names, conventions) = plan.config, plan.for_review
+    splits = [each.stem for each in plan.destination.series]
     results = [(splits[series], result) for series, result in shares.seen(books)]
     training = (result for split, result in results if statistics.is_training(split))
     books.tables["channels"] = rows = list(
@@ -284,9 +325,18 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, books: Tally) -> None:
         books.notes.append(
             "The images hold NaN or infinite values, which the statistics leave out."
         )
-    if unit:
-        books.tables["spacing"] = [{"unit of spacing": unit}]
-    if counts := statistics.class_counts(results):
+    space = {
+        "unit of spacing": conventions.unit.value,
+        "orientation": conventions.orientation.value,
+    }
+    if any(space.values()):
+        books.tables["spacing"] = [{name: value for name, value in space.items() if value}]
+    counts = statistics.class_counts(results)
+    if not config.class_ids:
+        labels = {label for label, _ in counts} - {config.ignore_label}
+        sources = (open_source(each, config) for each in plan.inputs if each.name in books.entries)
+        refuse_two_foreground_codes(labels, sources, config)
+    if counts:
         books.tables["classes"] = class_rows(counts, splits, "voxels", plan.config.class_names)
         if len(books.tables["classes"]) == 1:
             books.notes.append(

@@ -86,7 +86,7 @@ class Layout:
 
     def _of_source(self, source: Source, config: PatchesConfig) -> bytes:
         count, name = len(config.patch_size), source.name.encode()
-        spacing = np.array(source.images[0].spacing[-count:], "<f8").tobytes()
+        spacing = np.array(source.spacing[-count:], "<f8").tobytes()
         extent = int64_entry("extent", source.extent(config)[-count:]) if config.pad else b""
         heads = (
             entry_head("name", "bytes_list", len(name)),

@@ -116,8 +116,7 @@ class Watcher:
             starts = np.flatnonzero(np.append(True, mask[1:] != mask[:-1]))
             values, which = np.unique(mask[starts], return_inverse=True)
             counts = np.bincount(which, np.diff(starts, append=len(mask))).astype(np.int64)
-            labels = [each if math.isfinite(each) else str(each) for each in values.tolist()]
-            self._classes.update(dict(zip(labels, counts.tolist(), strict=True)))
+            self._classes.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
             self._classes = _collapsed(self._classes)
 
     def result(self) -> Any:
