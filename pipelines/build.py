@@ -12,6 +12,7 @@ from recordmill.jobs.build.convert import convert_samples, load_converter
 from recordmill.jobs.build.demo import build_commands
 from recordmill.jobs.build.pictures import sections_with
 from recordmill.jobs.build.plan import (
+    REVISION,
     arrange_inputs,
     find_inputs,
     find_with_code,
@@ -33,6 +34,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=BuildConfig,
+    revision=REVISION,
     find=find_with_code,
     load_on_worker=load_converter,
     inspections=trials,

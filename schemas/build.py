@@ -91,6 +91,9 @@ class DatasetConfig(SplitConfig, ImageJobConfig, SizesShards):
     features: Annotated[dict[str, str] | None, BeforeValidator(_declared), Cumulative] = None
     """What every record must hold, such as 'spectrum=float32[?],image=uint8[64,64,3],name=text'.
     Without it, that is inferred from a few inputs."""
+    apply_exif: bool | None = None
+    """Turn images upright by their EXIF tags, or not. Without it, an EncodedImage is turned if
+    nothing else in its record can depend on that, or as the size of its mask demands."""
     revision: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
     """Any text. Change it to rebuild, as when a table that the converter reads has changed."""
 

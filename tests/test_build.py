@@ -88,7 +88,7 @@ def test_an_exception_is_a_reject_with_the_users_line(failure, build, monkeypatc
         ("{'x': [0.1]}", "x=float64[1], where"),
         ("{'x': None}", "'x' is None"),
         ("{'x': [[1], [1, 2]]}", "differ in shape"),
-        ("{'x': np.ma.zeros(3, 'f4')}", "masked"),
+        ("{'x': np.ma.masked_equal(np.zeros(3, 'f4'), 0)}", "masked"),
         ("{'x': {'y': 1}}", "is a dict"),
         ("b'\\xff'", "not an Example"),
         ("np.zeros(3)", "ndarray for a record"),

@@ -1,7 +1,11 @@
 """Every value comes back exactly: by our reader, by TensorFlow's ops, and by protobuf."""
 
+from decimal import Decimal
+
 import imagecodecs
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 
@@ -92,6 +96,80 @@ def test_pythons_own_values(tmp_path):
 def test_what_no_array_holds_exactly_is_refused(value):
     with pytest.raises(Unfit):
         as_value(value)
+
+
+BIG = 2**53 + 1
+"""The least whole number that float64 rounds."""
+GAP = [BIG, None]
+LOSSY = {
+    "arrow": pa.array(GAP),
+    "arrow floats": pa.array([0.5, None]),
+    "arrow chunks": pa.chunked_array([[BIG], GAP]),
+    "arrow lists": pa.array([GAP, GAP]),
+    "arrow fixed lists": pa.array([GAP], pa.list_(pa.int64(), 2)),
+    "arrow dictionary": pa.DictionaryArray.from_arrays([0, 1], pa.array(GAP)),
+    "arrow scalar": pa.array(GAP)[1],
+    "arrow table": pa.table({"id": GAP}),
+    "arrow mixed table": pa.table({"id": [BIG], "score": [0.5]}),
+    "arrow mixed batch": pa.record_batch({"id": [BIG], "score": [0.5]}),
+    "arrow decimals": pa.array([Decimal(BIG)]),
+    "pandas": pd.Series(GAP, dtype="Int64"),
+    "pandas array": pd.array(GAP, "UInt64"),
+    "pandas index": pd.Index(GAP, dtype="Int64"),
+    "pandas floats": pd.Series([0.5, None], dtype="Float64"),
+    "pandas on arrow": pd.Series(GAP, dtype="int64[pyarrow]"),
+    "pandas lists on arrow": pd.Series([GAP], dtype=pd.ArrowDtype(pa.list_(pa.int64()))),
+    "pandas categories": pd.Series(pd.Categorical.from_codes([0, -1], [BIG])),
+    "pandas text": pd.Series([None], dtype="str"),
+    "pandas NA": [BIG, pd.NA],
+    "pandas mixed table": pd.DataFrame({"id": [BIG], "score": [0.5]}),
+    "pandas both signs": pd.DataFrame({"a": np.uint64([2**63 + 1]), "b": [-1]}),
+    "masked": np.ma.masked_equal([BIG, 0], 0),
+    "masked in a list": [1.0, np.ma.masked],
+    "None": GAP,
+    "NaN": [BIG, np.nan],
+    "NumPy's float": [BIG, np.float64(0.5)],
+    "rows": [[BIG], [0.5]],
+    "both signs": [np.uint64(2**63 + 1), np.int64(-1)],
+    "Decimal": Decimal("0.1"),
+}
+
+
+@pytest.mark.parametrize("kind", LOSSY)
+def test_gaps_and_rounded_whole_numbers_are_refused_by_name(kind):
+    encoder = Encoder({"id": Feature.parse("float64[...]")}, "table", None)
+    with pytest.raises(recordmill.RecordmillError, match=r"the converter's 'id' (is|has) "):
+        list(encoder.payloads([{"id": LOSSY[kind]}]))
+
+
+def test_columns_and_tables_without_gaps_are_exact(tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.full((1, 1, 2), BIG))
+    cases = {
+        "arrow": (pa.array(GAP)[:1], np.int64([BIG])),
+        "chunks": (pa.chunked_array([[1], [BIG]], pa.uint64()), np.uint64([1, BIG])),
+        "lists": (pa.array([GAP, [1, BIG]])[1:], np.int64([[1, BIG]])),
+        "tensors": (tensors, np.int64([[[BIG, BIG]]])),
+        "scalar": (pa.scalar(7, pa.int16()), np.int16(7)),
+        "nullable": (pd.Series([BIG], dtype="Int64"), np.int64([BIG])),
+        "categories": (pd.Series([BIG], dtype="category"), np.int64([BIG])),
+        "NaN": (pd.Series([np.nan]), np.float64([np.nan])),
+        "signs": (pd.DataFrame({"a": np.uint64([BIG]), "b": [-1]}), np.int64([[BIG, -1]])),
+        "small": (pa.table({"a": [1, 2], "b": [0.5, 3]}), np.float64([[1, 0.5], [2, 3]])),
+        "alike": (pd.DataFrame({"a": [1, 2], "b": [BIG, 3]}), np.int64([[1, BIG], [2, 3]])),
+        "unmasked": (np.ma.masked_equal([BIG], 0), np.int64([BIG])),
+    }
+    _, parsed = run(lambda _: {name: cases[name][0] for name in cases}, tmp_path, threads=1)
+    (found,) = parsed.as_numpy_iterator()
+    assert {name: bits(value) for name, value in found.items()} == {
+        name: bits(expected) for name, (_, expected) in cases.items()
+    }
+
+
+@pytest.mark.parametrize("features", [None, "id=float64", "id=float32"])
+def test_a_large_whole_number_does_not_join_a_feature_of_floats(features, tmp_path):
+    with pytest.raises(recordmill.RecordmillError) as caught:
+        run(lambda _: [{"id": 0.5}, {"id": BIG}], tmp_path, features=features, threads=1)
+    assert "its id would not be exact" in caught.value.rejects[0].reason
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -1,6 +1,5 @@
 """Running a user's converter on one input."""
 
-import functools
 import inspect
 import linecache
 import threading
@@ -16,20 +15,16 @@ from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import TRY_AGAIN, InputError, RecordmillError
-from recordmill.formats.images import encode_png, image_form, open_picture, png_values
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.jobs.build.encoding import Encoder
 from recordmill.jobs.build.functions import FunctionCode
+from recordmill.jobs.build.images import ImageStore
 from recordmill.jobs.build.samples import Sample, sample_of
 from recordmill.jobs.build.sources import SourceCode, is_users
-from recordmill.schemas.build import BuildConfig, DatasetConfig
+from recordmill.schemas.build import BuildConfig
 
 _MOST_CHARACTERS = 300
 _NO_RECORDS = "The converter gave no record for some inputs."
-_CONVERTED = (
-    "Images were stored as lossless PNG, since TensorFlow cannot decode them, or misreads them."
-)
-_EXIF = "EXIF rotation: viewers turn these images, but TensorFlow does not."
 _LOADING = threading.Lock()
 
 Convert = Callable[[Sample, Any], Any]
@@ -82,7 +77,7 @@ def load_converter(plan: Plan[Any]) -> None:
 
 
 def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> Iterator[Any]:
-    with sample_of(each, temp_folder) as sample:
+    with sample_of(each, plan.config, temp_folder) as sample:
         try:
             result = plan.context(sample, plan.config)
             is_one = isinstance(result, Mapping | Bytes) or hasattr(result, "SerializeToString")
@@ -95,40 +90,17 @@ def records_of(each: Input, plan: Plan[Any], temp_folder: str | None = None) -> 
             raise InputError(each.path, f"the converter raised {told(error)}.", remedy) from error
 
 
-def _stored_image(
-    each: Input, config: DatasetConfig, entry: Entry, name: str, data: bytes
-) -> bytes:
-    if not isinstance(data, Bytes):
-        reason = f"EncodedImage was given a {type(data).__name__}."
-        raise InputError(each.path, reason, "Give it a file's bytes, or yield the array itself.")
-    picture = open_picture(each.path, bytes(data), config.max_pixels)
-    remarks = [
-        picture.doubt,
-        _EXIF * (picture.orientation > 1),
-        _CONVERTED * (not picture.suits_tensorflow),
-    ]
-    for remark in filter(None, remarks):
-        entry.remark(remark, each.name)
-    if picture.suits_tensorflow:
-        picture.check()
-        data = picture.data
-    else:
-        data = encode_png(png_values(picture, picture.shown(), "Yield its array instead.", False))
-    entry.saw_images({name: image_form(data, picture)})
-    return data
-
-
 def convert_samples(unit: Unit, run: Run, tally: Tally) -> Iterable[Batch]:
     def convert(each: Input, plan: Plan[Any], entry: Entry) -> Iterator[bytes]:
         run.events.working_on(each.path)
-        stored_image = functools.partial(_stored_image, each, plan.config, entry)
-        encoder = Encoder(plan.features or {}, each.path, stored_image)
-        payloads = encoder.payloads(records_of(each, plan, run.temp_folder))
+        images = ImageStore(each, plan.config, entry)
+        encoder = Encoder(plan.features or {}, each.path, images.stored)
+        payloads = encoder.payloads(images.watching(records_of(each, plan, run.temp_folder)))
         if (first := next(payloads, None)) is None:
             entry.remark(_NO_RECORDS, each.name)
         else:
             yield first
             yield from payloads
-        entry.facts = encoder.shapes
+        entry.facts = {"shapes": encoder.shapes, "colours": images.colours}
 
     return one_by_one(convert)(unit, run, tally)

@@ -15,7 +15,7 @@ import numpy as np
 from recordmill.errors import InputError
 from recordmill.formats.tfrecord.wire import entry_head, field_head, int64_entry, varint
 from recordmill.jobs.build.features import disagreement, payload_of
-from recordmill.jobs.build.values import Unfit, as_value
+from recordmill.jobs.build.values import EncodedImage, Unfit, as_value
 from recordmill.reading.described import described_arrays
 from recordmill.schemas.description import SHAPE_SUFFIX, Feature, Features, Shape, merged_shape
 from recordmill.schemas.example import MAX_RECORD_BYTES
@@ -46,7 +46,7 @@ class Encoder:
     """For one input's records. `shapes` gets what they have in common, by feature."""
 
     def __init__(
-        self, features: Features, path: str, stored_image: Callable[[str, bytes], bytes]
+        self, features: Features, path: str, stored_image: Callable[[str, EncodedImage], bytes]
     ) -> None:
         self.shapes: dict[str, Shape] = {}
         self._features, self._path, self._stored_image = features, path, stored_image
@@ -116,9 +116,7 @@ class Encoder:
         items = array.ravel().tolist()
         if feature.dtype != "bytes":
             is_text = feature.dtype == "text"
-            items = [
-                each.encode() if is_text else self._stored_image(name, each.data) for each in items
-            ]
+            items = [each.encode() if is_text else self._stored_image(name, each) for each in items]
         data = b"".join(piece for each in items for piece in (field_head(1, len(each)), each))
         return b"".join(
             [shape, entry_head(name, feature.stored, len(data), is_one_value=False), data]

@@ -99,9 +99,15 @@ def disagreement(record: Any, number: int, features: Features, path: str) -> Inp
         some_of([f"{name}={side[name]}" if name in side else f"no {name}" for name in names], 12)
         for side in (found, features)
     )
+    reason = f"its record {number:,} has {has}, where the dataset has {wants}."
+    for name in names:
+        if name in seen and name in features and seen[name].is_plain:
+            dtype = features[name].dtype
+            if dtype.startswith("float") and as_value(record[name]).as_dtype(dtype) is None:
+                reason += f" As {dtype}, its {name} would not be exact."
     return InputError(
         path,
-        f"its record {number:,} has {has}, where the dataset has {wants}.",
+        reason,
         "Give all records the same names, types and axes, as with astype, or np.zeros((0, 4)) for "
         "an empty list of rows. To declare others, use --features.",
     )

@@ -42,12 +42,14 @@ from recordmill.jobs.build.features import (
     record_bytes,
 )
 from recordmill.jobs.build.functions import copy_function
+from recordmill.jobs.build.images import check_palettes
 from recordmill.jobs.build.samples import find_samples
 from recordmill.jobs.build.sources import read_source_code
 from recordmill.schemas.build import BuildConfig, DatasetConfig, converter_name
 from recordmill.schemas.description import Feature, Shape, feature_rows, merged_shape
 from recordmill.schemas.manifest import Details
 
+REVISION = 2
 _SAMPLED_INPUTS = 5
 _DESCRIBED_RECORDS = 100
 _DESCRIBED_BYTES = 32 << 20
@@ -80,16 +82,16 @@ def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
     else:
         table, listed = Samples.alone(config, tally)
         found, classes, samples = with_columns(listed, table, config, history, tally)
-    count = len(found) + len(tally.rejects)
     files = [*(file for each in listed for file in each.files), *table_files(config)]
     if samples:
         rows = samples.rows()
         found = [each._replace(row=rows[each.name]) for each in found]
-    if not count:
+    if not found and not tally.rejects:
         raise InputError(
             str(config.samples), "it has no row below its headings.", "Export it again."
         )
     inputs = split_inputs(found, config, history, tally, "inputs")
+    count = len(inputs) + len(tally.rejects)
     splits = dict.fromkeys(each.split for each in inputs)
     series = [_series(split, inputs, config) for split in splits]
     destination = split_destination(config.output_dir, config, series)
@@ -99,6 +101,8 @@ def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
     # Nothing tells how long a converter takes, so every input is taken to be worth a worker.
     plan.workers, plan.shared_files = len(inputs), shared
     plan.memo = history.catalogue.header.memo if history.catalogue and not config.force else {}
+    # Another package's job states its own revision, but its records depend on ours too.
+    plan.code = f"build {REVISION}"
     return plan
 
 
@@ -215,9 +219,10 @@ def review_records(plan: Plan[DatasetConfig], run: Run, books: Tally) -> None:
     if not books.records:
         raise RecordmillError("No input gave a record. Nothing was written.", sorted(books.rejects))
     inputs = [each for each in plan.inputs if each.name in books.entries]
+    check_palettes((each.path, books.entries[each.name].facts["colours"]) for each in inputs)
     shapes = dict[str, Shape]()
     for each in inputs:
-        for name, sizes in books.entries[each.name].facts.items():
+        for name, sizes in books.entries[each.name].facts["shapes"].items():
             shape = None if sizes is None else tuple(sizes)
             shapes[name] = merged_shape(shapes.get(name, shape), shape)
     plan.features = {

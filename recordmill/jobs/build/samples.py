@@ -15,8 +15,9 @@ from recordmill.engine.outputs import read_output
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage
-from recordmill.formats.arrays import FOLDER_SUFFIXES, Array, open_array
+from recordmill.formats.arrays import FOLDER_SUFFIXES, Array
 from recordmill.formats.storage import FileInfo
+from recordmill.jobs.build.arrays import open_as_meant
 from recordmill.schemas.build import DatasetConfig
 
 
@@ -28,6 +29,7 @@ class Sample:
     ) -> None:
         self._source, self._row = os.fspath(path), row or {}
         self._name = name or storage.split(self._source)[1]
+        self._apply_exif: bool | None = None
 
     @property
     def name(self) -> str:
@@ -47,9 +49,22 @@ class Sample:
     def read_bytes(self) -> bytes:
         return storage.read_bytes(self._source)
 
-    def open_array(self, name: str = "", axes: str | None = None) -> Array:
-        """As `recordmill.open_array`. In an object store, only the boxes that are read travel."""
-        return open_array(f"{self._source}:{name}" if name else self._source, axes)
+    def open_array(
+        self,
+        name: str = "",
+        axes: str | None = None,
+        *,
+        is_mask: bool | None = None,
+        apply_exif: bool | None = None,
+    ) -> Array:
+        """As `recordmill.open_array`. In an object store, only the boxes that are read travel.
+
+        A palette image needs `is_mask`: True for its indices, and False for its colours. An image
+        with an EXIF turn needs `apply_exif`, or the flag of that name.
+        """
+        path = f"{self._source}:{name}" if name else self._source
+        apply_exif = self._apply_exif if apply_exif is None else apply_exif
+        return open_as_meant(path, axes, is_mask, apply_exif)
 
     def __repr__(self) -> str:
         return f"Sample({self._source!r})"
@@ -79,12 +94,15 @@ class _RemoteSample(Sample):
 
 
 @contextlib.contextmanager
-def sample_of(each: Input, temp_folder: str | None) -> Iterator[Sample]:
-    if storage.is_url(each.path):
-        with tempfile.TemporaryDirectory(dir=temp_folder) as folder:
-            yield _RemoteSample(each, folder)
-    else:
-        yield Sample(each.path, each.name, each.row)
+def sample_of(each: Input, config: DatasetConfig, temp_folder: str | None) -> Iterator[Sample]:
+    with contextlib.ExitStack() as stack:
+        if storage.is_url(each.path):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=temp_folder))
+            sample: Sample = _RemoteSample(each, folder)
+        else:
+            sample = Sample(each.path, each.name, each.row)
+        sample._apply_exif = config.apply_exif
+        yield sample
 
 
 def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | None]]:

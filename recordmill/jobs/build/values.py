@@ -2,16 +2,21 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.jobs.build.columns import columns_of, whole_array
 from recordmill.schemas.description import NUMBERS, STRINGS
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
+_MISSING = (
+    "has null or masked values, which a record cannot hold. Fill them, and yield where they were "
+    "as a feature of its own"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +28,9 @@ class EncodedImage:
     """
 
     data: bytes
+    is_mask: bool | None = field(default=None, kw_only=True)
+    """True for the stored values, such as a palette's indices, and False for what a viewer shows.
+    It must be given for a file that may be meant either way."""
 
 
 class Unfit(ValueError):
@@ -71,15 +79,42 @@ def _string_kind(item: Any) -> str | None:
 def _plain_numbers(items: Sequence[Any]) -> Value:
     objects = np.array(items, object)
     kinds = set(map(type, items))
-    wanted = ["bool"] if kinds == {bool} else ["int64", "uint64"]
-    wanted = ["complex128"] if complex in kinds else ["float64"] if float in kinds else wanted
+    if complex in kinds:
+        wanted = ["complex128"]
+    elif float in kinds:
+        wanted = ["float64"]
+    else:
+        wanted = ["bool"] if kinds == {bool} else ["int64", "uint64"]
     for dtype in wanted:
         with contextlib.suppress(OverflowError):
-            if len(kinds) == 1:
-                return Value(dtype, objects.astype(dtype), True)
-            if (array := _exactly(objects, dtype)) is not None:
+            # NumPy 1 wraps a negative number into uint64, where NumPy 2 raises.
+            is_safe = len(kinds) == 1 and dtype != "uint64"
+            array = objects.astype(dtype) if is_safe else _exactly(objects, dtype)
+            if array is not None:
                 return Value(dtype, array, True)
+    if len(items) == 1:
+        raise Unfit("is a whole number that takes more than 64 bits")
     raise Unfit("has numbers that no one type holds exactly")
+
+
+def _table(columns: Sequence[Any]) -> Value:
+    """Returns (rows, columns), in a type that holds every column exactly."""
+    values = list(map(as_value, columns))
+    dtypes = {each.dtype for each in values}
+    if len(dtypes) < 2 or not dtypes <= set(NUMBERS):
+        dtype, array, _ = _stacked(columns)
+        return Value(dtype, array.swapaxes(0, 1) if columns else array)
+    wanted = [np.result_type(*dtypes).name]
+    if wanted == ["float64"] and all(each.array.dtype.kind in "biu" for each in values):
+        wanted = ["int64", "uint64"]
+    for dtype in wanted:
+        arrays = [_exactly(each.array, dtype) for each in values]
+        if all(each is not None for each in arrays):
+            return Value(dtype, np.stack(cast(Any, arrays), axis=1))
+    raise Unfit(
+        f"is a table of {' and '.join(sorted(dtypes))}, which no one type holds exactly. Yield "
+        "each column as a feature of its own"
+    )
 
 
 def _stacked(items: Sequence[Any]) -> Value:
@@ -110,13 +145,29 @@ def as_value(value: Any) -> Value:
         return Value(dtype, array.reshape(()), True)
     if isinstance(value, list | tuple | range):
         return _stacked(value)
-    if isinstance(value, np.ma.MaskedArray):
-        raise Unfit("is a masked array, whose mask would be lost; yield that as a feature too")
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return _from_array(np.asarray(value))
+    if hasattr(value, "as_py") and hasattr(value, "type"):
+        return _from_arrow_scalar(value)
+    if (columns := columns_of(value)) is not None:
+        return _table(columns)
     if not hasattr(value, "__array__") and not hasattr(value, "__array_interface__"):
         if isinstance(value, int | float):
             return as_value(int(value) if isinstance(value, int) else float(value))
         raise Unfit("is None" if value is None else f"is a {type(value).__name__}")
-    array = np.asarray(value)
+    if (array := whole_array(value)) is None:
+        raise Unfit(_MISSING)
+    return _from_array(array)
+
+
+def _from_arrow_scalar(scalar: Any) -> Value:
+    import pyarrow
+
+    column = as_value(pyarrow.repeat(scalar, 1))
+    return Value(column.dtype, column.array[0, ...], column.is_plain)
+
+
+def _from_array(array: NDArray[Any]) -> Value:
     if array.dtype.kind in "OSTU":
         if not array.size:
             return Value(

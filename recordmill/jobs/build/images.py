@@ -1,0 +1,145 @@
+"""The image files that a converter yields: upright, and as class ids or as colours."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill.engine.entries import Entry
+from recordmill.engine.units import Input
+from recordmill.errors import InputError, RecordmillError
+from recordmill.formats.images import (
+    Picture,
+    encode_png,
+    image_form,
+    open_picture,
+    png_values,
+    turned,
+)
+from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.jobs.build.values import EncodedImage, Value, as_value
+from recordmill.schemas.build import DatasetConfig
+from recordmill.schemas.description import NUMBERS
+
+_CONVERTED = (
+    "Images were stored as lossless PNG, since TensorFlow cannot decode them, or misreads them."
+)
+_TURNED = "Images with an EXIF turn were stored upright, as lossless PNG."
+_AS_AN_ARRAY = "Yield its array instead."
+_ONE_PALETTE = "Save all masks with one palette, or work out the class ids and yield that array."
+
+Colours = dict[str, dict[str, str]]
+"""By feature, the colour of each palette index in use. The indices are text, as JSON has keys."""
+
+
+def _has_two_readings(picture: Picture) -> bool:
+    """A viewer stretches greys of 2 or 4 bits, and masks are saved so too."""
+    return picture.model == "palette" or (picture.model == "grey" and 1 < picture.bits < 8)
+
+
+def _is_one_number(value: Value) -> bool:
+    return value.dtype in NUMBERS and value.array.size == 1
+
+
+class ImageStore:
+    """Gives the bytes to store for each image in one input's records."""
+
+    def __init__(self, source: Input, config: DatasetConfig, entry: Entry) -> None:
+        self.colours: Colours = {}
+        self._source, self._config, self._entry = source, config, entry
+        self._record: Mapping[str, Any] = {}
+
+    def watching(self, records: Iterable[Any]) -> Iterator[Any]:
+        """Passes the records on. Whether an image is turned depends on what its record holds."""
+        for record in records:
+            self._record = record
+            yield record
+
+    def stored(self, name: str, image: EncodedImage) -> bytes:
+        picture = self._opened(image)
+        if image.is_mask is None and _has_two_readings(picture):
+            what = "a palette" if picture.model == "palette" else f"{picture.bits} bits a pixel"
+            raise InputError(
+                picture.path,
+                f"its {name} has {what}, so it may stand for class ids or for colours.",
+                "Give EncodedImage is_mask=True for the ids, or is_mask=False for the colours.",
+            )
+        turn = picture.orientation if self._is_to_be_turned(name, picture) else 1
+        differs_as_mask = picture.model == "palette" or picture.bits < 8 or picture.is_white_at_zero
+        if picture.suits_tensorflow and turn == 1 and not (image.is_mask and differs_as_mask):
+            picture.check()
+            data = picture.data
+        else:
+            pixels = self._class_ids(name, picture) if image.is_mask else picture.shown()
+            values = png_values(picture, pixels, _AS_AN_ARRAY, bool(image.is_mask))
+            data = encode_png(turned(values, turn))
+            self._entry.remark(_CONVERTED if turn == 1 else _TURNED, self._source.name)
+        if picture.doubt:
+            self._entry.remark(picture.doubt, self._source.name)
+        self._entry.saw_images({name: image_form(data, picture)})
+        return data
+
+    def _opened(self, image: EncodedImage) -> Picture:
+        path = self._source.path
+        if not isinstance(image.data, Bytes):
+            reason = f"EncodedImage was given a {type(image.data).__name__}."
+            raise InputError(path, reason, "Give it a file's bytes, or yield the array itself.")
+        return open_picture(path, bytes(image.data), self._config.max_pixels)
+
+    def _class_ids(self, name: str, picture: Picture) -> NDArray[Any]:
+        ids = picture.stored()
+        if picture.model != "palette":
+            return ids
+        palette, known = picture.palette(), self.colours.setdefault(name, {})
+        for index in np.unique(ids[..., 0]).tolist():
+            colour = "#" + palette[index, :3].tobytes().hex()
+            if known.setdefault(str(index), colour) != colour:
+                raise InputError(
+                    picture.path,
+                    f"index {index} of its {name} is both {known[str(index)]} and {colour}.",
+                    _ONE_PALETTE,
+                )
+        return ids[..., :1]
+
+    def _is_to_be_turned(self, name: str, picture: Picture) -> bool:
+        """Masks, boxes or points beside an image may have been made on either reading of it."""
+        if picture.orientation == 1:
+            return False
+        if self._config.apply_exif is not None:
+            return self._config.apply_exif
+        others = {key: as_value(value) for key, value in self._record.items() if key != name}
+        others = {key: value for key, value in others.items() if value.dtype != "text"}
+        # One number can be a class or a score, but not a place.
+        if not others or (len(others) == 1 and all(map(_is_one_number, others.values()))):
+            return True
+        sizes: set[tuple[int, ...]] = set()
+        for dtype, array, _ in others.values():
+            if dtype == "image":
+                pictures = map(self._opened, array.flat)
+                sizes |= {each.size for each in pictures if each.orientation == 1}
+            else:
+                sizes |= set(zip(array.shape[1:], array.shape, strict=False))
+        fits_upright = picture.upright_size in sizes
+        if fits_upright != (picture.size in sizes):
+            return fits_upright
+        raise InputError(
+            picture.path,
+            f"its {name} has an EXIF turn, and {', '.join(others)} may refer to the picture as "
+            "viewers show it, or to the pixels as they are stored.",
+            "Pass --apply_exif for the first, or --no-apply_exif for the second.",
+        )
+
+
+def check_palettes(inputs: Iterable[tuple[str, Colours]]) -> None:
+    """Takes each input's path and colours. An index must be the same class in all of them."""
+    first_seen: dict[tuple[str, str], tuple[str, str]] = {}
+    for path, colours in inputs:
+        for name, palette in colours.items():
+            for index, colour in palette.items():
+                other_colour, other_path = first_seen.setdefault((name, index), (colour, path))
+                if other_colour != colour:
+                    raise RecordmillError(
+                        f"Index {index} of {name} is {other_colour} in {other_path}, but {colour} "
+                        f"in {path}, so it may be two classes. {_ONE_PALETTE} Nothing was written."
+                    )
