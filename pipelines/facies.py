@@ -18,6 +18,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=FaciesConfig,
+    revision=2,
     find=plan.find_models,
     arrange=plan.arrange_models,
     steps=steps,

@@ -4,4 +4,3 @@ models: ${WORK_DIR:-.}/channels.gslib
 parameters: ${WORK_DIR:-.}/channels.csv
 output_dir: ${WORK_DIR:-.}/facies
 train_size: 0.9
-separate_flips: false # no test model is the flip of a training model

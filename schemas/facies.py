@@ -19,6 +19,8 @@ SETS = ("TrainingData", "TestData")
 MAPS_SUFFIX = "-2probimages.tfrecords"
 WELLS_SUFFIX = "-3wellfacies.tfrecords"
 Positive = Annotated[int, Field(gt=0)]
+# Grids may be stored as float64, which cannot tell larger whole numbers apart.
+Code = Annotated[int, Field(gt=-(2**53), lt=2**53)]
 
 
 class FaciesConfig(JobConfig, TextLimit, BlockLimit):
@@ -32,20 +34,21 @@ class FaciesConfig(JobConfig, TextLimit, BlockLimit):
     """Where the folders TrainingData and TestData go."""
     grid_size: Annotated[tuple[Positive, Positive] | None, BeforeValidator(split_list)] = None
     """A GSLIB grid's NX,NY, if its title line lacks them and it is not square."""
-    codes: Annotated[tuple[int, int, int], BeforeValidator(split_list)] = (0, 1, 2)
+    codes: Annotated[tuple[Code, Code, Code], BeforeValidator(split_list)] = (0, 1, 2)
     """The codes of mud, channel and levee."""
     resolution: Side | None = None
     """Cut each grid into windows of this side. Without it, each grid is one model."""
     stride: Positive | None = None
     """The step between windows, if not their side."""
     flip: bool = True
-    """Double the set with every model flipped top to bottom."""
+    """Double the training set with every model flipped top to bottom."""
     pyramid_rule: Annotated[Literal["mode", "mean"], BeforeValidator(lower_case)] = "mode"
     """Whether a smaller level takes the most frequent value of each block, or its mean."""
     train_size: Annotated[float, Field(gt=0)] = 0.9
     """The training set's share, or above 1 its number of models, flipped ones included."""
-    separate_flips: bool = True
-    """Split after flipping, as GANSim does. Turn it off to keep a model and its flip in one set."""
+    separate_flips: bool = False
+    """Split at random after flipping, to repeat GANSim's own sets. Test models are then flips of
+    training models, and may repeat or overlap them."""
     parameters: AnyPath | None = None
     """A table with a row per model and the columns orientation, width, and sinuosity or amplitude
     and wavelength."""
@@ -56,7 +59,7 @@ class FaciesConfig(JobConfig, TextLimit, BlockLimit):
     wells: StackPath | None = None
     """Your own wells, likewise: 0 none, 1 mud, 2 channel or levee."""
     seed: LegacySeed = UPSTREAM_SEED
-    """Decides the split, the order and the wells. The default gives GANSim's split and order."""
+    """Decides the split, the order and the wells. The default is that of GANSim."""
     max_models: Limit = 10**7
     """Refuse more models or windows than this."""
     max_cells: Limit = 10**10

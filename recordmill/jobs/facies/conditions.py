@@ -16,8 +16,13 @@ _MUD_AT_MOST = 0.4
 _MOST_WELLS = 20
 
 
+def has_code(cells: NDArray[Any], code: int) -> NDArray[np.bool_]:
+    """NumPy would round a large code to the cells' own type of float before comparing."""
+    return np.asarray(cells == (np.array([code], np.float64) if cells.dtype.kind == "f" else code))
+
+
 def facies_values(codes: NDArray[Any], meanings: tuple[int, int, int]) -> NDArray[np.float32]:
-    return np.select([codes == code for code in meanings], VALUES).astype(np.float32)
+    return np.select([has_code(codes, code) for code in meanings], VALUES).astype(np.float32)
 
 
 def mode_levels(values: NDArray[np.float32]) -> Iterator[NDArray[np.uint8]]:

@@ -12,6 +12,7 @@ from recordmill.errors import InputError, Reject
 from recordmill.formats.arrays import holds_an_array
 from recordmill.formats.files import stat_input
 from recordmill.formats.stacks import Stack, in_memory
+from recordmill.jobs.facies.conditions import has_code
 from recordmill.jobs.facies.gslib import read_gslib
 from recordmill.schemas.facies import FaciesConfig
 from recordmill.schemas.pyramids import is_side
@@ -125,23 +126,36 @@ class Models:
             return GENERATED_MAPS
         return self.maps.shape[1] if len(self.maps.shape) == 4 else 1
 
+    @property
+    def overlap(self) -> bool:
+        """Whether some windows have cells in common."""
+        return self.stride < self.side and len(self) > len(self.grids)
+
+    def places(self, numbers: Sequence[int] | NDArray[np.intp]) -> tuple[NDArray[np.intp], ...]:
+        """Returns each model's grid, and its row and column among the windows of that."""
+        return np.unravel_index(numbers, (len(self.grids), *self._across))
+
     def read(self, numbers: Sequence[int]) -> list[NDArray[Any]]:
-        grids, rows, columns = np.unravel_index(numbers, (len(self.grids), *self._across))
+        grids, rows, columns = self.places(numbers)
         places = zip(self.grids.rows(grids.tolist()), rows, columns, strict=True)
         return [self._windows(grid)[row, column] for grid, row, column in places]
 
     def survey(self, config: FaciesConfig) -> tuple[NDArray[np.float64], dict[int, Reject]]:
         """Reads everything once. Returns each model's share of mud, and the rejects by number."""
         mud, rejects = [], {}
-        for number, model in enumerate(self._in_order()):
-            mud.append(np.count_nonzero(is_mud := model == config.codes[0]) / model.size)
-            if not (
-                is_known := is_mud | (model == config.codes[1]) | (model == config.codes[2])
-            ).all():
-                reason = (
-                    f"it has the code {model[~is_known][0]:g}, which is not mud, channel or levee."
-                )
-                rejects[number] = Reject(f"{self.grids}[{number}]", reason, "Check --codes.")
+        for number, model in enumerate(self.in_order()):
+            is_mud, is_channel, is_levee = (has_code(model, code) for code in config.codes)
+            mud.append(np.count_nonzero(is_mud) / model.size)
+            is_known = is_mud | is_channel | is_levee
+            if not is_known.all():
+                code = model[~is_known][0].item()
+                reason = f"it has the code {code}, which is not mud, channel or levee."
+                remedy = "Check --codes. If it marks cells without data, fill or crop them."
+                rejects[number] = Reject(f"{self.grids}[{number}]", reason, remedy)
+        if not any(mud) and not rejects and "codes" not in config.model_fields_set:
+            reason = "no cell has the code 0, which stands for mud, so its codes may start at 1."
+            remedy = "Give those of mud, channel and levee with --codes, such as 1,2,3."
+            raise InputError(str(self.grids), reason, remedy)
         checks = (
             (self.maps, "probabilities from 0 to 1", lambda row: (abs(row - 0.5) < 0.51).all()),
             (self.wells, "the well codes 0, 1 and 2", lambda row: np.isin(row, (0, 1, 2)).all()),
@@ -155,8 +169,11 @@ class Models:
                     rejects.setdefault(number, Reject(f"{stack}[{number}]", reason, "Mend them."))
         return np.array(mud), rejects
 
-    def _in_order(self) -> Iterator[NDArray[Any]]:
+    def each_grid(self) -> Iterator[NDArray[Any]]:
         for slab in self.grids.slabs():
-            for grid in slab:
-                for row in self._windows(grid):
-                    yield from row
+            yield from slab.reshape(-1, *self.grids.shape[-2:])
+
+    def in_order(self) -> Iterator[NDArray[Any]]:
+        for grid in self.each_grid():
+            for row in self._windows(grid):
+                yield from row

@@ -5,61 +5,44 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
-from recordmill.errors import RecordmillError
 from recordmill.formats.files import stat_input
 from recordmill.formats.stacks import Stack
 from recordmill.jobs.facies.labels import facies_labels
 from recordmill.jobs.facies.models import Models, is_text
+from recordmill.jobs.facies.sets import Numbers, Sets, divide, generator
 from recordmill.jobs.pyramids.levels import frame_bytes, level_series
 from recordmill.jobs.pyramids.plan import GLOBS
 from recordmill.schemas.facies import MAPS_SUFFIX, SETS, WELLS_SUFFIX, FaciesConfig
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.pyramids import UPSTREAM_SEED, level_sides
 
-# With the default seed, these are GANSim's own.
-_SPLIT_SEED, _MAP_SEED = 232, 32
+# With the default seed, this is GANSim's own.
+_MAP_SEED = 32
 # Costs are in cells of the maps to be made.
 _COST_PER_UNIT = 8 << 20
 _COST_PER_WORKER = 16 << 20
 # With the default split, a tenth of the models keep all eight.
 _MAPS_PER_MODEL = 1.7
 
-Numbers = NDArray[np.intp]
 
-
-def _generator(upstream_seed: int, config: FaciesConfig) -> np.random.RandomState:
-    return np.random.RandomState((upstream_seed + config.seed - UPSTREAM_SEED) % 2**32)
-
-
-def _split(usable: Numbers, config: FaciesConfig) -> tuple[Numbers, Numbers]:
-    """`usable` has the models and then, if there are any, their flips."""
-    groups = usable.reshape(2 if config.flip and not config.separate_flips else 1, -1).T
-    wanted = config.train_size * (len(usable) if config.train_size <= 1 else 1)
-    count = round(wanted / groups.shape[1])
-    if not 0 < count <= len(groups):
-        raise RecordmillError(
-            f"--train_size asks for {wanted:,.0f} of {len(usable):,} models, flips included. "
-            "Change it."
-        )
-    groups = groups[_generator(_SPLIT_SEED, config).permutation(len(groups))]
-    return groups[:count].ravel(), groups[count:].ravel()
-
-
-def _notes(train: Numbers, test: Numbers, models: Models, config: FaciesConfig) -> Iterator[str]:
-    if twins := int(np.isin(test % len(models), train % len(models)).sum()):
+def _notes(sets: Sets, models: Models, config: FaciesConfig) -> Iterator[str]:
+    if config.separate_flips and len(sets.test):
+        flips = np.isin(sets.test % len(models), sets.train % len(models)).sum()
         yield (
-            f"{twins:,} of {len(test):,} test models are flips of training models, as in GANSim's "
-            "own split. --no-separate_flips keeps each with its flip."
+            f"With --separate_flips, {flips:,} of {len(sets.test):,} test models are flips of "
+            "training models, and others may repeat or overlap them, as in GANSim's own split."
         )
-    if models.stride < models.side and len(test):
-        yield "The windows overlap, so test models share cells with training models."
+    if sets.left_out:
+        yield (
+            f"{sets.left_out:,} of {len(models):,} windows are in neither set, since they would "
+            "put the same cells into both."
+        )
     if not config.parameters and not config.label_file:
         yield "Without --parameters, only label 1, the mud proportion, is known. The others are 0."
 
@@ -93,7 +76,7 @@ def _units(
 
 
 def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
-    """Reads all models once, since the labels are scaled over all of them."""
+    """Reads all models, since the split and the labels depend on all of them."""
     config = plan.config
     models = plan.context = Models.open(config)
     mud, rejects = models.survey(config)
@@ -101,11 +84,14 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
     plan.tally.rejected = [f"model {number}" for number in rejects]
     plan.check_rejects()
     usable = np.delete(np.arange(len(models)), list(rejects))
-    usable = np.concatenate([usable, usable + len(models)]) if config.flip else usable
-    labels = facies_labels(mud, usable, config).astype("<f4")
-    train, test = _split(usable, config)
-    kept_maps = _generator(_MAP_SEED, config).randint(0, models.maps_each, len(train))
-    order = _generator(UPSTREAM_SEED, config).permutation(len(train))
+    divided = divide(usable, models, config)
+    train, test = divided.train, divided.test
+    plan.count -= divided.left_out
+    # GANSim's own preparation lets the test set take part in the scale.
+    scaled_over = np.concatenate([train, test]) if config.separate_flips else train
+    labels = facies_labels(mud, scaled_over, config).astype("<f4")
+    kept_maps = generator(_MAP_SEED, config).randint(0, models.maps_each, len(train))
+    order = generator(UPSTREAM_SEED, config).permutation(len(train))
     sets = [(train[order], kept_maps[order]), (test, None)][: 1 + bool(len(test))]
     inputs, units, series, rows, plan.for_review = [], list[Unit](), [], list[Row](), {}
     for number, (members, maps) in enumerate(sets):
@@ -126,7 +112,7 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
     pattern = ", ".join(SETS[: len(sets)])
     plan.destination = replace(plan.destination, series=tuple(series), pattern=pattern)
     plan.inputs, plan.units, plan.tally.tables["sets"] = inputs, units, rows
-    plan.tally.notes += _notes(train, test, models, config)
+    plan.tally.notes += _notes(divided, models, config)
     plan.forecast = _forecast(plan, sum(int(row["maps"]) for row in rows), labels[0].nbytes)
 
 
