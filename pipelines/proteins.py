@@ -22,7 +22,7 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=ProteinsConfig,
-    revision=2,
+    revision=3,
     find=plan.find_proteins,
     load_on_worker=lambda _: import_gemmi(),
     inspect=each_input(plan.inspect_sequence),
@@ -33,5 +33,4 @@ JOB = Job(
     members=protein_members,
     pictures=pictures.protein_sections,
     demo=demo.protein_commands,
-    is_unaffected=plan.is_unaffected,
 )

@@ -158,10 +158,13 @@ class ProteinsConfig(OptionalSplits, SizesShards):
         None
     )
     """Cut the rows and columns of a language model's tokens from a matrix that has them."""
+    raw_contacts: bool = False
+    """Store a matrix as it is, even if it holds distances or fills only one triangle."""
     first_residue: Annotated[int, Field(ge=0, le=1)] | None = None
     """The number of the first residue in rows of i, j and score, if they do not show it."""
     clusters: FilePath | None = None
-    """MMseqs2's cluster table or CD-HIT's .clstr file. Each cluster stays in one split."""
+    """MMseqs2's cluster table or CD-HIT's .clstr file. Each cluster stays in one split. Without
+    it, only close homologues do."""
     shuffle: bool = True
     """With splits: split and write in a seeded random order, and not in name order."""
     names: AnyPath | None = None
@@ -179,6 +182,8 @@ class ProteinsConfig(OptionalSplits, SizesShards):
     """With gzip the names end in .gz, and the trainer must be told."""
     min_identity: Annotated[float, Field(ge=0, le=1)] = 0.8
     """Reject a structure if fewer of its residues than this share match the sequence."""
+    min_coverage: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """Reject a structure that has a backbone for less than this share of the sequence."""
     max_residues: Limit = 10_000
     """Refuse a sequence or a chain that is longer than this."""
     max_record_mb: Annotated[Limit, Field(le=MAX_RECORD_BYTES // 10**6)] = MAX_RECORD_BYTES // 10**6

@@ -7,8 +7,9 @@ import gemmi
 import numpy as np
 import pytest
 
-from recordmill import Protein, RecordReader
+from recordmill import Protein, RecordmillError, RecordReader, protein_labels
 from recordmill.jobs.proteins.demo import write_protein
+from recordmill.jobs.proteins.homologues import family_heads
 from tests.helpers import REAL_DATA, needs_real_data, read_payloads
 
 PROTEINS = ["proteins", "--data_dir=in", "--output_dir=out", "--shards=1", "--json"]
@@ -189,6 +190,7 @@ def typed(kind, suffix, text):
         (saved(lambda s: s[1:]), "it is 69 x 70, but the sequence calls for 70 x 70"),
         (saved(lambda s: s.astype(object)), "pickled objects"),
         (saved(lambda s: s * np.nan), "row 1, column 1 is NaN"),
+        (saved(lambda s: np.full(s.shape, 2**53 + 1)), "float64 would round"),
         (typed("ccmpred", ".npy", "text"), "NumPy cannot read it"),
         (typed("ccmpred", ".txt", "3 9 0.5\n"), "counted from 0 or from 1"),
         (typed("ccmpred", ".txt", "0 70 0.5\n"), "names residue 70"),
@@ -210,12 +212,53 @@ def test_what_is_no_score_is_refused(form, words, protein, cli):
 
 def test_logits_and_distances_do_not_pass_for_scores(protein, cli):
     places = np.arange(LENGTH)
-    saved(lambda _: 3.8 * abs(places - places[:, None]) ** 0.5)(protein)
-    assert "look like distances" in cli(*PROTEINS).out
-    np.save(f"in/ccmpred/{protein}.npy", np.tri(LENGTH))
-    assert "on one side of the diagonal only" in cli(*PROTEINS).out
+    distances = 3.8 * abs(places - places[:, None]) ** 0.5
+    saved(lambda _: distances)(protein)
+    for matrix in distances / 10, np.triu(distances), distances:
+        np.save(f"in/ccmpred/{protein}.npy", matrix)
+        assert "seems to hold distances" in cause(cli)
+    cli(*PROTEINS, "--raw_contacts")
+    assert np.array_equal(Protein.decode(*written()).image[..., 0], distances)
     np.save(f"in/ccmpred/{protein}.npy", np.ones((8, LENGTH, LENGTH)))
     assert "Save their softmax" in cause(cli, "--contact_bins=0-3")
+
+
+@pytest.mark.parametrize("triangle", [np.triu, np.tril])
+def test_one_triangle_of_scores_holds_both_ways(triangle, protein, cli):
+    scores = np.loadtxt(f"in/ccmpred/{protein}.ccmpred")
+    scores = (scores + scores.T) / 2
+    saved(lambda _: triangle(scores))(protein)
+    cli(*PROTEINS)
+    assert np.array_equal(Protein.decode(*written()).image[..., 0], scores)
+
+
+def test_a_structure_that_is_cut_off_or_mostly_absent_is_refused(protein, cli):
+    in_the_structure(".pdb")(protein)
+    path = Path(f"in/pdb/{protein}.pdb")
+    lines = ["HEADER    MADE UP\n", *path.read_text().splitlines(True)]
+    path.write_text("".join(lines[:-60]))
+    assert "it ends within chain A" in cause(cli, "--seqres")
+    path.write_text("".join([*lines[:60], "END\n"]))
+    assert "lower --min_coverage" in cause(cli, "--seqres")
+    assert "under two thirds" in cli(*PROTEINS, "--seqres", "--min_coverage=0.1").out
+
+
+def test_a_place_in_a_repeat_is_stated_or_refused(protein, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sequence = sequence_of(protein)
+    alone = protein_labels(f"in/pdb/{protein}.pdb", sequence, "A")
+    structure = gemmi.read_pdb(f"in/pdb/{protein}.pdb")
+    structure.setup_entities()
+    entity = structure.get_entity_of(structure[0][0].get_polymer())
+    entity.full_sequence = gemmi.expand_one_letter_sequence(sequence * 2, gemmi.ResidueKind.AA)
+    for residue in structure[0][0]:
+        residue.label_seq = residue.seqid.num + LENGTH
+        residue.seqid.num += 500
+    structure.write_pdb("twice.pdb")
+    structure.make_mmcif_document().write_file("twice.cif")
+    with pytest.raises(RecordmillError, match="at several places"):
+        protein_labels("twice.pdb", sequence * 2, "A")
+    assert protein_labels("twice.cif", sequence * 2, "A").observed == "-" * LENGTH + alone.observed
 
 
 def test_sparse_rows_are_mirrored_and_secondary_structure_may_be_left_out(protein, cli):
@@ -303,7 +346,6 @@ def test_homologues_stay_together(write, family, cli):
         found[one] == found[other] for one, other in zip(family[::2], family[1::2], strict=True)
     )
     assert summary["splits"]["train"] == {"inputs": 4, "records": 4}
-    assert not any("LEAK" in note for note in summary["details"]["notes"])
     Path("clusters").write_text(write(family[2:]))
     assert "it is in no cluster" in cause(cli, "--train_size=0.5", "--clusters=clusters")
 
@@ -337,11 +379,26 @@ def test_splits_come_and_go_and_records_are_reused(family, cli):
     assert (files(), written()) == (["new_train_ss3_0.tfrecord"], plain)
 
 
-def test_one_sequence_in_two_splits_is_a_leak(family, cli, tmp_path):
-    for name in family:
-        write_protein(tmp_path / "in", name, 40, seed=0)
-    for summary in cli(*SPLIT, "--plan").json, cli(*SPLIT).json:
-        assert any("LEAK: 4 of the" in note for note in summary["details"]["notes"])
+@pytest.mark.parametrize("mutations", [0, 3])
+def test_one_sequence_and_its_mutants_share_a_split(mutations, cli, tmp_path):
+    for number in range(12):
+        write_protein(tmp_path / "in", name := f"p{number}_A", 50, seed=number % 4)
+        letters = list(sequence_of(name))
+        letters[number : number + mutations] = "W" * mutations
+        Path(f"in/fasta/{name}.fasta").write_text("".join(letters))
+    cli(*SPLIT)
     found = splits()
-    for row in summary["details"]["tables"]["leaks"]:
-        assert found[row["leaked protein"]] == row["in"] != row["from"] == found[row["same as"]]
+    assert all(found[f"p{number}_A"] == found[f"p{number % 4}_A"] for number in range(12))
+
+
+def test_families_have_homologues_and_fragments_but_not_all_with_one_tag():
+    rng, letters = np.random.default_rng(0), list("ACDEFGHIKLMNPQRSTVWY")
+    tag = "MGSSHHHHHHSSGLVPRGSH"
+    families = []
+    for _ in range(20):
+        ancestor = rng.choice(letters, 200)
+        relative = np.where(rng.random(200) < 0.25, rng.choice(letters, 200), ancestor)
+        members = ancestor, np.delete(relative, range(90, 97)), ancestor[120:170]
+        families.append([tag + "".join(each) for each in members])
+    heads = family_heads([each for family in families for each in family])
+    assert heads == {each: min(family) for family in families for each in family}

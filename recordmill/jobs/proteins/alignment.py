@@ -1,7 +1,7 @@
 """Where a structure's residues lie in the full sequence.
 
 gemmi's aligner charges for the length of a gap at a chain break, and settles ties its own way. So
-only its BLOSUM62 table is used.
+for a structure only its BLOSUM62 table is used.
 """
 
 import functools
@@ -32,6 +32,18 @@ def _blosum62() -> NDArray[np.int32]:
                 [one_name], [other_name], [], scoring
             ).score
     return table
+
+
+def count_identical(one: str, other: str) -> int:
+    """Returns how many letters are the same in a global alignment of two sequences."""
+    gemmi = import_gemmi()
+    known = gemmi.expand_one_letter_sequence(_STANDARD, gemmi.ResidueKind.AA)
+    names = dict(zip(_STANDARD, known, strict=True))
+    # Two unknown residues are not a match.
+    first = [names.get(letter, "one unknown") for letter in one]
+    second = [names.get(letter, "other unknown") for letter in other]
+    alignment = gemmi.align_string_sequences(first, second, [], gemmi.AlignmentScoring("b"))
+    return int(alignment.match_count)
 
 
 def align(chain: Chain, sequence: str) -> NDArray[np.intp]:

@@ -34,6 +34,7 @@ _MOST_BINS = 256
 # Half precision, and tables rounded to a few digits, do not add up to 1 exactly.
 _SUM_TOLERANCE = 0.05
 _CONTACT_ANGSTROMS = 8
+_EXACT_IN_FLOAT64 = 2**53
 _KEEP_THREE = "Keep i, j and the chance of a distance under 8 ångströms."
 _EXPORT_AGAIN = "Save it again with numpy.save."
 
@@ -133,6 +134,9 @@ def _from_numpy(path: str, length: int, config: ProteinsConfig) -> NDArray[Any]:
             raise
         reason = f"NumPy cannot read it: {str(error)[:200].rstrip('.')}."
         raise InputError(path, reason, _EXPORT_AGAIN) from error
+    if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) > _EXACT_IN_FLOAT64:
+        reason = "it has whole numbers beyond 2^53, which a record's float64 would round."
+        raise InputError(path, reason, "Scale them down, and save them as floats.")
     if axis is None or not config.contact_bins:
         return array
     bins, (first, last) = np.moveaxis(array, axis, 0), config.contact_bins
@@ -230,6 +234,23 @@ def _from_text(path: str, sequence: str, config: ProteinsConfig) -> Scores:
     raise _wrong_shape(table.shape, length, path)
 
 
+def _holds_distances(scores: Scores) -> bool:
+    """Neighbours in a chain are 3.8 ångströms apart by their CA, and up to 7 by their CB."""
+    if len(scores) < 2:
+        return False
+    neighbours, mean = np.median(scores.diagonal(1)), scores.mean()
+    # In nanometres, neighbours alone would pass for probabilities.
+    is_in_nanometres = 0.3 < neighbours < 0.7 and mean > 2 * neighbours
+    return bool((3 < neighbours < 7 and mean > neighbours) or is_in_nanometres)
+
+
+def _mirrored(scores: Scores) -> Scores:
+    """Some predictors fill one triangle, since a contact holds both ways."""
+    if np.triu(scores, 1).any() == np.tril(scores, -1).any():
+        return scores
+    return np.where(scores == 0, scores.T, scores)
+
+
 def read_contact_map(path: str, sequence: str, config: ProteinsConfig) -> Scores:
     is_numpy = path.lower().removesuffix(".gz").endswith((".npy", ".npz"))
     square = (
@@ -241,15 +262,11 @@ def read_contact_map(path: str, sequence: str, config: ProteinsConfig) -> Scores
         row, column = np.argwhere(~np.isfinite(scores))[0] + 1
         reason = f"row {row:,}, column {column:,} is NaN or infinite."
         raise InputError(path, reason, "Compute it again, or put a number there.")
+    if config.raw_contacts:
+        return scores
+    scores = _mirrored(scores)
+    if _holds_distances(scores):
+        reason = "it seems to hold distances, since neighbours have low values and not high ones."
+        remedy = "Save scores that are high for a contact, or pass --raw_contacts to store these."
+        raise InputError(path, reason, remedy)
     return scores
-
-
-def doubts_about(scores: Scores) -> Iterator[str]:
-    # Neighbours in a chain are 3.8 ångströms apart by their CA, and up to 7 by their CB.
-    if len(scores) > 1 and 3 < (near := np.median(scores.diagonal(1))) < 7 and near < scores.mean():
-        yield (
-            "Contact maps that look like distances, since neighbours have low values and not high "
-            "ones. They are written as they are."
-        )
-    if np.triu(scores, 1).any() != np.tril(scores, -1).any():
-        yield "Contact maps with scores on one side of the diagonal only. They are not mirrored."

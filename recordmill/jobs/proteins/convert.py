@@ -5,7 +5,7 @@ import numpy as np
 from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input
-from recordmill.jobs.proteins.contact_maps import doubts_about, read_contact_map
+from recordmill.jobs.proteins.contact_maps import read_contact_map
 from recordmill.jobs.proteins.files import paths_of
 from recordmill.jobs.proteins.labels import compute_labels
 from recordmill.jobs.proteins.sequences import chain_of, sequence_of
@@ -19,10 +19,9 @@ def read_protein(protein: Input, config: ProteinsConfig, entry: Entry) -> Protei
     ss3 = read_ss3(paths["ss3"], sequence, config) if config.ss3 else np.zeros((len(sequence), 3))
     labels, doubts = compute_labels(protein.path, sequence, chain, config)
     image = np.empty((len(sequence), len(sequence), CHANNELS))
-    image[..., 0] = scores = read_contact_map(paths["ccmpred"], sequence, config)
+    image[..., 0] = read_contact_map(paths["ccmpred"], sequence, config)
     image[..., 1:4], image[..., 4:] = ss3[:, None], ss3
-    remarks += [*doubts, *doubts_about(scores)]
-    for remark in remarks:
+    for remark in (*remarks, *doubts):
         entry.remark(remark, protein.name)
     return Protein(protein.name, image, labels.boxes, labels.masks)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,20 +17,15 @@ from recordmill.jobs.proteins.dssp import secondary_structure
 from recordmill.jobs.proteins.structure import CB, Chain, read_chain
 from recordmill.schemas.proteins import ProteinsConfig, record_bytes
 
-_LEAST_COVERAGE = 2 / 3
+_USUAL_COVERAGE = 2 / 3
 _LEAST_SHARE_OF_A_COPY = 0.9
 _POORLY_COVERED = (
-    "Structures that give a whole backbone for under two thirds of their sequence, "
-    "so that contacts "
-    "may be missing. Check that the files are whole, or leave them out with --names."
+    "Structures that give a whole backbone for under two thirds of their sequence. The rest is in "
+    "no label. To reject them, raise --min_coverage."
 )
 _LEFT_OUT = (
     "Structures with residues that have no place in the sequence, and so no labels. That is right "
     "for a tag or a second copy; otherwise check the FASTA file."
-)
-_AMBIGUOUS = (
-    "Structures that fit a repeat in their sequence at several places. Number their residues by "
-    "their place in the sequence to settle it."
 )
 _EXPERIMENTAL = "--min_plddt was not applied to experimental structures, which have no pLDDT."
 _DOUBTFUL = "Models in which --min_plddt leaves under two thirds of the residues."
@@ -63,15 +58,30 @@ def check_size(path: str, length: int, boxes: int, config: ProteinsConfig) -> No
         )
 
 
-def _doubts(chain: Chain, placed: Placement, residues_in_file: int) -> Iterator[str]:
-    present = placed.residues[placed.residues >= 0]
-    whole = np.isfinite(chain.atoms[present, :CB]).all(axis=(1, 2)).sum()
-    if whole < _LEAST_COVERAGE * len(placed.residues):
-        yield _POORLY_COVERED
-    if len(present) < residues_in_file:
-        yield _LEFT_OUT
-    if placed.is_ambiguous:
-        yield _AMBIGUOUS
+def _placed(chain: Chain, sequence: str) -> tuple[Chain, Placement]:
+    """Returns the residues to use, without a second copy of the chain, and their places."""
+    placed = place(chain, sequence)
+    if copy := chain.first_copy():
+        alone = place(copy, sequence)
+        if alone.matches >= _LEAST_SHARE_OF_A_COPY * placed.matches:
+            chain, placed = copy, alone
+    if placed.is_ambiguous and all(chain.sequence_numbers) and chain.full_sequence == sequence:
+        placed = place(replace(chain, numbers=chain.sequence_numbers), sequence)
+    return chain, placed
+
+
+def _checked_coverage(path: str, chain: Chain, placed: Placement, config: ProteinsConfig) -> float:
+    """Returns the share of the sequence that has a whole backbone."""
+    present, length = placed.residues[placed.residues >= 0], len(placed.residues)
+    whole = int(np.isfinite(chain.atoms[present, :CB]).all(axis=(1, 2)).sum())
+    if whole / length < config.min_coverage:
+        raise InputError(
+            path,
+            f"it has a backbone for only {whole:,} of the sequence's {length:,} residues, and the "
+            "rest would be labelled as having no contact.",
+            "Check that the file is whole, or lower --min_coverage.",
+        )
+    return whole / length
 
 
 def _confident(chain: Chain, least: float, path: str) -> list[int]:
@@ -97,11 +107,7 @@ def compute_labels(
 ) -> tuple[ProteinLabels, list[str]]:
     """Also returns the remarks that the labels earn."""
     _check_length(path, residues_in_file := len(chain.letters), config)
-    placed = place(chain, sequence)
-    if (copy := chain.first_copy()) and (
-        alone := place(copy, sequence)
-    ).matches >= _LEAST_SHARE_OF_A_COPY * placed.matches:
-        chain, placed = copy, alone
+    chain, placed = _placed(chain, sequence)
     residues = placed.residues
     same = int((_letters_at(chain, residues) == np.array(list(sequence))).sum())
     if same < config.min_identity * (most := min(len(chain.letters), len(sequence))):
@@ -111,7 +117,17 @@ def compute_labels(
             f"{chain.letters[:20]}, and the sequence {sequence[:20]}.",
             "Check the chain id and the FASTA file, or lower --min_identity.",
         )
-    doubts = list(_doubts(chain, placed, residues_in_file))
+    doubts = []
+    if _checked_coverage(path, chain, placed, config) < _USUAL_COVERAGE:
+        doubts.append(_POORLY_COVERED)
+    if placed.is_ambiguous:
+        raise InputError(
+            path,
+            "it fits a repeat in the sequence at several places, and its numbers name none.",
+            "Number its residues by their place in the sequence, or give the entry's mmCIF file.",
+        )
+    if (residues >= 0).sum() < residues_in_file:
+        doubts.append(_LEFT_OUT)
     if config.min_plddt and chain.is_experimental:
         doubts.append(_EXPERIMENTAL)
     elif config.min_plddt:
@@ -120,7 +136,7 @@ def compute_labels(
         moved = np.full(len(chain.letters) + 1, -1)
         moved[places] = range(len(places))
         chain, residues = chain[places], moved[residues]
-        doubts += [_DOUBTFUL] * (len(places) < _LEAST_COVERAGE * len(sequence))
+        doubts += [_DOUBTFUL] * (len(places) < _USUAL_COVERAGE * len(sequence))
     atoms = np.append(chain.atoms, chain.atoms[:1] * np.nan, axis=0)[residues]
     try:
         ss3 = "".join(np.array([*secondary_structure(chain), "C"])[residues])
@@ -138,7 +154,12 @@ def compute_labels(
 
 
 def protein_labels(
-    structure: str | os.PathLike[str], sequence: str, chain: str, *, min_identity: float = 0.8
+    structure: str | os.PathLike[str],
+    sequence: str,
+    chain: str,
+    *,
+    min_identity: float = 0.8,
+    min_coverage: float = 0.3,
 ) -> ProteinLabels:
     """Computes the labels that the proteins job writes, for one chain of a PDB or mmCIF file.
 
@@ -146,7 +167,9 @@ def protein_labels(
     """
     if not re.fullmatch("[A-Za-z]+", sequence):
         raise ValueError("sequence must be one-letter amino acid codes")
-    config = ProteinsConfig.model_construct(output_dir="", min_identity=min_identity)
+    config = ProteinsConfig.model_construct(
+        output_dir="", min_identity=min_identity, min_coverage=min_coverage
+    )
     check_size(os.fspath(structure), len(sequence), 0, config)
     with blaming(path := os.fspath(structure)):
         found = read_chain(read_text(path, config.max_text_mb), path, [chain])

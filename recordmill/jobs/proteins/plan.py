@@ -1,38 +1,32 @@
 """From four folders and a list of names to units of work."""
 
 import glob
-import hashlib
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from recordmill.engine.books import Tally
 from recordmill.engine.catalogue import History
 from recordmill.engine.entries import Entry
-from recordmill.engine.inputs import link_notes, quick_reject
+from recordmill.engine.inputs import link_notes, map_inputs, quick_reject
 from recordmill.engine.job import Findings
 from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.samples import refuse_kept, with_samples
-from recordmill.engine.splits import MOST_LEAKS, leak_rows, split_details, split_inputs
+from recordmill.engine.splits import split_details, split_inputs
 from recordmill.engine.units import Input, Unit, series_units
-from recordmill.errors import InputError
+from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
 from recordmill.formats.storage import FileInfo
-from recordmill.formats.text import read_text
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
-from recordmill.jobs.proteins.alignment import align, place
 from recordmill.jobs.proteins.clusters import with_clusters
 from recordmill.jobs.proteins.convert import read_protein
 from recordmill.jobs.proteins.files import Folder, every_name, paths_of, read_names
+from recordmill.jobs.proteins.homologues import family_heads
 from recordmill.jobs.proteins.labels import check_size
-from recordmill.jobs.proteins.residues import with_three_letter_names
-from recordmill.jobs.proteins.sequences import chain_of, sequence_of, with_sequences
-from recordmill.jobs.proteins.ss3 import ORDER, headed_order
+from recordmill.jobs.proteins.sequences import sequence_of, with_sequences
 from recordmill.jobs.proteins.structure import import_gemmi
-from recordmill.schemas.manifest import Details, Manifest, Row
+from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.proteins import FEATURES, Protein, ProteinsConfig, record_bytes
 
 # Costs are in cells of the contact matrix, at about half a microsecond each.
@@ -43,34 +37,14 @@ _FORECAST_PROTEINS = 6
 _FORECAST_RESIDUES = 500
 _RESIDUES_PER_BOX = 10
 _WITHOUT_SS3 = "No secondary structure was read, so channels 1 to 6 of each image are 0."
-_UNCLUSTERED = "Homologues may be in different splits. --clusters keeps them together."
+_UNCLUSTERED = (
+    "Without --clusters, close homologues count as identical content, and remote ones are not "
+    "looked for."
+)
 
 
 def _cost(length: int) -> int:
     return length * (length + _COST_PER_RESIDUE)
-
-
-def is_unaffected(plan: Plan[ProteinsConfig], _: Manifest) -> bool:
-    """Revision 1 was right for a regular chain that lies where its letters alone would put it.
-
-    It passed over the headings of an ss3 table.
-    """
-    config = plan.config
-
-    def is_plain(protein: Input) -> bool:
-        text, chain = read_text(protein.path, config.max_text_mb), chain_of(protein, config)
-        sequence = sequence_of(protein, config)[0]
-        if headed_order(read_text(paths_of(protein, config)["ss3"], config.max_text_mb)) != ORDER:
-            return False
-        is_regular = chain.is_regular and with_three_letter_names(text) is text
-        return is_regular and np.array_equal(
-            place(chain, sequence).residues, align(chain, sequence)
-        )
-
-    try:
-        return all(map(is_plain, plan.inputs))
-    except InputError:
-        return False
 
 
 def _destination(config: ProteinsConfig, splits: Iterable[str] = ()) -> Destination:
@@ -102,6 +76,42 @@ def _listed(config: ProteinsConfig, tally: Tally) -> tuple[list[Input], list[Fil
     return proteins, files, len(names)
 
 
+def _usable_sequence(protein: Input, config: ProteinsConfig) -> str:
+    """Returns nothing for one that the inspection will reject."""
+    sequence = ""
+    with Tally().attempt(protein):
+        sequence = sequence_of(protein, config)[0]
+    return sequence if len(sequence) <= config.max_residues else ""
+
+
+def _split(
+    proteins: list[Input], config: ProteinsConfig, history: History, tally: Tally
+) -> list[Input]:
+    """One sequence is in one split. So is a family, unless the user gives groups or splits."""
+    sequences = dict[str, str]()
+    if config.duplicates != "ignore":
+        is_remote = any(storage.is_url(each.path) for each in proteins)
+        found = map_inputs(
+            lambda each: _usable_sequence(each, config), proteins, is_remote=is_remote
+        )
+        sequences = dict(zip((each.name for each in proteins), found, strict=True))
+    is_steered = config.is_grouped or config.split_by or config.split_column
+    heads = {} if is_steered else family_heads(list(sequences.values()))
+    if heads:
+        tally.notes.append(_UNCLUSTERED)
+
+    def content_of(protein: Input) -> str:
+        return heads.get(sequences[protein.name], sequences[protein.name])
+
+    has_homologues = any(sequence != head for sequence, head in heads.items())
+    try:
+        return split_inputs(proteins, config, history, tally, "proteins", content_of=content_of)
+    except RecordmillError as error:
+        if error.code in ("split_conflict", "one_split") and has_homologues:
+            raise RecordmillError(f"{error} {_UNCLUSTERED}", code=error.code) from error
+        raise
+
+
 def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
     import_gemmi()
     refuse_kept(config, [*FEATURES, *Protein._fields])
@@ -118,8 +128,8 @@ def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
         if config.clusters:
             proteins = with_clusters(proteins, config, tally)
         if config.is_split:
-            tally.notes += [_UNCLUSTERED] * (not config.is_grouped)
-            proteins = split_inputs(proteins, config, history, tally, "proteins")
+            proteins = _split(proteins, config, history, tally)
+            count = len(proteins) + len(tally.rejects)
     destination = _destination(config, dict.fromkeys(filter(None, (e.split for e in proteins))))
     workers = sum(each.size for each in proteins) // _BYTES_PER_WORKER
     return Plan(
@@ -127,25 +137,15 @@ def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
     )
 
 
-def inspect_sequence(protein: Input, config: ProteinsConfig) -> tuple[int, bytes]:
-    """Returns its length and its digest."""
-    sequence = sequence_of(protein, config)[0]
-    check_size(paths_of(protein, config).get("fasta", protein.path), len(sequence), 0, config)
-    return len(sequence), hashlib.blake2b(sequence.encode(), digest_size=12).digest()
+def inspect_sequence(protein: Input, config: ProteinsConfig) -> int:
+    """Returns its length."""
+    length = len(sequence_of(protein, config)[0])
+    check_size(paths_of(protein, config).get("fasta", protein.path), length, 0, config)
+    return length
 
 
 def _split_details(plan: Plan[ProteinsConfig], proteins: Sequence[Input]) -> Details:
-    if not plan.config.is_split:
-        return Details()
-    details, digests = split_details(plan, proteins, "proteins"), plan.for_review
-    if not (leaks := list(leak_rows(((e, digests[e.number]) for e in proteins), "protein"))):
-        return details
-    note = (
-        f"LEAK: {len(leaks):,} of the proteins have the very sequence of one in another split. "
-        "Remove them, or keep them together with --clusters."
-    )
-    tables = details.tables | {"leaks": leaks[:MOST_LEAKS]}
-    return Details(tables=tables, notes=[*details.notes, note])
+    return split_details(plan, proteins, "proteins") if plan.config.is_split else Details()
 
 
 def review_proteins(plan: Plan[ProteinsConfig], _: Run, books: Tally) -> None:
@@ -154,18 +154,15 @@ def review_proteins(plan: Plan[ProteinsConfig], _: Run, books: Tally) -> None:
     books.notes += details.notes
 
 
-def arrange_proteins(plan: Plan[ProteinsConfig], findings: Findings) -> None:
+def arrange_proteins(plan: Plan[ProteinsConfig], lengths: Findings) -> None:
     plan.check_rejects()
-    lengths = {number: length for number, (length, _) in findings.items()}
 
     def cost(protein: Input) -> int:
         return _cost(lengths[protein.number])
 
     # A rejected one stays among the inputs of a split, so that the catalogue keeps its place.
     proteins = [each for each in plan.inputs if each.number in lengths]
-    if plan.config.is_split:
-        plan.for_review = {number: digest for number, (_, digest) in findings.items()}
-    else:
+    if not plan.config.is_split:
         plan.inputs = proteins
         if plan.destination.series[0].shards == "auto":
             # The longest first, so that no worker ends on one while the others idle.

@@ -31,7 +31,7 @@ def _order(text: str, is_ss2: bool) -> str:
     return _PSIPRED_ORDER if is_ss2 or "PSIPRED" in text else ORDER
 
 
-def headed_order(text: str) -> str:
+def _headed_order(text: str) -> str:
     """Returns the order that a table's headings give, such as C,H,E or coil helix strand."""
     for line in text[:_HEAD_CHARACTERS].upper().splitlines():
         words = (_HEADING.fullmatch(word) for word in re.findall(r"[^\s,;|\"#]+", line))
@@ -56,7 +56,7 @@ def read_ss3(path: str, sequence: str, config: ProteinsConfig) -> NDArray[np.flo
         remedy = "Compute it for this sequence, and save it without row or column numbers."
         raise InputError(path, reason, remedy)
     if not leads:
-        return scores[:, list(map(headed_order(text).index, ORDER))]
+        return scores[:, list(map(_headed_order(text).index, ORDER))]
     letters, states = ("".join(each).upper() for each in zip(*leads, strict=True))
     check_letters(letters, sequence, path)
     order = _order(text, is_ss2)

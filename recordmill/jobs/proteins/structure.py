@@ -36,8 +36,8 @@ class Chain:
     """(residues, 5, 3), by `ATOMS`. An absent atom is NaN."""
     numbers: tuple[int, ...] = ()
     """The file's."""
-    is_regular: bool = True
-    """Whether the file has the residues in order, and under the archive's names."""
+    sequence_numbers: tuple[int, ...] = ()
+    """Each one's place in `full_sequence`, from 1, as mmCIF states it. 0 if that is not known."""
     b_factors: tuple[float, ...] = ()
     """Of each CA. A predicted model has its pLDDT there."""
     is_experimental: bool = False
@@ -51,7 +51,7 @@ class Chain:
             letters=letters,
             atoms=self.atoms[list(places)],
             numbers=tuple(self.numbers[at] for at in places),
-            is_regular=False,
+            sequence_numbers=tuple(self.sequence_numbers[at] for at in places),
             b_factors=tuple(self.b_factors[at] for at in places),
         )
 
@@ -107,6 +107,7 @@ class _Residue(NamedTuple):
     is_in_chain: bool
     """By the file's own account."""
     b_factor: float
+    sequence_number: int
 
 
 def _instances(residue: Any) -> list[list[Any]]:
@@ -159,15 +160,22 @@ def _amino_acids(chain: Any, parents: dict[str, str]) -> Iterator[_Residue]:
                 positions = [atom.pos.tolist() if atom else [np.nan] * 3 for atom in atoms]
                 number = residue.seqid.num or 0, residue.seqid.icode
                 yield _Residue(
-                    atoms[CA].serial, number, letter, positions, is_in_chain, atoms[CA].b_iso
+                    atoms[CA].serial,
+                    number,
+                    letter,
+                    positions,
+                    is_in_chain,
+                    atoms[CA].b_iso,
+                    residue.label_seq or 0,
                 )
 
 
-def _as_chain(residues: Sequence[_Residue], is_regular: bool = False) -> Chain:
+def _as_chain(residues: Sequence[_Residue]) -> Chain:
     atoms = np.array([each.positions for each in residues], np.float64).reshape(-1, len(ATOMS), 3)
     numbers = tuple(each.number[0] for each in residues)
     b_factors = tuple(round(each.b_factor, 4) for each in residues)
-    return Chain("".join(each.letter for each in residues), atoms, numbers, is_regular, b_factors)
+    places = tuple(each.sequence_number for each in residues)
+    return Chain("".join(each.letter for each in residues), atoms, numbers, places, b_factors)
 
 
 def _without_alternatives(residues: Iterable[_Residue]) -> Iterator[_Residue]:
@@ -218,6 +226,13 @@ def _is_experimental(structure: Any) -> bool:
     return bool(_EXPERIMENT.search(method)) if method else bool(structure.cell.is_crystal())
 
 
+def _ends_within(text: str, chain_id: str) -> bool:
+    """A file from the archive starts with HEADER, and has TER after each chain."""
+    last_line = text.rstrip().rpartition("\n")[2]
+    is_atom = last_line.startswith(("ATOM", "ANISOU"))
+    return text.startswith("HEADER") and is_atom and last_line[21:22] in (chain_id, "")
+
+
 def read_chain(text: str, path: str, chain_ids: Sequence[str]) -> Chain:
     """Takes the first model, and the first of `chain_ids` that it has, or a chain without an id."""
     structure = _parse(text, path)
@@ -235,22 +250,18 @@ def read_chain(text: str, path: str, chain_ids: Sequence[str]) -> Chain:
         reason = f"it has no chain {chain_ids[0]}. Its chains are {present}."
         remedy = "End the protein's name in one, in the same letter case, or pass --chain."
         raise InputError(path, reason, remedy)
-    found = list(_amino_acids(chains[chain_id], parents))
-    residues = list(_without_alternatives(found))
+    residues = list(_without_alternatives(_amino_acids(chains[chain_id], parents)))
     if not all(one.number < other.number for one, other in itertools.pairwise(residues)):
         residues = _in_backbone_order(residues)
-    residues = _without_ligands(residues)
-    has_usual_names = all(
-        STANDARD_NAMES.get(each.name, each.name) == each.name for each in chains[chain_id]
-    )
-    is_regular = (
-        has_usual_names
-        and residues == [each for each in found if each.is_in_chain]
-        and len({each.number for each in residues}) == len(residues)
-    )
-    chain = _as_chain(residues, is_regular)
+    chain = _as_chain(_without_ligands(residues))
     if not np.isfinite(chain.atoms[:, :CB]).all(axis=(1, 2)).any():
         reason = f"chain {chain_id} has no amino acid with all of the atoms N, CA, C and O."
         raise InputError(path, reason, "Use a protein chain with a full backbone.")
     full_sequence = _full_sequence(structure, chains[chain_id], parents)
+    if len(chain.letters) < len(full_sequence) and _ends_within(text, chain_id):
+        reason = (
+            f"it ends within chain {chain_id}, after {len(chain.letters):,} of its "
+            f"{len(full_sequence):,} residues, without TER or END."
+        )
+        raise InputError(path, reason, "Download it again. If it is whole, add a line END.")
     return replace(chain, is_experimental=_is_experimental(structure), full_sequence=full_sequence)
