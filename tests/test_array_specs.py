@@ -245,6 +245,15 @@ def _ome_zarr(path, shift):
     return path
 
 
+def _precomputed(path, shift):
+    info = json.loads((save.precomputed(path, VALUES) / "info").read_text())
+    (scale,) = info["scales"]
+    edit_json(path / "info", scales=[scale | {"voxel_offset": [shift, 0, 0]}])
+    (chunk,) = (path / scale["key"]).iterdir()
+    chunk.rename(chunk.with_name(f"{shift}-{shift + 8}_0-6_0-4"))
+    return path
+
+
 SHIFTED_BY = {
     "nifti": lambda path, n: save.nifti(
         path, VALUES, affine=nibabel.affines.from_matvec(np.eye(3), [n, 0, 0])
@@ -256,9 +265,7 @@ SHIFTED_BY = {
     ),
     "mrc-origin": lambda path, n: _mrc(path, origin=(1.1 * n, 0, 0)),
     "mrc-start": lambda path, n: _mrc(path, nxstart=n),
-    "precomputed": lambda path, n: save.precomputed(
-        path, VALUES, voxel_offset=[n, 0, 0], size=[8, 6, 4]
-    ),
+    "precomputed": _precomputed,
     "cremi": lambda path, n: _hdf5(path, resolution=[40, 4, 4], offset=[0, 0, 4 * n]),
 }
 

@@ -118,8 +118,8 @@ def test_spacings_take_one_unit_or_are_refused(patches):
         file.create_dataset("d", data=BODY[0, :, :6]).attrs["resolution"] = 250, 250
     assert "a.ome.tif is in um" in reason(patches(*flags, "--plan", expect=1))
     summary = patches(*flags, "--spacing_unit=nm")
-    assert summary["details"]["tables"]["spacing"] == [{"unit of spacing": "um"}]
-    assert [record["spacing"].tolist() for record in records()] == [[0.25, 0.25]] * 4
+    assert summary["details"]["tables"]["spacing"] == [{"unit of spacing": "nm"}]
+    assert [record["spacing"].tolist() for record in records()] == [[250, 250]] * 4
 
 
 def test_a_photo_is_turned_where_only_one_reading_fits(patches):
