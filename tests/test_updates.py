@@ -94,7 +94,8 @@ def test_an_update_converts_only_what_is_new_or_changed(case, cli, tmp_path):
     ):
         before, kept = path.stat(), path.read_bytes()[: 60 * (lab.job == "pyramids")]
         shutil.copy2(path, tmp_path / path.name)
-        path.write_bytes(kept.ljust(before.st_size, b"\0"))
+        # With its name, since files that became identical would come to share a split.
+        path.write_bytes((kept + path.name.encode()).ljust(before.st_size, b"\0"))
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     changes = lab.run()["changes"]
     assert changes == planned

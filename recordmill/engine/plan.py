@@ -1,6 +1,5 @@
 """What a job learns about its inputs and its output before the heavy work."""
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,7 +12,6 @@ from recordmill.engine.layout import Destination, check_count
 from recordmill.engine.published import fingerprint
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import Reject
-from recordmill.formats.files import OpenFiles
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import JobConfig, Several
 from recordmill.schemas.description import Feature, ImageForms
@@ -150,12 +148,3 @@ class Plan(Generic[Settings]):
         job = self.config.job, self.job.revision, self.code
         text = json.dumps([job, settings, fingerprint(self.shared_files), more], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
-
-    def arranged_here(self) -> Self:
-        """Inspects in this process, since no pipeline is to run."""
-        seen = Tally()
-        if self.job.inspect:
-            with contextlib.closing(OpenFiles()) as files, files.in_use():
-                for unit in self.job.inspections(self):
-                    self.job.inspect(unit, self, seen)
-        return self.arranged([seen])

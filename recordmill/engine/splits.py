@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from recordmill.engine import assignment
@@ -35,7 +35,6 @@ _SPELLINGS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-MOST_LEAKS = 1000
 _FREE = ""
 # What opening an input's files costs, in bytes that could be converted meanwhile.
 _BYTES_PER_INPUT = 50_000
@@ -391,19 +390,6 @@ def with_records(details: Details, records: Iterable[tuple[Input, int]], noun: s
 def shards_for(size: int) -> int:
     """Returns the default count for a split of this many bytes."""
     return min(size // _BYTES_PER_SHARD + 1, MAX_SHARDS)
-
-
-def leak_rows(digests: Iterable[tuple[Input, Hashable]], noun: str) -> Iterator[Row]:
-    """Yields each input that has the digest of one in an earlier split."""
-    first_seen: dict[Hashable, Input] = {}
-    for each, digest in digests:
-        if (twin := first_seen.setdefault(digest, each)).split != each.split:
-            yield {
-                f"leaked {noun}": each.name,
-                "in": each.split,
-                "same as": twin.name,
-                "from": twin.split,
-            }
 
 
 def split_destination(folder: str, config: SplitConfig, series: Sequence[Series]) -> Destination:
