@@ -304,6 +304,9 @@ def test_a_stack_is_shown_as_its_pictures_would_be(cli):
     cli("pyramids", "--stack=s.tif", "--output_dir=out", "--no-shuffle")
     expected = np.moveaxis(colours[indices[:, ::-1, ::-1]], 3, 1)
     assert np.array_equal(read_levels("out/out-r03.tfrecords"), expected)
+    tifffile.imwrite("s.tif", GREYS > 99, photometric="minisblack")
+    cli("pyramids", "--stack=s.tif", "--output_dir=out", "--no-shuffle")
+    assert np.array_equal(read_levels("out/out-r03.tfrecords")[:, 0], (GREYS > 99) * 255)
 
 
 def test_a_pixel_bomb_is_refused_under_a_memory_cap(tmp_path):

@@ -17,6 +17,7 @@ from PIL import Image
 
 from recordmill.errors import InputError, import_extra
 from recordmill.formats import storage
+from recordmill.formats.files import opened_input
 from recordmill.formats.foreign import HEAD_BYTES, describe_foreign
 from recordmill.formats.images.tiff import Tiff
 from recordmill.formats.slide_tiffs import KEEP_CHANNELS, TO_PYRAMID, DeepSlide, SlideTiff
@@ -180,7 +181,7 @@ class Slide:
         )
 
     def _open(self, local_path: str, value_range: Bounds | None) -> Any:
-        with open(local_path, "rb") as start:
+        with opened_input(local_path) as start:
             is_tiff = start.read(4).startswith(Tiff.starts)
         if is_tiff and self._openslide.OpenSlide.detect_format(local_path) in _PLAIN_VENDORS:
             with contextlib.ExitStack() as stack:

@@ -44,7 +44,8 @@ def _is_associated(series: Any, main: Any) -> bool:
     """Tells a label, a mask or a smaller copy from a second scan."""
     page = series.keyframe
     is_label = not page.is_tiled or bool(_ASSOCIATED.search(series.name or ""))
-    return (is_label and page.size < main.size) or page.is_mask or is_smaller_copy(page, main)
+    is_beside_the_scan = page.shape != main.shape and (main.is_tiled or page.size < main.size)
+    return (is_label and is_beside_the_scan) or page.is_mask or is_smaller_copy(page, main)
 
 
 def _check_one_picture(path: str, tiff: Any) -> None:
@@ -103,7 +104,7 @@ class SlideTiff:
             self.tiff: Any = stack.enter_context(tifffile.TiffFile(local_path, _multifile=False))
             check_pages_end(self.tiff)
             _check_one_picture(path, self.tiff)
-            self.page = self.tiff.pages.first
+            self.page: Any = self.tiff.pages.first
             self.look = TiffPage(path, self.page)
             if self.look.orientation > 1:
                 # OpenSlide would flip each tile in its place, and so scramble the picture.

@@ -56,7 +56,7 @@ def on_byte_scale(values: NDArray[Any], bounds: Bounds) -> NDArray[np.float32]:
     """Maps the bounds to 0 and 255, and clips. The result is still to be rounded."""
     low, high = bounds
     # float32 has 24 bits, too few for a narrow range of large values.
-    exact = np.float32 if values.itemsize <= 2 else np.float64
+    exact: Any = np.float32 if values.itemsize <= 2 else np.float64
     with np.errstate(over="ignore"):
         scaled = (values.astype(exact) - exact(low)) * exact(255 / (high - low))
     return np.asarray(scaled.clip(0, 255), np.float32)

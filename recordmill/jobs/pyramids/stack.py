@@ -25,11 +25,15 @@ def _channels_first(row: NDArray[Any], stack: Stack) -> NDArray[Any]:
 
 
 def _palette(stack: Stack) -> NDArray[np.uint8] | None:
-    """Returns each index's RGB, or its grey if all are grey."""
+    """Returns the RGB that each stored value stands for, or its grey if all are grey."""
     colouring = stack.stored.colouring
-    # ImageJ saves the colours in which it shows a camera's values as a palette.
-    if not colouring or colouring.palette is None or stack.stored.dtype != np.uint8:
+    # On deeper data, a palette is only the colour in which ImageJ shows a camera's values.
+    if not colouring or stack.stored.dtype != np.uint8:
         return None
+    if colouring.palette is None:
+        if colouring.bits >= 8:
+            return None
+        return np.rint(np.linspace(0, 255, 2**colouring.bits)).astype(np.uint8)[:, None]
     colours = colouring.palette[:, :3]
     return colours[:, :1] if (colours == colours[:, :1]).all() else colours
 
