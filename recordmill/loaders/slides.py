@@ -80,7 +80,7 @@ class SlideDataset(Loader):
         self.tfrecord_dir, self.wsi_ext, self.downsample = tfrecord_dir, wsi_ext, downsample
         self.label_file, self._span = folder.label_file(label_file), resolution * downsample
         labels = load_labels(
-            self.label_file, first_columns(max_label_size), len(paths), folder.path, exactly=True
+            self.label_file, first_columns(max_label_size), len(paths), folder.path
         )
         # A slide closes when its last user lets go of it, so dropping one that is in use is safe.
         opener = functools.partial(Slide, background="black" if background == "dark" else None)
