@@ -15,10 +15,9 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 import recordmill
-from recordmill.jobs.pairs.convert import decode_pair
 from recordmill.schemas.description import NUMBERS
 from tests.helpers import ROOT, needs_real_data, read_payloads, snapshot, write_records
-from tests.test_load import foreign_files, present, write_odd_pairs
+from tests.test_load import build_odd_images, foreign_files, present
 
 # TFDS has the stored keys.
 KEYS = {
@@ -235,20 +234,17 @@ def test_every_type_and_shape(cli, tmp_path):
             np.testing.assert_array_equal(np.asarray(ours[name]), value, name, strict=True)
 
 
-@pytest.mark.parametrize(
-    "kinds", ["deep.png deep.tif", "LA.png", "RGBA.png L.png", "deep.png L.png"]
-)
+@pytest.mark.parametrize("kinds", ["deep.png", "LA.png", "RGBA.png L.png", "deep.png L.png"])
 def test_images_are_decoded_rightly_or_left_encoded(kinds, cli, tmp_path):
-    cli(*write_odd_pairs(tmp_path, kinds.split()))
-    done, builder = opened(cli, "out")
-    for its, payload in zip(
-        in_order(builder, "train"), recordmill.RecordReader("out"), strict=True
-    ):
-        if kinds == "deep.png L.png":
+    done, builder = opened(cli, build_odd_images(tmp_path, kinds.split()))
+    is_encoded = kinds == "deep.png L.png"
+    reader = recordmill.RecordReader("out", decode="generic" if is_encoded else "schema")
+    for its, record in zip(in_order(builder, "train"), reader, strict=True):
+        if is_encoded:
             assert "stays encoded" in done["notes"][0]
-            assert its["image"] == recordmill.Pair.decode(payload).image
+            assert its["image"] == record["image"][0]
         else:
-            np.testing.assert_array_equal(its["image"], decode_pair(payload)["image"], strict=True)
+            np.testing.assert_array_equal(its["image"], record["image"], strict=True)
 
 
 def test_an_export_replaces_only_its_own_files(demo, cli, tmp_path):

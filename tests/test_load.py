@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from recordmill.schemas.example import encode_example
 from tests.helpers import (
     REAL_DATA,
     ROOT,
+    flip,
     needs_real_data,
     read_payloads,
     run_process,
@@ -118,7 +120,21 @@ def write_odd_pairs(folder, kinds):
     ]
 
 
-KINDS = "deep.png deep.tif L.png LA.png RGBA.png P.png Pt.png RGBt.png Lt.png 1.png L.jpg RGB.jpg"
+def build_odd_images(folder, kinds):
+    """`build` takes images that `pairs` refuses to mix."""
+
+    def convert(sample):
+        yield {"image": recordmill.EncodedImage(Path(sample.path).read_bytes(), is_mask=False)}
+
+    write_odd_pairs(folder, kinds)
+    config = recordmill.BuildConfig(
+        inputs=f"{folder}/images/*", convert=convert, output_dir=folder / "out", threads=1
+    )
+    recordmill.run(config)
+    return folder / "out"
+
+
+KINDS = "deep.png L.png LA.png RGBA.png P.png Pt.png RGBt.png Lt.png 1.png L.jpg RGB.jpg"
 
 
 @pytest.mark.parametrize(
@@ -128,7 +144,6 @@ KINDS = "deep.png deep.tif L.png LA.png RGBA.png P.png Pt.png RGBt.png Lt.png 1.
         ("RGBA.png Pt.png RGBt.png", "uint8", 4),
         ("LA.png Lt.png", "uint8", 2),
         ("RGB.jpg P.png RGB.bmp P.gif", "uint8", 3),
-        (KINDS, "uint16", None),
     ],
 )
 def test_bits_and_channels_are_kept(kinds, dtype, channels, cli, tmp_path):
@@ -139,14 +154,39 @@ def test_bits_and_channels_are_kept(kinds, dtype, channels, cli, tmp_path):
     assert_as_the_reader(dataset, recordmill.RecordReader("out", decode="schema"))
 
 
+def test_images_of_every_kind_in_one_dataset(tmp_path):
+    dataset = recordmill.load(build_odd_images(tmp_path, KINDS.split()), shuffle=False)
+    assert dataset.element_spec["image"] == tf.TensorSpec((9, 12, None), "uint16")
+    assert_as_the_reader(dataset, recordmill.RecordReader(tmp_path / "out", decode="schema"))
+
+
+def test_datasets_of_two_depths_are_not_mixed(cli, tmp_path):
+    for kind in ("deep", "L"):
+        cli(*write_odd_pairs(tmp_path / kind, [f"{kind}.png"]))
+    with pytest.raises(RecordmillError, match="'image' is uint16 in"):
+        recordmill.load(["deep/out", "L/out"])
+
+
+@pytest.mark.parametrize(("compression", "message"), [("ZLIB", "ZLIB"), (None, "first header")])
+def test_no_file_of_records_is_passed_over(compression, message, tmp_path):
+    write_records(tmp_path / "part-9", [b"a"])
+    other = write_records(tmp_path / ("rest" if compression else "part-10"), [b"b"], compression)
+    if not compression:
+        flip(other, 0)
+    with pytest.raises(RecordmillError, match=message):
+        recordmill.load(tmp_path)
+
+
 def test_the_forms_of_images_survive_an_update_and_need_no_scan(cli, tmp_path, monkeypatch):
-    cli(*write_odd_pairs(tmp_path, ["deep.png"]))
+    cli(*write_odd_pairs(tmp_path, ["L.jpg"]))
     assert cli(*write_odd_pairs(tmp_path / "more", ["L.png"]), "--json").json["records"] == 1
     for folder in ("images", "masks"):
         shutil.copytree(tmp_path / "more" / folder, tmp_path / folder, dirs_exist_ok=True)
     assert cli(*write_odd_pairs(tmp_path, []), "--json").json["changes"]["reused"] == 1
     monkeypatch.setattr("recordmill.reading.contents.image_form", None)
-    assert recordmill.load("out").element_spec["image"] == tf.TensorSpec((9, 12, 1), "uint16")
+    dataset = recordmill.load("out", shuffle=False)
+    assert dataset.element_spec["image"] == tf.TensorSpec((9, 12, 1), "uint8")
+    assert_as_the_reader(dataset, recordmill.RecordReader("out", decode="schema"))
 
 
 def test_what_cannot_be_loaded_says_why(demo, cli, tmp_path):

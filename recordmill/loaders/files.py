@@ -270,7 +270,7 @@ def load_labels(
     count: int,
     owner: str,
     *,
-    exactly: bool = False,
+    exactly: bool = True,
 ) -> NDArray[Any]:
     """Returns these columns for `count` rows. A local file is mapped, not read."""
     if not columns:

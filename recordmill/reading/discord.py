@@ -133,6 +133,19 @@ def _odd_records(contents: Contents) -> Iterator[str]:
         yield "no one description fits them all, since they come from different datasets"
 
 
+def _odd_depths(contents: Contents) -> Iterator[str]:
+    """A mask's ids mean the same in any type, but an image's values do not."""
+    first: dict[str, tuple[tuple[str, ...], str]] = {}
+    for dataset in contents.datasets():
+        for key, form in dataset.stated_images.items():
+            dtypes, folder = first.setdefault(key, (form.dtypes, dataset.folder))
+            if key != _MASK and not set(dtypes) & set(form.dtypes):
+                yield (
+                    f"'{key}' is {dtypes[0]} in {folder}, and {form.dtypes[0]} in "
+                    f"{dataset.folder}. Build both from images of one depth"
+                )
+
+
 def refuse_first(contents: Contents, reasons: Iterator[str]) -> None:
     if contents.config.check_manifest and (reason := next(reasons, "")):
         raise RecordmillError(f"{contents.name}: {reason}. To mix them anyway, {UNCHECKED}.")
@@ -141,6 +154,7 @@ def refuse_first(contents: Contents, reasons: Iterator[str]) -> None:
 def refuse_discord(contents: Contents, *, with_tables: bool = False) -> None:
     reasons = itertools.chain(
         _odd_records(contents),
+        _odd_depths(contents),
         class_conflicts(contents, with_tables=with_tables),
         _copies(contents),
     )

@@ -94,19 +94,28 @@ def _may_hold_records(file: FileInfo) -> bool:
         return True
 
 
+def _without_numbers(path: str) -> tuple[str, str]:
+    folder, name = storage.split(path)
+    return folder, re.sub(r"\d+", "0", name)
+
+
 def _add_folder(folder: str, found: Found) -> bool:
     tree = storage.walk(folder)
     visible = _without_indexes(tree.files.values())
     found.notes += link_notes(tree)
-    before = len(found.files)
+    data = {
+        file.path
+        for file in visible
+        if _DATA_NAME.search(storage.split(file.path)[1]) or (file.size and _may_hold_records(file))
+    }
+    # Beside part-0, part-1 is data too, although its start be damaged.
+    series = set(map(_without_numbers, data))
     for file in visible:
-        if _DATA_NAME.search(storage.split(file.path)[1]) or (
-            file.size and _may_hold_records(file)
-        ):
+        if _without_numbers(file.path) in series:
             found.files.append(file)
         else:
             found.passed_over.append(file.path)
-    return len(found.files) > before
+    return bool(data)
 
 
 def find_records(paths: Sequence[str]) -> Found:

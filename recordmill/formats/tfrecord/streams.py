@@ -28,7 +28,9 @@ def _inflate_start(start: bytes, window_bits: int) -> bytes:
 
 
 def starts_with_a_record(start: bytes) -> bool:
-    return any(header_length(each) is not None for each in (start, _inflate_start(start, 31)))
+    """ZLIB counts too, so that such a file is refused by name and not passed over."""
+    starts = start, _inflate_start(start, 31), _inflate_start(start, 15)
+    return any(header_length(each) is not None for each in starts)
 
 
 def is_gzip_file(path: str) -> bool:
