@@ -1,10 +1,13 @@
 """What runs on a cluster, as far as it can be tried without one. tests/runners has the rest."""
 
+import asyncio
+import datetime
 import itertools
 import shlex
 import signal
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -125,6 +128,99 @@ def test_each_batch_system_takes_the_same_keys(system, job_maker):
     after = dict(itertools.pairwise(words))
     assert after["--tls-key"] == f"{folder}/key.pem"
     assert (after["--nworkers"], after["--memory-limit"]) == ("3", "2.00GiB")
+
+
+def batch_job(job_maker, *flags):
+    settings = options.dask_settings(["--runner=DaskRunner", *flags])
+    return job_maker(settings, "tls://127.0.0.1:1", "/private", {})("job0")
+
+
+@pytest.mark.parametrize(
+    ("directive", "flags", "limit"),
+    [
+        ("--mem-per-cpu=3G", [], "3.00GiB"),
+        ("--qos=short --mem-per-cpu 512 -c8", [], "1.00GiB"),
+        ("--mem-per-cpu=3G", ["--dask_memory=4GiB"], "1.00GiB"),
+        ("--mem=40G", [], "10.00GiB"),
+        ("--mem=0", [], "0.0B"),
+        ("--gpus=1 --mem-per-gpu=40G", [], "0.0B"),
+    ],
+)
+def test_a_directive_that_names_the_memory(directive, flags, limit, job_maker):
+    job = batch_job(job_maker, *SLURM, f"--dask_directives={directive}", *flags)
+    lines = job.job_script().splitlines()
+    headers = [line for line in lines if line.startswith("#SBATCH") and "--mem" in line]
+    assert headers == [f"#SBATCH {directive}"]
+    assert f"--memory-limit {limit} " in lines[-1]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Makes one that prints a text, and notes its arguments in the file `calls`."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    def make(name, printed=""):
+        script = f'echo {name} "$@" >> calls\nprintf %s {shlex.quote(printed)}'
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("system", "submit", "printed", "cancel"),
+    [
+        ("slurm", "sbatch", "4711", "scancel 4711"),
+        ("slurm", "sbatch", "4711;far", "scancel --clusters=far 4711"),
+        ("slurm", "sbatch", "Submitted batch job 4711", "scancel 4711"),
+        ("pbs", "qsub", "4711.head", "qdel 4711"),
+        ("sge", "qsub", 'Your job 4711 ("recordmill") has been submitted', "qdel 4711"),
+        ("lsf", "bsub", "Job <4711> is submitted to queue <short>.", "bkill 4711"),
+    ],
+)
+def test_a_banner_is_not_taken_for_the_jobs_id(
+    system, submit, printed, cancel, job_maker, command, tmp_path
+):
+    command(submit, f"12 of 80 nodes are down.\n{printed}\nYou have 900 hours left.\n")
+    command(cancel.split()[0])
+
+    async def submit_and_cancel():
+        job = batch_job(job_maker, f"--dask_cluster={system}")
+        await job.start()
+        await job.close()
+
+    asyncio.run(submit_and_cancel())
+    assert (tmp_path / "calls").read_text().splitlines()[-1] == cancel
+
+
+@pytest.mark.parametrize("minutes", [-600, 5, 600])
+def test_credentials_from_a_machine_whose_clock_differs(minutes, tmp_path, monkeypatch):
+    from distributed import comm
+
+    from recordmill.engine.runners.dask import credentials
+
+    its_time = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=minutes)
+    its_clock = types.SimpleNamespace(now=lambda _: its_time)
+    its_module = types.SimpleNamespace(datetime=its_clock, UTC=datetime.UTC)
+    monkeypatch.setattr(credentials, "datetime", its_module)
+    credentials.write_credentials(str(tmp_path))
+    security = credentials.security_of(str(tmp_path))
+
+    async def greet(connection):
+        await connection.write("welcome")
+        await connection.close()
+
+    async def join():
+        as_scheduler = security.get_listen_args("scheduler")
+        async with comm.listen("tls://127.0.0.1:0", greet, **as_scheduler) as listener:
+            as_worker = security.get_connection_args("worker")
+            connection = await comm.connect(listener.contact_address, timeout=10, **as_worker)
+            greeting = await connection.read()
+            await connection.close()
+            return greeting
+
+    assert asyncio.run(join()) == "welcome"
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -9,5 +9,6 @@ dask_memory: ${MEMORY:-} # for each job; empty is 2 GiB a core
 dask_walltime: ${WALLTIME:-01:00:00} # a job that reaches it is replaced
 dask_directives: # more options for sbatch
 #  - --qos=short
+#  - --mem-per-cpu=3G # takes the place of --mem
 dask_prologue: # shell lines to run before the workers
 #  - module load python

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import RECORDMILL, ROOT
 from tests.runners.held import HeldJob
 from tests.runners.hosts import own_network, start_slurm
 from tests.runners.servers import wait_until
@@ -28,6 +29,12 @@ for address, security in ((sys.argv[1], security), (sys.argv[1].replace("tls", "
         distributed.Client(address, security=security, timeout=2)
     except Exception:
         print("refused")
+"""
+# A site's wrapper. One of its numbers is the id of another job of the same user.
+SBATCH = """#!/bin/sh
+echo "Project {other} has 5000 core hours left."
+id=$({sbatch} "$@") || exit
+{lines}
 """
 
 
@@ -82,6 +89,51 @@ def test_the_manuals_command_with_a_batch_job_cancelled(slurm, job):
     assert not queue()
     assert len(list(job.folder.glob("logs/*.err"))) == 3
     assert not list(job.folder.rglob("*.pem"))
+
+
+@pytest.mark.parametrize(
+    ("drivers", "workers", "variable", "limit"),
+    [
+        ("--mem-per-cpu=3G", "--comment=none", "SLURM_MEM_PER_NODE=2048", "2.00GiB"),
+        ("--mem=3G", "--mem-per-cpu=1536", "SLURM_MEM_PER_CPU=1536", "1.50GiB"),
+    ],
+)
+def test_a_driver_that_is_itself_a_batch_job(drivers, workers, variable, limit, slurm, job):
+    login, queue = slurm
+    # A converter or a prologue may call srun, which refuses two kinds of memory.
+    prologue = "--dask_prologue=env | grep ^SLURM_MEM_PER_ > memory; srun true || exit"
+    words = [*RECORDMILL, *job.command, *FLAGS, f"--dask_directives={workers}", prologue]
+    script = f"SBATCH_MEM_PER_CPU=1G {shlex.join(map(str, words))} > driver.log 2>&1"
+    login.run("sbatch", drivers, "--output=/dev/null", f"--wrap={script}", folder=job.folder)
+    job.wait_until_held(1)
+    (worker,) = queue("--name=recordmill")
+    script = login.run("scontrol", "write", "batch_script", worker, "-").stdout
+    assert f"--memory-limit {limit}" in script
+    assert (job.folder / "memory").read_text().split() == [variable]
+    job.release()
+    wait_until(lambda: not queue())
+    job.assert_as_local()
+
+
+@pytest.mark.parametrize("lines", ['echo "$id;test"', "echo {other}; echo $id; echo 2026"])
+def test_an_sbatch_that_prints_more_than_the_id(lines, slurm, job, tmp_path):
+    login, queue = slurm
+    other = login.run("sbatch", "--parsable", "--hold", "--wrap=true").stdout.strip()
+    text = SBATCH.format(
+        other=other, sbatch=shutil.which("sbatch"), lines=lines.format(other=other)
+    )
+    (tmp_path / "sbatch").write_text(text)
+    (tmp_path / "sbatch").chmod(0o755)
+    command = [*job.command, *FLAGS, "--dask_jobs=2", "--dask_directives=--begin=now+3600"]
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    try:
+        with login.driver(*command, folder=job.folder, PATH=path) as driver:
+            assert "SLURM's queue: 2 pending (BeginTime)" in driver.stderr.readline()
+            os.killpg(driver.pid, signal.SIGINT)
+            driver.communicate(timeout=30)
+        assert queue() == [other]
+    finally:
+        login.run("scancel", other)
 
 
 def test_a_killed_driver_leaves_no_job_running_or_waiting(slurm, job):

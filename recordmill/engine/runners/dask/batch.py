@@ -1,6 +1,7 @@
 """Keeping the wanted number of batch jobs in the queue, each with a worker for each of its cores.
 
-dask-jobqueue writes, submits and cancels them. Its clusters do not replace a job that has ended.
+dask-jobqueue writes them, and but for SLURM submits and cancels them. Its clusters do not replace
+a job that has ended.
 """
 
 import asyncio
@@ -19,11 +20,20 @@ from typing import Any
 
 import dask_jobqueue
 
-from recordmill.engine.runners.dask.clients import CERTIFICATE, KEY
+from recordmill.engine.runners.dask import slurm, slurm_request
+from recordmill.engine.runners.dask.credentials import CERTIFICATE, KEY
 from recordmill.engine.runners.dask.settings import DaskSettings
 from recordmill.errors import RecordmillError
 
 _NAMES = {"moab": "Moab", "htcondor": "HTCondor"}
+# dask-jobqueue would take the first number that is printed, which may be in a site's banner.
+_ID_ON_ITS_OWN_LINE = r"(?m)^\s*(Request |Moab\.)?(?P<job_id>\d+)(\.\S+)?(\s*$| was )"
+_JOB_ID_PATTERNS = {
+    "pbs": _ID_ON_ITS_OWN_LINE,
+    "moab": _ID_ON_ITS_OWN_LINE,
+    "lsf": r"Job <(?P<job_id>\d+)>",
+    "sge": r"(?m)(Your job |^(?=\d+$))(?P<job_id>\d+)",
+}
 _JOB_NAME = "recordmill"
 _CORES = 4
 _GB_PER_CORE = 2
@@ -93,23 +103,15 @@ def job_maker(
     """Returns a function that makes a job from its workers' name."""
     system, options = str(settings.cluster), _job_options(settings, folder, variables)
     kind = getattr(dask_jobqueue, f"{_NAMES.get(system, system.upper())}Cluster").job_cls
-    return lambda name: kind(address, name, **options)
+    if system == "slurm":
+        options |= slurm_request.memory_options(settings, options["cores"])
 
+    def make_job(name: str) -> Any:
+        job = kind(address, name, **options)
+        job.job_id_regexp = _JOB_ID_PATTERNS.get(system, job.job_id_regexp)
+        return slurm.SlurmJob(job) if system == "slurm" else job
 
-def _set_slurm_variables(settings: DaskSettings, folder: str) -> None:
-    """A user's defaults for SLURM's commands would override our script, or hide our jobs."""
-    given = {
-        "PARTITION": settings.queue,
-        "ACCOUNT": settings.account,
-        "TIMELIMIT": settings.walltime,
-    }
-    ours = ["ARRAY_INX", "MEM_PER_NODE", "WAIT", *(name for name in given if given[name])]
-    for name in list(os.environ):
-        if name.startswith(("SQUEUE_", "SCANCEL_")) or name in (f"SBATCH_{each}" for each in ours):
-            del os.environ[name]
-    # SLURM would read a % in the folder's name as a pattern.
-    logs = os.path.join(folder.replace("%", "%%"), f"{_JOB_NAME}-%j")
-    os.environ.update(SBATCH_OUTPUT=f"{logs}.out", SBATCH_ERROR=f"{logs}.err")
+    return make_job
 
 
 def _own_words(error: Exception) -> str:
@@ -131,7 +133,8 @@ class BatchJobs:
         self._system = str(settings.cluster).upper()
         self._make_job = job_maker(settings, scheduler.address, folder, variables)
         os.chdir(folder)
-        _set_slurm_variables(settings, folder)
+        if settings.cluster == "slurm":
+            slurm_request.set_variables(settings, os.path.join(folder, _JOB_NAME))
         self._names = (f"job{number}" for number in itertools.count())
         self._jobs: dict[str, _Submitted] = {}
         self._failures = 0
@@ -181,40 +184,26 @@ class BatchJobs:
                 return
             self._jobs[name] = _Submitted(job)
 
-    async def _queue(self) -> dict[str, str] | None:
-        """Returns each of our jobs' state by its id, or None if that cannot be learnt now."""
+    async def _queue(self) -> Mapping[Any, str] | None:
+        """Returns the state of each of our jobs, or None if that cannot be learnt now."""
         if self._settings.cluster != "slurm":
             return None
-        ids = ",".join(each.job.job_id for each in self._jobs.values())
-        # Naming one twice makes it a list, in which a forgotten job is no error.
-        command = "squeue", "--all", "--noheader", "--format=%i %T %r", f"--jobs={ids},{ids}"
-        with contextlib.suppress(OSError):
-            asked = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
-            rows = (
-                line.split(" ", 2) for line in (await asked.communicate())[0].decode().split("\n")
-            )
-            states = {
-                row[0]: row[1].lower() + f" ({row[2]})" * (row[2] != "None")
-                for row in rows
-                if len(row) == 3
-            }
-            return None if asked.returncode else states
-        return None
+        return await slurm.states_of([each.job for each in self._jobs.values()])
 
     async def _review(self, absent: list[str]) -> None:
         states, now = await self._queue(), time.monotonic()
         for name in absent:
             each = self._jobs[name]
             if states is not None:
-                has_ended = states.get(each.job.job_id, "completing").startswith("completing")
+                has_ended = states.get(each.job, "completing").startswith("completing")
             else:
                 is_lost = now - (each.last_seen or now) > _SECONDS_UNTIL_LOST
                 has_ended = is_lost and self._settings.cluster != "slurm"
             if has_ended:
                 await self._drop(name)
         if self._jobs and not self._scheduler.workers and now > self._next_note:
-            ids = (each.job.job_id for each in self._jobs.values())
-            counts = Counter((states or {}).get(each, "submitted") for each in ids)
+            jobs = (each.job for each in self._jobs.values())
+            counts = Counter((states or {}).get(job, "submitted") for job in jobs)
             listed = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
             self._note(f"Waiting for workers. Batch jobs in {self._system}'s queue: {listed}.")
             self._next_note = now + _SECONDS_BETWEEN_NOTES

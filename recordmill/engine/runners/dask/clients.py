@@ -16,11 +16,11 @@ from typing import Any
 import distributed
 
 from recordmill.engine.run import Run
+from recordmill.engine.runners.dask.credentials import security_of
 from recordmill.engine.runners.dask.settings import DaskSettings
 from recordmill.errors import RecordmillError, UsageError, import_extra
 from recordmill.formats import storage
 
-CERTIFICATE, KEY = "certificate.pem", "key.pem"
 _LOG = logging.getLogger(__name__)
 _SECONDS_BETWEEN_COUNTS = 1
 _SECONDS_BETWEEN_NOTES = 60
@@ -210,15 +210,9 @@ def connected(settings: DaskSettings, client: Any, run: Run) -> Iterator[Cluster
             host = _Host(settings, folder := _private_folder(settings, run))
             stack.callback(host.close)
             own = settings._replace(client_address=host.address())
-            certificate, key = (os.path.join(folder, name) for name in (CERTIFICATE, KEY))
             try:
-                security = distributed.Security(
-                    require_encryption=True,
-                    tls_ca_file=certificate,
-                    tls_client_cert=certificate,
-                    tls_client_key=key,
-                )
-                stack.callback((client := _client_of(host, own, security)).close)
+                client = _client_of(host, own, security_of(folder))
+                stack.callback(client.close)
             finally:
                 host.check()
         elif client.status != "running" or client.asynchronous:

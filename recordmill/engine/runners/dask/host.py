@@ -22,7 +22,7 @@ import distributed
 
 from recordmill.cores import usable_cores
 from recordmill.engine.runners.dask.batch import BatchJobs
-from recordmill.engine.runners.dask.clients import CERTIFICATE, KEY
+from recordmill.engine.runners.dask.credentials import security_of, write_credentials
 from recordmill.engine.runners.dask.settings import DaskSettings
 from recordmill.engine.runners.launcher import WORKER_VARIABLES
 from recordmill.errors import explain
@@ -56,15 +56,6 @@ def _place(settings: DaskSettings) -> dict[str, str | None]:
     return {}
 
 
-def _new_credentials(folder: str) -> Any:
-    security = distributed.Security.temporary()
-    for name, text in {CERTIFICATE: security.tls_ca_file, KEY: security.tls_worker_key}.items():
-        with open(os.path.join(folder, name), "x") as file:
-            os.fchmod(file.fileno(), 0o600)
-            file.write(text)
-    return security
-
-
 async def _keep_local_workers(
     settings: DaskSettings, scheduler: Any, folder: str, ended: asyncio.Event
 ) -> None:
@@ -94,7 +85,8 @@ async def _serve(settings: DaskSettings, folder: str, pipe: int) -> None:
     loop.add_reader(sys.stdin, end)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         loop.add_signal_handler(number, end)
-    options = {"security": _new_credentials(folder), "protocol": "tls", "port": 0}
+    write_credentials(folder)
+    options = {"security": security_of(folder), "protocol": "tls", "port": 0}
     async with distributed.Scheduler(**options, **_place(settings), **_NO_DASHBOARD) as scheduler:
         tell("address", scheduler.address)
         if not settings.cluster:

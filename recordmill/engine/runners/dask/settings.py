@@ -103,7 +103,7 @@ def _check_directive(line: str, *, is_slurm: bool) -> None:
             f"--dask_directives: {line!r} is no option, such as --qos=short. In YAML, put one "
             "that has a comma in quotes."
         )
-    if is_slurm and re.search(r"(^|\s)(--(array|clusters?|wait)(?![\w-])|-[aMW])", line):
+    if is_slurm and re.search(r"(^|\s)(--(array|clusters?|test-only|wait)(?![\w-])|-[aMW])", line):
         raise UsageError(
             f"--dask_directives: with {line!r} the batch jobs could not be followed. For their "
             "number give --dask_jobs, and for another cluster set SLURM_CLUSTERS."
