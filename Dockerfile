@@ -1,5 +1,5 @@
 # One image for Dataflow workers, Flink's Python worker pool, and scheduled drivers:
-#   docker build --tag recordmill:0.1.0 .
+#   docker build --tag recordmill:0.3.0 .
 # Beam's version and Python's minor version must be those of the machine that submits the job.
 ARG PYTHON_VERSION=3.11
 FROM apache/beam_python${PYTHON_VERSION}_sdk:2.78.0 AS beam

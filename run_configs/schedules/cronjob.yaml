@@ -36,7 +36,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: recordmill
-              image: recordmill:0.1.0
+              image: recordmill:0.3.0
               command: [recordmill]
               args: [run, /etc/recordmill/job.yaml, --json]
               env:

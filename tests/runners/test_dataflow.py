@@ -95,6 +95,12 @@ def test_every_dofn_loads_from_the_staged_code_alone(source, jobs, cli, tmp_path
     loaded = run_process("-I", "-c", LOAD_EVERY_DOFN, *graphs, command=[python], cwd=prefix)
     assert int(loaded.stdout) > 5 * len(CASES)
 
+    with open(next(prefix.glob("lib/*/site-packages/recordmill/cores.py")), "a") as module:
+        module.write("# As in an image that was built from other code.\n")
+    command = [python, "-I", "-c", LOAD_EVERY_DOFN]
+    refusal = run_process(graphs[0], command=command, cwd=prefix, expect=1)
+    assert "Build the workers' image again" in refusal.stderr
+
 
 def many_volumes(monkeypatch, folder, count):
     """The files are imagined, since opening them would take the test minutes."""
@@ -245,7 +251,7 @@ def test_the_profile(jobs, cli, tmp_path, monkeypatch):
     for name, value in {
         "GCP_PROJECT": "dummy",
         "GCP_REGION": "us-central1",
-        "GCS_BUCKET": "b",
+        "GCS_BUCKET": "dummy",
     }.items():
         monkeypatch.setenv(name, value)
     profile = ROOT / "run_configs/runners/dataflow.yaml"
@@ -278,6 +284,17 @@ def test_the_dockerfile_has_the_pinned_beam():
     assert f"_sdk:{beam.__version__} AS beam" in (ROOT / "Dockerfile").read_text()
 
 
-def test_workers_get_no_aws_credentials(tmp_path, caplog):
-    cluster.prepare(pipeline_options(DRY_RUN), ["gs://b/out", "s3://b/in"], str(tmp_path))
-    assert "s3://b/in is on S3, but Dataflow's workers get no AWS credentials" in caplog.text
+@pytest.mark.parametrize(
+    ("path", "words"), [("s3://b/in", "no AWS credentials"), ("/data/in", "is a local path")]
+)
+def test_paths_that_the_stock_workers_cannot_reach(path, words, tmp_path):
+    options = pipeline_options(["--runner=DataflowRunner"])
+    with pytest.raises(recordmill.UsageError, match=f"{path} .*{words}.*--sdk_container_image"):
+        cluster.prepare(options, ["gs://b/out", path], str(tmp_path))
+
+
+@pytest.mark.parametrize("location", ["gs://My Bucket/temp", "s3://dummy/temp", "/tmp"])
+def test_a_wrong_temp_location_does_not_make_beam_create_a_bucket(location, tmp_path):
+    options = pipeline_options(["--runner=DataflowRunner", f"--temp_location={location}"])
+    with pytest.raises(recordmill.UsageError, match="--temp_location"):
+        cluster.prepare(options, ["gs://dummy/out"], str(tmp_path))

@@ -9,6 +9,7 @@ import yaml
 from apache_beam.options.pipeline_options import StandardOptions
 from apache_beam.runners.portability.flink_runner import FlinkRunner
 
+from recordmill import UsageError
 from recordmill.cores import usable_cores
 from recordmill.engine.runners import cluster
 from recordmill.engine.runners.options import check_beam_args, pipeline_options
@@ -64,10 +65,11 @@ def test_slots_do_not_share_one_python_process(flags, processes, tmp_path):
     assert int(prepared(tmp_path, *flags)["sdk_worker_parallelism"]) == processes
 
 
-@pytest.mark.parametrize("way", [[], ["--flink_submit_uber_jar"], ["--artifacts_dir=gs://b/a"]])
-def test_a_wheel_that_cannot_reach_the_cluster(way, tmp_path, caplog):
-    prepared(tmp_path, REMOTE, *way)
-    assert ("a remote Flink cannot read it" in caplog.text) == (not way)
+@pytest.mark.parametrize("way", ["--flink_submit_uber_jar", "--artifacts_dir=gs://b/a"])
+def test_a_wheel_must_be_able_to_reach_the_cluster(way, tmp_path):
+    with pytest.raises(UsageError, match=way.partition("=")[0]):
+        prepared(tmp_path, REMOTE)
+    assert prepared(tmp_path, REMOTE, way)["extra_packages"]
 
 
 @pytest.fixture

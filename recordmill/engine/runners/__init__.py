@@ -90,7 +90,7 @@ def execute(
         with lasting_imports():
             import apache_beam as beam
 
-            from recordmill.engine.runners import cluster, local, options
+            from recordmill.engine.runners import cluster, local, options, same_code
         stack.callback(gc.unfreeze)
         parsed, is_ours = options.pipeline_options(beam_args), is_local or bool(dask)
         if not is_ours:
@@ -103,6 +103,8 @@ def execute(
                 found, temp_folder, local_workers=workers * is_local, shuffles_in_memory=is_ours
             )
         )
+        if not is_ours:
+            run = same_code.for_the_same_code(run)
         found.job.steps(pipeline := beam.Pipeline(options.runner(parsed), parsed), run)
         if is_local:
             with following(run.events, progress):

@@ -10,16 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     DebugOptions,
+    GoogleCloudOptions,
     PipelineOptions,
     PortableOptions,
     SetupOptions,
     TestOptions,
     WorkerOptions,
 )
+from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
 
 from recordmill.engine.runners import flink
 from recordmill.engine.runners.options import runner_name
 from recordmill.engine.runners.package import build_wheel
+from recordmill.errors import UsageError
 from recordmill.formats import storage
 
 _LOG = logging.getLogger(__name__)
@@ -37,10 +40,43 @@ def _environment(options: PipelineOptions) -> str:
     return str(chosen or ("LOOPBACK" if is_embedded else "DOCKER")).upper()
 
 
+def _check_dataflow_locations(options: PipelineOptions) -> None:
+    """Of a wrong one Beam only warns. It may then create a bucket, and put the job there."""
+    cloud = options.view_as(GoogleCloudOptions)
+    validator = PipelineOptionsValidator(options, None)
+    for name in ("temp_location", "staging_location"):
+        location = getattr(cloud, name)
+        if location and validator.validate_gcs_path(cloud, name):
+            raise UsageError(
+                f"--{name}: {location} is no folder on Cloud Storage. Give gs://BUCKET/FOLDER, "
+                "with a valid name for the bucket."
+            )
+
+
+def _check_stock_dataflow(options: PipelineOptions, paths: Sequence[str]) -> None:
+    """Refuses what Dataflow's workers cannot reach, unless they have an image of the user's."""
+    for path in paths:
+        if path.startswith("s3://"):
+            raise UsageError(
+                f"{path} is on S3, but Dataflow's workers get no AWS credentials from this "
+                "machine. Use gs://, or an image that provides them, with --sdk_container_image."
+            )
+        if not storage.is_url(path) and not is_dry_run(options):
+            raise UsageError(
+                f"{path} is a local path, which Dataflow's workers cannot see. Use gs://, or an "
+                "image that has this path, with --sdk_container_image."
+            )
+
+
 def prepare(options: PipelineOptions, paths: Sequence[str], temp_folder: str) -> None:
     """Fills in what the workers need and the user has not set. `paths` are the job's."""
     portable, setup = options.view_as(PortableOptions), options.view_as(SetupOptions)
     environment = _environment(options)
+    image = options.view_as(WorkerOptions).sdk_container_image or portable.environment_config
+    if runner_name(options) == "dataflow":
+        _check_dataflow_locations(options)
+        if not image:
+            _check_stock_dataflow(options, paths)
     if environment == "LOOPBACK":
         # Else the workers are threads of this process, and share one core.
         options.view_as(DebugOptions).add_experiment("use_loopback_process_worker")
@@ -50,7 +86,6 @@ def prepare(options: PipelineOptions, paths: Sequence[str], temp_folder: str) ->
             "mounts it under that name, the job will fail. Use gs:// or s3:// paths.",
             local,
         )
-    image = options.view_as(WorkerOptions).sdk_container_image or portable.environment_config
     packages = setup.extra_packages or []
     has_code = image or setup.setup_file or any("recordmill" in each for each in packages)
     needs_a_wheel = environment == "DOCKER" and not has_code and not portable.environment_options
@@ -58,13 +93,6 @@ def prepare(options: PipelineOptions, paths: Sequence[str], temp_folder: str) ->
         setup.extra_packages = [*packages, build_wheel(temp_folder)]
     if runner_name(options) == "flink":
         flink.prepare(options, stages_a_wheel=needs_a_wheel)
-    on_s3 = next((path for path in paths if path.startswith("s3://")), None)
-    if on_s3 and runner_name(options) == "dataflow" and not image:
-        _LOG.warning(
-            "Warning: %s is on S3, but Dataflow's workers get no AWS credentials from this "
-            "machine. Use gs://, or an image that provides them, with --sdk_container_image.",
-            on_s3,
-        )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What Flink needs beyond Beam's defaults."""
 
-import logging
 import os
 
 import apache_beam as beam
@@ -14,8 +13,8 @@ from apache_beam.options.pipeline_options import (
 from apache_beam.pipeline import AppliedPTransform, PipelineVisitor
 
 from recordmill.cores import usable_cores
+from recordmill.errors import UsageError
 
-_LOG = logging.getLogger(__name__)
 # From Java 17 on, Flink's serialisers may not reflect on these unless they are opened.
 _JAVA_PACKAGES = ("java.lang", "java.nio", "java.util")
 _KEEP_WORKERS_MS = 60_000
@@ -42,10 +41,10 @@ def prepare(options: PipelineOptions, *, stages_a_wheel: bool) -> None:
         portable.sdk_worker_parallelism = flink.parallelism if is_embedded(options) else 0
     has_a_way = is_embedded(options) or server.artifacts_dir or flink.flink_submit_uber_jar
     if stages_a_wheel and not has_a_way:
-        _LOG.warning(
-            "Warning: recordmill's wheel is staged on this machine, where a remote Flink cannot "
-            "read it. Pass --flink_submit_uber_jar, an --artifacts_dir that the TaskManagers see, "
-            "or an image that holds recordmill with --environment_config."
+        raise UsageError(
+            "recordmill's wheel would be staged on this machine, where a remote Flink cannot read "
+            "it. Pass --flink_submit_uber_jar, an --artifacts_dir that the TaskManagers see, or an "
+            "image that holds recordmill with --environment_config."
         )
 
 
