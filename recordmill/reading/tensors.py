@@ -10,7 +10,7 @@ from recordmill.reading.described import described_features
 from recordmill.reading.inference import WHOLE_PAYLOAD
 from recordmill.reading.promises import find_checked
 from recordmill.schemas.config import absolute_path
-from recordmill.schemas.description import ImageForm, Member, Members, is_fixed, members_of
+from recordmill.schemas.description import Feature, ImageForm, Member, Members, is_fixed, members_of
 
 TENSORFLOWS_FORMATS = ("BMP", "GIF", "JPEG", "PNG")
 _ANY_IMAGE = ImageForm(formats=TENSORFLOWS_FORMATS, dtypes=("uint16", "uint8"), shape=(None,) * 3)
@@ -81,18 +81,32 @@ def _images(tf: Any, files: Any, member: Member, image_dtype: str | None) -> Any
 
 def _spec(tf: Any, member: Member) -> Any:
     feature, dtype = member.feature, tf.as_dtype(_LISTS.get(member.feature.stored, "string"))
-    if feature.stored == "raw":
+    if feature.stored == "raw" and not feature.is_sequence:
         return tf.io.FixedLenFeature([], dtype)
     if is_fixed(feature.shape) and all(feature.shape or ()) and not feature.is_sequence:
         return tf.io.FixedLenFeature(feature.shape, dtype)
     return tf.io.RaggedFeature(dtype)
 
 
+def _raw_numbers(tf: Any, data: Any, dtype: str) -> Any:
+    numbers = tf.io.decode_raw(data, _SIGNED.get(dtype, dtype))
+    return tf.bitcast(numbers, dtype) if dtype in _SIGNED else numbers
+
+
+def _steps(tf: Any, feature: Feature, steps: Any) -> Any:
+    if feature.stored != "raw":
+        return steps
+    # Each step is one value of little-endian bytes.
+    data = steps.flat_values
+    numbers = _raw_numbers(tf, tf.strings.reduce_join(data), feature.dtype)
+    lengths = tf.strings.length(data) // tf.as_dtype(feature.dtype).size
+    return tf.RaggedTensor.from_row_lengths(numbers, tf.cast(lengths, tf.int64))
+
+
 def _tensor(tf: Any, member: Member, parsed: dict[str, Any], batch: list[Any]) -> Any:
     feature, values = member.feature, parsed[member.key]
     if feature.stored == "raw":
-        signed = tf.io.decode_raw(values, _SIGNED.get(feature.dtype, feature.dtype))
-        values = tf.bitcast(signed, feature.dtype) if feature.dtype in _SIGNED else signed
+        values = _raw_numbers(tf, values, feature.dtype)
     elif feature.stored == "int64_list":
         values = tf.cast(values, feature.dtype)
     if is_fixed(feature.shape):
@@ -142,7 +156,8 @@ def parser(members: Members, image_dtype: str | None = None) -> Parser:
         record = {}
         for name, each in members.items():
             if each.feature.is_sequence:
-                record[name] = steps[each.key.removeprefix("feature_lists/")]
+                own = steps[each.key.removeprefix("feature_lists/")]
+                record[name] = _steps(tf, each.feature, own)
             elif each.feature.dtype == "image":
                 record[name] = _images(tf, _tensor(tf, each, parsed, batch), each, image_dtype)
             else:
