@@ -70,7 +70,10 @@ class MaskSurvey:
             strip = strip[..., :-1]
         if self._first_pixel is None:
             self._first_pixel = strip[0, 0].copy()
-        self.is_uniform = self.is_uniform and bool((strip == self._first_pixel).all())
+        # Band by band, since NumPy is slow along a short last axis.
+        self.is_uniform = self.is_uniform and all(
+            (strip[..., band] == value).all() for band, value in enumerate(self._first_pixel)
+        )
         self.has_colours = self.has_colours or not is_grey(strip)
         if self._mask.is_lossy:
             # The codec blurs values, so only white can be told.
