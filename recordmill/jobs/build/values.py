@@ -155,9 +155,10 @@ def as_value(value: Any) -> Value:
         if isinstance(value, int | float):
             return as_value(int(value) if isinstance(value, int) else float(value))
         raise Unfit("is None" if value is None else f"is a {type(value).__name__}")
-    if (array := whole_array(value)) is None:
+    whole = whole_array(value)
+    if whole is None:
         raise Unfit(_MISSING)
-    return _from_array(array)
+    return _from_array(whole)
 
 
 def _from_arrow_scalar(scalar: Any) -> Value:
