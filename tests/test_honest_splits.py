@@ -12,6 +12,7 @@ from recordmill.engine import twins
 from recordmill.engine.units import Input
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
+from recordmill.jobs.tiles.demo import write_slide
 from tests.test_splits import RATIOS, Cohort, patients, write_table
 
 BY_PATIENT = r"--group_by=p\d+"
@@ -71,6 +72,22 @@ def test_given_splits_that_part_copies(cohort):
     assert cohort.run("--split_by=^[^/]+", "--duplicates=drop")["status"] == "up to date"
     cohort.run("--split_by=^[^/]+", "--duplicates=ignore")
     assert cohort.splits()["test/d"] == "test"
+
+
+def test_copies_of_a_slide(cli):
+    for seed, name in enumerate(["train/a", "test/b"]):
+        Path("in", name).parent.mkdir(parents=True)
+        write_slide(Path(f"in/{name}.tif"), 300, 300, seed=seed)
+    shutil.copy("in/train/a.tif", "in/test/c.tif")
+    command = "tiles", "--slides=in", "--tile_px=32", "--tile_um=16", "--output_dir=out", "--json"
+    command += ("--split_by=^[^/]+",)
+    assert "a.tif in train and c.tif in test" in cli(*command, expect=1).json["error"]
+    cli(*command, "--duplicates=drop")
+    assert sorted(path.stem for path in Path("out").glob("*.tfrecords")) == ["a", "b"]
+    Path("in/test/b.tif").write_bytes(b"no slide")
+    for plan in ["--plan"], []:
+        refusal = cli(*command, "--duplicates=drop", "--max_rejects=1", *plan, expect=1).json
+        assert refusal["code"] == "one_split"
 
 
 def test_a_blank_image_in_every_group(built):

@@ -9,6 +9,7 @@ from recordmill.errors import InputError
 from recordmill.formats.float_labels import as_float32
 from recordmill.formats.marks import marks_in
 from recordmill.formats.text import parse_numbers
+from recordmill.jobs.proteins.demo import write_protein
 from tests.helpers import read_payloads, save_image
 from tests.test_splits import RATIOS, Cohort, patients, write_table
 
@@ -63,6 +64,24 @@ def test_kept_columns_rows_and_splits(cli):
     cohort.run(*flags, "--train_size=0.5", "--literal_cells=Na")
     assert stored("seen") == stored("Na") == [b"x", b"", b"Na", b""]
     assert stored("Strand") == [b"-", b"+", b"-", b""]
+
+
+def test_fold_numbers_as_pandas_writes_them(cli):
+    cohort = Cohort("build", cli)
+    cohort.add(*(names := patients(range(4), 1)))
+    write_table(names, Fold=["1.0", "0.0", "NaN", "-1"].__getitem__)
+    summary = cohort.run("--samples=t.csv", "--split_column=Fold", "--folds=3", "--max_rejects=1")
+    assert "is '-1'" in summary["rejects"][0]["reason"]
+    assert [cohort.splits()[name] for name in names[:3]] == ["fold1", "fold0", "fold2"]
+
+
+def test_a_mark_is_no_cluster(cli, tmp_path):
+    for seed, name in enumerate(["a", "b", "c", "NA"]):
+        write_protein(tmp_path / "in", name, 30, seed)
+    Path("clusters.tsv").write_text("a\ta\n#N/A\tb\nNA\tc\nNA\tNA\n")
+    flags = "--data_dir=in", "--output_dir=out", "--clusters=clusters.tsv", "--train_size=0.6"
+    (reject,) = cli("proteins", *flags, "--plan", "--json", expect=1).json["rejects"]
+    assert reject["reason"] == "protein b: it is in no cluster."
 
 
 def test_a_table_alone_as_r_writes_it(cli):

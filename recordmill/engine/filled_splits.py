@@ -25,7 +25,7 @@ def require_splits(
     if lacks_splits(filled):
         raise RecordmillError(
             f"Splits were asked for, but only {' and '.join(sorted(filled))} can be filled: {why}. "
-            f"{remedy}, or ask for one split with --train_size 1 --validation_size 0.",
+            f"{remedy}, or ask for one split with --train_size 1 --validation_size 0 alone.",
             sorted(rejects),
             code="one_split",
         )

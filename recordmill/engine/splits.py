@@ -35,6 +35,8 @@ _SPELLINGS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+# pandas writes 1.0 where a column of numbers has a gap.
+_FOLD = re.compile(r"(?:fold[-_ ]?)?(\d{1,9})(?:\.0+)?")
 _FREE = ""
 # What opening an input's files costs, in bytes that could be converted meanwhile.
 _BYTES_PER_INPUT = 50_000
@@ -63,8 +65,10 @@ def keeps_splits(config: JobConfig) -> bool:
 def _dictated(each: Input, path: str, config: SplitConfig) -> str:
     """Returns the split that the path or the table gives, or `_FREE`."""
     spelt = (group_of(path, config.split_by) or "") if config.split_by else each.split
-    word = spelt.strip("\0/\\_-. ").casefold()
-    split = _SPELLINGS.get(word, f"fold{int(word)}" if word.isdecimal() else word)
+    # In a path these marks are separators. In a table, -1 is not fold 1.
+    word = (spelt.strip("\0/\\_-. ") if config.split_by else spelt.rstrip(".")).casefold()
+    fold = _FOLD.fullmatch(word)
+    split = f"fold{int(fold[1])}" if fold else _SPELLINGS.get(word, word)
     if split in config.shares:
         return split
     if (config.folds and split in SPLITS) or (
