@@ -84,6 +84,12 @@ def test_each_epoch_is_a_seeded_permutation(buffer_mb, folder, monkeypatch):
     assert epochs(shuffle_mb=0) == [list(range(COUNT))] * 4
 
 
+def test_labels_of_another_dataset_are_refused(folder, tmp_path):
+    np.save(tmp_path / "more.npy", np.zeros((COUNT + 1, 2), np.float32))
+    with pytest.raises(RecordmillError, match="one row for each"):
+        TFRecordDataset(folder, label_file=tmp_path / "more.npy", max_label_size="full")
+
+
 def test_workers_share_an_epoch(folder):
     loaders = [
         TFRecordDataset(folder, repeat=False, worker_index=index, worker_count=3)
@@ -238,7 +244,7 @@ def test_a_tiny_model_trains_while_the_level_changes(folder):
 
 
 def test_gansim(cli, tmp_path):
-    np.save(tmp_path / "m.npy", make_channels(10, 16)[0])
+    np.save(tmp_path / "m.npy", make_channels(20, 16)[0])
     cli("facies", "--models=m.npy", "--output_dir=out", "--train_size=0.5")
     folder = tmp_path / "out/TestData"
     facies, wells = (

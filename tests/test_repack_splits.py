@@ -206,6 +206,18 @@ def test_new_splits_keep_a_group_together(most_groups, cli, monkeypatch):
     assert [len(each) for each in found.values()] == [1] * 4
 
 
+def test_new_splits_keep_one_picture_together(cli):
+    for number in range(8):
+        save_image(Path(f"in/{number}.png"), np.full((4, 4), number % 2, np.uint8))
+        save_image(Path(f"in/{number}_mask.png"), np.zeros((4, 4), np.uint8))
+    cli(
+        *("pairs", "--image_dir=in", "--image_suffix=.png", "--mask_suffix=_mask.png"),
+        *("--train_size=1", "--validation_size=0", "--output_dir=a"),
+    )
+    cli("repack", "a", *NEW_SPLITS)
+    assert_whole(splits_by(lambda each: each["image"]))
+
+
 def test_new_splits_keep_a_source_together(demo, cli):
     cli("repack", demo / "tiles", *NEW_SPLITS)
     assert_whole(splits_by(lambda each: each["slide"]))

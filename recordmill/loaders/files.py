@@ -269,8 +269,6 @@ def load_labels(
     columns: slice | list[int] | None,
     count: int,
     owner: str,
-    *,
-    exactly: bool = True,
 ) -> NDArray[Any]:
     """Returns these columns for `count` rows. A local file is mapped, not read."""
     if not columns:
@@ -286,12 +284,12 @@ def load_labels(
         )
         if not isinstance(labels, np.ndarray) or labels.ndim != 2:
             raise ValueError("expected a 2-D array")
-        chosen: NDArray[Any] = labels[:count, columns]
+        chosen: NDArray[Any] = labels[:, columns]
     except NPY_ERRORS as error:
         raise InputError(
             path, f"the labels cannot be read: {error}.", "Check the file and the columns."
         ) from error
-    if len(labels) < count or (exactly and len(labels) > count):
+    if len(labels) != count:
         raise InputError(
             path,
             f"it has {len(labels):,} rows, but {owner} has {count:,} images.",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.reading.workers import Steps
+from recordmill.reading.workers import Epoch
 
 Arrays = tuple[NDArray[Any], ...]
 Stream = Generator[Arrays, None, None]
@@ -133,10 +133,10 @@ class Order:
                     "at a time, and an evaluation must count each once. Give a minibatch_size of "
                     "2 or more."
                 )
-            steps = Steps.of(len(rows), count, self.worker_count, size)
-            if steps.holds_one_back:
+            own_epoch = Epoch.of(len(rows), count, self.worker_count, size)
+            if own_epoch.holds_one_back:
                 edges.insert(-1, len(rows) - 1)
-            elif steps.repeats_one:
+            elif own_epoch.repeats_one:
                 rows = np.append(rows, rows[0])
                 edges.append(len(rows))
         for start, stop in itertools.pairwise(edges[taken:]):

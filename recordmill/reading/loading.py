@@ -20,7 +20,7 @@ from recordmill.reading.interleaving import (
 )
 from recordmill.reading.splits import ALL, is_held_out, is_training, wanted_splits
 from recordmill.reading.tensors import TENSORFLOWS_FORMATS, parser, parses_batches
-from recordmill.reading.workers import Steps
+from recordmill.reading.workers import Epoch
 from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.description import Members, is_fixed
 from recordmill.schemas.reading import HeedsManifests
@@ -60,18 +60,18 @@ def _record_bytes(contents: Contents, total: int) -> float:
     return max(sum(each.size for each in contents.files) / total, sum(sample) / len(sample))
 
 
-def _batched(records: Any, steps: Steps) -> Any:
-    if not steps.holds_one_back:
-        return records.batch(steps.batch_size)
+def _batched(records: Any, own_epoch: Epoch) -> Any:
+    if not own_epoch.holds_one_back:
+        return records.batch(own_epoch.batch_size)
     tf = import_tensorflow()
     return records.enumerate().group_by_window(
-        key_func=lambda number, _: tf.cast(number == steps.records - 1, tf.int64),
-        reduce_func=lambda _, some: some.map(lambda _, record: record).batch(steps.batch_size),
-        window_size=steps.batch_size,
+        key_func=lambda number, _: tf.cast(number == own_epoch.records - 1, tf.int64),
+        reduce_func=lambda _, some: some.map(lambda _, record: record).batch(own_epoch.batch_size),
+        window_size=own_epoch.batch_size,
     )
 
 
-def _parsed(payloads: Any, members: Members, batches: Steps | None, record_bytes: float) -> Any:
+def _parsed(payloads: Any, members: Members, batches: Epoch | None, record_bytes: float) -> Any:
     tf, parse = import_tensorflow(), parser(members)
     parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
     at_once = min(int(_PARSED_BYTES // record_bytes), _MOST_PARSED)
@@ -152,23 +152,23 @@ def load(
         _record_bytes(contents, total),
     )
     if equal_steps:
-        steps = Steps.of(len(share), total, worker_count, batch_size or 1)
+        own_epoch = Epoch.of(len(share), total, worker_count, batch_size or 1)
     else:
-        steps = Steps.of(len(share), len(share), 1, batch_size or 1)
-    needs_repeats = equal_steps and steps.batch_size == 1 and total % worker_count != 0
+        own_epoch = Epoch.of(len(share), len(share), 1, batch_size or 1)
+    needs_repeats = equal_steps and own_epoch.batch_size == 1 and total % worker_count != 0
     if needs_repeats and not balance and _is_for_evaluation(contents, shuffle):
         raise RecordmillError(
             f"{contents.name}: {worker_count:,} workers cannot take equally many of {total:,} "
             "records one at a time, and an evaluation must count each once. Give a batch_size of "
             "2 or more, or equal_steps=False if the workers do not wait for each other."
         )
-    served = steps.count if steps.repeats_one else len(share)
+    served = own_epoch.steps if own_epoch.repeats_one else len(share)
     buffer = max(min(int(shuffle_mb * 10**6 / record_bytes), len(share), _MOST_SHUFFLED), 1)
     own = list(stretches(contents, range(total) if balance else share))
     balanced = balancer(contents, balance, own, record_bytes, buffer) if balance else None
 
     def filled_up(payloads: Any) -> Any:
-        return payloads.repeat(2).take(served) if steps.repeats_one else payloads
+        return payloads.repeat(2).take(served) if own_epoch.repeats_one else payloads
 
     def epoch(own_seed: Any) -> Any:
         if balanced:
@@ -178,13 +178,13 @@ def load(
             payloads = shuffled(mixed, buffer, own_seed + 1)
         else:
             payloads = filled_up(in_order(own))
-        return _parsed(payloads, members, steps if batch_size else None, record_bytes)
+        return _parsed(payloads, members, own_epoch if batch_size else None, record_bytes)
 
     # A checkpoint forgets the chance of any step that has ended. This one outlasts each epoch.
     seeds = seeds_for_each_pass(int(seed) * int(worker_count) + int(worker_index) + 1)
     # Nothing here needs AutoGraph, which would take seconds to rewrite it.
     records = seeds.take(epochs or -1).flat_map(tf.autograph.experimental.do_not_convert(epoch))
-    count = steps.count * epochs if epochs else tf.data.INFINITE_CARDINALITY
+    count = own_epoch.steps * epochs if epochs else tf.data.INFINITE_CARDINALITY
     options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     # A strategy would share out by file, which fails where there are fewer files than workers.
     policy = policies.OFF if worker_count > 1 else policies.DATA

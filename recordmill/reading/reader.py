@@ -90,7 +90,8 @@ class RecordReader:
             contents = Contents.of_files("", found.files, HeedsManifests()).main()
             main = {each.path for each in contents.files}
             found.files = [each for each in found.files if each.path in main]
-        if decode == "schema" and check_manifest:
+        datasets = {output.destination.manifest_path for output in promises.outputs}
+        if decode == "schema" and len(datasets) > 1:
             shown = some_of(list(map(str, named)))
             contents = Contents.of_files(shown, found.files, HeedsManifests())
             refuse_first(contents, class_conflicts(contents))

@@ -7,27 +7,27 @@ the others waits for ever.
 from typing import NamedTuple
 
 
-class Steps(NamedTuple):
+class Epoch(NamedTuple):
     """One worker's epoch. The workers' shares differ by at most one record."""
 
     records: int
     """In this worker's share."""
-    count: int
+    steps: int
     """The steps of every worker: those that the largest share needs."""
     batch_size: int
 
     @classmethod
-    def of(cls, records: int, total: int, workers: int, batch_size: int) -> "Steps":
+    def of(cls, records: int, total: int, workers: int, batch_size: int) -> "Epoch":
         largest_share = -(-total // workers)
         return cls(records, -(-largest_share // batch_size), batch_size)
 
     @property
     def _lacks_one(self) -> bool:
-        return self.records <= (self.count - 1) * self.batch_size
+        return self.records <= (self.steps - 1) * self.batch_size
 
     @property
     def holds_one_back(self) -> bool:
-        """Whether its last record is kept for a batch of its own, which makes up the count."""
+        """Whether its last record is kept for a batch of its own, which makes up the steps."""
         return self._lacks_one and self.batch_size > 1
 
     @property

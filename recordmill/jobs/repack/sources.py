@@ -26,6 +26,7 @@ _SOURCES = [
 ]
 # By these, patches are known that were exported or have lost their manifest.
 _OF_A_PATCH = {"name", "origin", "spacing"}
+_PICTURE = "image"
 _LONGEST_NAME = 5000
 _SPELLINGS: list[Callable[[str], str]] = [
     lambda name: name,
@@ -119,12 +120,6 @@ def _is_a_name(key: str) -> bool:
     return bool(re.search("name|slide|source|file|img_id", key, re.I))
 
 
-def _picture_key(dataset: Contents, features: Any) -> str | None:
-    member = (dataset.declared or {}).get("image") if dataset.is_described and features else None
-    is_one_picture = member and (member.feature.dtype, member.feature.shape) == ("image", ())
-    return member.key if member and is_one_picture else None
-
-
 def _of_dataset(dataset: Contents) -> Sources | None:
     if "sources" in dataset.memo:
         stored = dataset.memo["sources"]
@@ -140,7 +135,8 @@ def _of_dataset(dataset: Contents) -> Sources | None:
     if not inputs and set(features) >= _OF_A_PATCH:
         return Sources(key="name")
     # One picture under two names must not be in two splits.
-    return _named_like(_SOURCES, values) or Sources(key=_picture_key(dataset, features))
+    has_a_picture = _PICTURE in dataset.stated_images
+    return _named_like(_SOURCES, values) or Sources(key=_PICTURE if has_a_picture else None)
 
 
 def find_sources(contents: Contents) -> Sources | None:
