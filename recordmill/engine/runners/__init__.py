@@ -76,6 +76,12 @@ def _run_on_dask(
         driver.run_on_dask(pipeline, cluster, checks.Terms.of(found, run), progress)
 
 
+def _paths_for_workers(found: Plan[Any]) -> list[str]:
+    """Leaves out the files that only the driver reads, such as a samples table."""
+    own_files = (file for each in found.inputs for file in each.files)
+    return [found.destination.folder, *(file.path for file in (*own_files, *found.shared_files))]
+
+
 def execute(
     found: Plan[Any], choice: Choice, temp_folder: str, progress: ProgressCallback | None
 ) -> Summary:
@@ -94,8 +100,7 @@ def execute(
         stack.callback(gc.unfreeze)
         parsed, is_ours = options.pipeline_options(beam_args), is_local or bool(dask)
         if not is_ours:
-            paths = [found.destination.folder, *(file.path for file in found.files)]
-            cluster.prepare(parsed, paths, temp_folder)
+            cluster.prepare(parsed, _paths_for_workers(found), temp_folder)
         # Submitting a pipeline resets its runner.
         is_dry_run = cluster.is_dry_run(parsed)
         run = stack.enter_context(

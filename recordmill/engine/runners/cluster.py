@@ -69,7 +69,7 @@ def _check_stock_dataflow(options: PipelineOptions, paths: Sequence[str]) -> Non
 
 
 def prepare(options: PipelineOptions, paths: Sequence[str], temp_folder: str) -> None:
-    """Fills in what the workers need and the user has not set. `paths` are the job's."""
+    """Fills in what the workers need and the user has not set. They must reach `paths`."""
     portable, setup = options.view_as(PortableOptions), options.view_as(SetupOptions)
     environment = _environment(options)
     image = options.view_as(WorkerOptions).sdk_container_image or portable.environment_config
