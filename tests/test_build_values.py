@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 import recordmill
 from recordmill.jobs.build.encoding import Encoder
@@ -156,6 +157,7 @@ def test_columns_and_tables_without_gaps_are_exact(tmp_path):
         "signs": (pd.DataFrame({"a": np.uint64([BIG]), "b": [-1]}), np.int64([[BIG, -1]])),
         "small": (pa.table({"a": [1, 2], "b": [0.5, 3]}), np.float64([[1, 0.5], [2, 3]])),
         "alike": (pd.DataFrame({"a": [1, 2], "b": [BIG, 3]}), np.int64([[1, BIG], [2, 3]])),
+        "Pillow": (Image.new("RGB", (2, 1), (1, 2, 3)), np.uint8([[[1, 2, 3]] * 2])),
         "unmasked": (np.ma.masked_equal([BIG], 0), np.int64([BIG])),
     }
     _, parsed = run(lambda _: {name: cases[name][0] for name in cases}, tmp_path, threads=1)

@@ -21,6 +21,9 @@ def _is_pandas(value: Any, *class_names: str) -> bool:
 
 def _is_arrow(value: Any) -> bool:
     """Polars and others offer their data through the same protocol."""
+    if hasattr(value, "__array_interface__"):
+        # Pillow's images offer both, and lose their shape through Arrow's.
+        return False
     return hasattr(value, "__arrow_c_array__") or hasattr(value, "__arrow_c_stream__")
 
 
