@@ -34,7 +34,9 @@ def write_spectrum(folder, name, rng):
 
 
 def write_small_slide(folder, name, rng):
-    shutil.copy(folder / f"slide{rng.integers(2)}", folder / f"slides/{name}.tif")
+    data = (folder / f"slide{rng.integers(2)}").read_bytes()
+    # Identical slides would share a split.
+    (folder / f"slides/{name}.tif").write_bytes(data + name.encode())
 
 
 def write_records(folder, name, rng):

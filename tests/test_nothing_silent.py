@@ -55,7 +55,8 @@ def test_a_poorly_covered_protein_is_named(cli, tmp_path):
     write_protein(tmp_path / "in", "p_A", 110, seed=1)
     path = tmp_path / "in/pdb/p_A.pdb"
     path.write_text("".join(path.read_text().splitlines(True)[:45]))
-    said = notes(cli(*PROTEINS))
+    assert "--min_coverage" in cli(*PROTEINS, expect=1).err
+    said = notes(cli(*PROTEINS, "--min_coverage=0"))
     assert all(each in said for each in ("under two thirds", "without a box", "p_A"))
 
 
@@ -91,12 +92,12 @@ def write_table(tmp_path, cells):
 @pytest.mark.parametrize(
     ("cells", "flags"),
     [
-        (["AA", "Aa", "aa"], []),
+        (["AA", "Aa", "aa"], ["--literal_cells=kind=*"]),
         (["+", "-", "++"], []),
         (["cat;dog", "cat;cow", "cow;dog"], []),
-        (["1.1", "1.10", "2"], ["--label_type=classes"]),
-        (["007", "7", "07"], ["--label_type=classes"]),
-        (["NA", "EU", "SA"], ["--label_type=classes"]),
+        (["1.1", "1.10", "2"], ["--label_type=classes", "--literal_cells=kind=*"]),
+        (["007", "7", "07"], ["--label_type=classes", "--literal_cells=kind=*"]),
+        (["NA", "EU", "SA"], ["--label_type=classes", "--literal_cells=kind=*"]),
     ],
 )
 def test_class_names_are_text(cells, flags, cli, tmp_path):

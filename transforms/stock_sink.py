@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -87,8 +88,15 @@ def sink_files(folder: str) -> list[FileInfo]:
     ]
     if not files:
         return []
-    count = max(files, key=lambda file: file.modified_ns).path.rpartition("-of-")[2]
-    return sorted(file for file in files if file.path.endswith(f"-of-{count}"))
+    by_count = defaultdict(list)
+    for file in files:
+        by_count[int(file.path.rpartition("-of-")[2])].append(file)
+
+    # Times come last, since on some disks each node stamps its files by its own clock.
+    def rank(count: int) -> tuple[bool, int]:
+        return len(by_count[count]) == count, max(file.modified_ns for file in by_count[count])
+
+    return sorted(by_count[max(by_count, key=rank)])
 
 
 def files_to_audit(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:

@@ -113,14 +113,18 @@ def holds_an_array(path: str) -> bool:
     return nifti.is_header(path, start) or nifti.header_of(path) is not None
 
 
-def open_array(path: str | os.PathLike[str], axes: str | None = None) -> Array:
+def open_array(
+    path: str | os.PathLike[str], axes: str | None = None, *, is_mask: bool = False
+) -> Array:
     """Opens PATH, or PATH:NAME in a file of several arrays. Reads only its header.
 
-    `axes`, such as "zyx" or "cyx", are needed where the file does not name its own.
+    `axes`, such as "zyx" or "cyx", are needed where the file does not name its own. With
+    `is_mask`, a palette image gives its indices, and IMOD's bytes the ids that IMOD shows.
     """
     try:
         volume, given = Volume.model_validate(os.fspath(path)), axes and axis_order(axes)
     except ValueError as error:
         raise UsageError(f"open_array({path!r}, {axes!r}): {error}") from error
-    (stored := open_stored(volume, as_labels=False)).check()
+    stored = open_stored(volume, as_labels=is_mask)
+    stored.check()
     return Array(stored, resolve_axes(stored, given, "yx", "axes="))

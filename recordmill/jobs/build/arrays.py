@@ -1,27 +1,20 @@
 """An input as an array, for a converter that alone knows whether it is a mask."""
 
 from recordmill.errors import InputError
-from recordmill.formats.arrays import Array, open_array, open_stored, resolve_axes
+from recordmill.formats.arrays import Array, open_array
 from recordmill.formats.arrays.alignment import EXIF_TURNS
 from recordmill.formats.images.orientation import UPRIGHT
-from recordmill.schemas.volumes import Volume, axis_order
 
 _COLOURS = 3
-
-
-def _as_mask(path: str, axes: str | None) -> Array:
-    stored = open_stored(Volume.model_validate(path), as_labels=True)
-    stored.check()
-    return Array(stored, resolve_axes(stored, axes and axis_order(axes), "yx", "axes="))
 
 
 def open_as_meant(
     path: str, axes: str | None, is_mask: bool | None, apply_exif: bool | None
 ) -> Array:
     """Raises InputError for a file that has two readings, unless one is chosen."""
-    array = _as_mask(path, axes) if is_mask else open_array(path, axes)
-    may_have_palette = array.shape[-1] == _COLOURS and array.stored.colouring is None
-    if is_mask is None and may_have_palette and _as_mask(path, axes).shape != array.shape:
+    array = open_array(path, axes, is_mask=bool(is_mask))
+    is_in_doubt = is_mask is None and array.shape[-1] == _COLOURS and not array.stored.colouring
+    if is_in_doubt and open_array(path, axes, is_mask=True).shape != array.shape:
         raise InputError(
             path,
             "it has a palette, so it may stand for class ids or for colours.",

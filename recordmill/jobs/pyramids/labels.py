@@ -37,7 +37,6 @@ class Labels:
     """Of each column."""
     missing: dict[int, str] = field(default_factory=dict)
     """Why an input has none."""
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass

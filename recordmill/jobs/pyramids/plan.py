@@ -181,7 +181,6 @@ def _enter_labels(labels: Labels, plan: Plan[PyramidsConfig]) -> None:
         {"label column": column, "meaning": meaning, "mean": float(mean)}
         for column, (meaning, mean) in enumerate(zip(labels.meanings, means, strict=True))
     ]
-    plan.tally.notes += labels.notes
     plan.classes = labels.meanings
     plan.for_review = {f"{_prefix(plan.config)}-rxx.labels": labels.values}
 
