@@ -194,6 +194,11 @@ def test_label_tables_must_agree_and_stay_in_step(cli):
         )
     for words in (["repack", "both", "--output=re/x"], ["export", "both", "--to=croissant"]):
         assert "class 0 stands for cat" in cli(*words, expect=1).err
+    for name in "ab":
+        cli("export", f"both/{name}", "--to=tfds", f"--output_dir=tfds/{name}")
+    assert "0 stands for cat" in cli("repack", "tfds", "--output=re/x", expect=1).err
+    cli("repack", "tfds/a", "--output=labelled/x", "--shuffle")
+    assert contents("labelled").value_names == {"label": ["cat", "dog"]}
     assert "by their order" in cli("repack", "both/a", "--output=re/x", "--shuffle", expect=1).err
 
 

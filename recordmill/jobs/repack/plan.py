@@ -133,7 +133,7 @@ def _carry_description(plan: Plan[RepackConfig], contents: Contents) -> None:
         forms = {e.key: e.image for e in contents.members.values() if e.image} if is_quick else {}
         plan.records_of, plan.classes = name, contents.classes
         plan.images = forms or contents.stated_images
-        plan.value_names = contents.value_names
+    plan.value_names = contents.value_names
 
 
 def _gzip_share(stretches: list[Stretch], config: RepackConfig) -> float:

@@ -187,11 +187,11 @@ def _info(source: Source, config: ExportConfig, splits: dict[str, list[OutputFil
     return json.dumps(info, indent=1).encode()
 
 
-def _publish(place: Place, staged: list[StagedFile], source: Source, config: ExportConfig) -> None:
+def _publish(place: Place, staged: list[StagedFile], layout: _Layout, config: ExportConfig) -> None:
     """As a job's commit does, so that `verify` and the next export know the files."""
     destination, names = place.destination, [each.file.name for each in staged]
     old = place.names_to_replace(_JOB, overwrite=config.overwrite, new=names)
-    inputs = list(filter(None, (storage.stat(each.path) for each in source.contents.files)))
+    inputs = list(filter(None, (storage.stat(each.path) for each in layout.source.contents.files)))
     manifest = Manifest(
         job=_JOB,
         config={"path": config.path, "to": config.to},
@@ -201,6 +201,7 @@ def _publish(place: Place, staged: list[StagedFile], source: Source, config: Exp
         run_id=uuid.uuid4().hex,
         files=[each.file for each in staged],
         globs=list(destination.globs),
+        value_names={key: list(own) for key, own in layout.names.items()},
         rejects=0,
         details=Details(),
     )
@@ -252,5 +253,5 @@ def export_tfds(source: Source, config: ExportConfig) -> Exported:
             done.splits[split] = sum(count.records for _, count in files)
         documents = layout.documents() | {_INFO: _info(source, config, splits)}
         staged += (_staged(name, "json", iter([data]), staging) for name, data in documents.items())
-        _publish(Place.of(destination), staged, source, config)
+        _publish(Place.of(destination), staged, layout, config)
     return done
