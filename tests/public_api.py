@@ -17,6 +17,7 @@ from recordmill.schemas.reading import (
     VerifyConfig,
 )
 from recordmill.schemas.report import ReportConfig
+from recordmill.version import VERSION
 from tests.helpers import JOBS, ROOT
 
 PINNED = ROOT / "tests/fixtures/public_api.txt"
@@ -53,7 +54,8 @@ def _fields(name, model):
     required = [key for key, field in model.model_fields.items() if field.is_required()]
     yield f"{name} requires {required}"
     for key, field in model.model_fields.items():
-        default = "" if field.is_required() else f"={field.default!r}"
+        is_pinned = not field.is_required() and field.default != VERSION
+        default = f"={field.default!r}" if is_pinned else ""
         yield from (f"{name} has {alias}{default}" for alias in names_of(key, field))
 
 

@@ -16,7 +16,7 @@ from tests.helpers import JOBS, ROOT
 REMOTE = {"flink.md", "dataflow.md", "object-stores.md", "dask.md", "slurm.md"}
 # Its package must be installed first, which test_new_job.py does.
 ELSEWHERE = REMOTE | {"new-job.md"}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 
 

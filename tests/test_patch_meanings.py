@@ -108,6 +108,13 @@ def test_named_channels_take_one_order_or_are_refused(patches):
     assert by_name()["b.ome.tif"]["image"][0, 0].tolist() == [5, 4]
 
 
+def test_datasets_whose_channels_differ_are_not_merged(patches, cli):
+    for name, stains in ("a", ["DAPI", "actin"]), ("b", ["actin", "DAPI"]):
+        save_stains(name, stains)
+        patches(f"--image=i/{name}.ome.tif", "--patch_size=6,6", out=name)
+    assert "is dapi, actin in" in cli("repack", "a", "b", "--output=both/x", expect=1).err
+
+
 def test_spacings_take_one_unit_or_are_refused(patches):
     flags = "--image_dir=i", "--image_glob=*", "--patch_size=6,6"
     for name, size, unit in ("a", 0.25, "\u00b5m"), ("b", 250, "nm"), ("c", 2500, "\u00c5"):

@@ -6,6 +6,7 @@ add one for each later version.
 
 import importlib.resources
 import json
+import re
 import shutil
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 import recordmill
 from recordmill.cli.flags import job_parser, names_of, positional_fields
 from recordmill.loaders import GANSimDataset, TFRecordDataset
+from recordmill.version import VERSION
 from tests.helpers import JOBS, ROOT
 from tests.public_api import PINNED, public_api
 
@@ -26,6 +28,11 @@ def test_the_public_api_is_pinned():
     assert not present - pinned, "if this is meant to be public, run: python -m tests.public_api"
     assert importlib.resources.files("recordmill").joinpath("py.typed").is_file()
     assert set(dir(recordmill)) == set(recordmill.__all__)
+
+
+def test_the_changelog_begins_with_this_version():
+    headings = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)
+    assert headings[0] == VERSION
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -9,6 +9,7 @@ from recordmill.errors import RecordmillError
 from recordmill.reading.contents import Contents
 from recordmill.reading.promises import UNCHECKED
 from recordmill.schemas.description import unnamed
+from recordmill.schemas.manifest import Manifest
 
 _MASK = "mask"
 _BUILD_ALIKE = "Build both with the same classes"
@@ -146,6 +147,31 @@ def _odd_depths(contents: Contents) -> Iterator[str]:
                 )
 
 
+def _conventions(dataset: Contents) -> dict[str, str]:
+    """Returns what a dataset says of all its records, and no record says of itself."""
+    manifest = dataset.outputs[0].document if dataset.outputs else None
+    if not isinstance(manifest, Manifest):
+        return {}
+    tables = manifest.details.tables
+    stated = {key: str(value) for row in tables.get("spacing", ()) for key, value in row.items()}
+    channels = [str(row["name"]).casefold() for row in tables.get("channels", ()) if "name" in row]
+    if channels:
+        stated["order of channels"] = ", ".join(channels)
+    return stated
+
+
+def _odd_conventions(contents: Contents) -> Iterator[str]:
+    first: dict[str, tuple[str, str]] = {}
+    for dataset in contents.datasets():
+        for what, own in _conventions(dataset).items():
+            value, folder = first.setdefault(what, (own, dataset.folder))
+            if own != value:
+                yield (
+                    f"the {what} is {value} in {folder}, and {own} in {dataset.folder}. Build them "
+                    "as one dataset"
+                )
+
+
 def refuse_first(contents: Contents, reasons: Iterator[str]) -> None:
     if contents.config.check_manifest and (reason := next(reasons, "")):
         raise RecordmillError(f"{contents.name}: {reason}. To mix them anyway, {UNCHECKED}.")
@@ -155,6 +181,7 @@ def refuse_discord(contents: Contents, *, with_tables: bool = False) -> None:
     reasons = itertools.chain(
         _odd_records(contents),
         _odd_depths(contents),
+        _odd_conventions(contents),
         class_conflicts(contents, with_tables=with_tables),
         _copies(contents),
     )
