@@ -5,9 +5,12 @@ from collections.abc import Collection
 
 # What pandas, R, NumPy, C's printf, databases and LibreOffice write.
 _WORD = re.compile(
-    r"n/?a|n\.a\.?|<na>|nat|none|null|\(null\)|\\n|[-+]?nan(\(ind\))?|-?1\.#(ind|qnan)0*|err:\d{3}",
+    r"n/?a|n\.a\.?|na_(character|integer|real)_|nat|none|null|\\n|[-+]?nan(\(ind\))?"
+    r"|-?1\.#(ind|qnan)0*|err:\d{3}",
     re.IGNORECASE,
 )
+# MATLAB, ArcGIS, database clients and pivot tables put their word in brackets.
+_BRACKETED = re.compile(r"[<(\[](n/?a|none|null|missing|undefined|blank|empty)[>)\]]")
 # Excel's error values are in the language of its menus. All but these end in ! or ?.
 _NOT_AVAILABLE = (
     *("N/A N/A", "N/A", "NA", "NV", "N/D", "N/B", "N/V", "I/T", "YOK", "HIÁNYZIK"),
@@ -18,7 +21,7 @@ _DASH = re.compile(r"[-\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}]+")
 # The point is what SAS and Stata write, and ### what Excel shows in a column that is too narrow.
 _SIGN = re.compile(r"\?+|\.|#{3,}")
 _ANY_MARK = re.compile(
-    "|".join(each.pattern for each in (_WORD, ERROR_VALUE, _DASH, _SIGN)), re.IGNORECASE
+    "|".join(each.pattern for each in (_WORD, _BRACKETED, ERROR_VALUE, _DASH, _SIGN)), re.IGNORECASE
 )
 _POSITIVE_RESULT = re.compile(r"\d?\++|\+/-|±")
 _WHOLE_COLUMN = "*"

@@ -1,5 +1,6 @@
 """Regions drawn on a slide, as QuPath, Slideflow, ASAP and ImageScope store them."""
 
+from collections.abc import Collection
 from xml.etree import ElementTree
 
 from recordmill.errors import InputError
@@ -30,11 +31,12 @@ def _from_xml(text: str, path: str) -> Drawing:
     raise InputError(path, reason, "Export GeoJSON from QuPath.")
 
 
-def read_regions(path: str, max_text_mb: int) -> Drawing:
+def read_regions(path: str, max_text_mb: int, named_classes: Collection[str] = ()) -> Drawing:
+    """In a table, a mark for no value is a class only if it is among `named_classes`."""
     suffix = path.lower().removesuffix(".gz").rpartition(".")[2]
     try:
         if suffix == "csv":
-            drawing = from_table(path, max_text_mb)
+            drawing = from_table(path, max_text_mb, named_classes)
         elif suffix == "xml":
             drawing = _from_xml(read_text(path, max_text_mb), path)
         else:

@@ -27,16 +27,35 @@ _RECTANGLE = ("1", "rectangle")
 _ELLIPSE = ("2", "ellipse")
 _WITHOUT_AREA = ("3", "4", "5", "arrow", "ruler", "pin")
 _ELLIPSE_CORNERS = 256
-_CLASS_ATTRIBUTES = ("class", "classification", "label", "description")
+_STATED_CLASS = ("class", "classification", "label")
+_CLASS_ATTRIBUTES = (*_STATED_CLASS, "description")
 _DEFAULT_LAYER_NAME = re.compile(r"Layer ?\d+")
 
 
-def _class_in_attributes(element: Element, headings: Mapping[str, str]) -> str:
+def _attributes(element: Element, headings: Mapping[str, str]) -> list[tuple[str, str]]:
     """A region's attribute is named by the id of its heading, and a layer's by a word."""
     attributes = []
     for each in element.iterfind("Attributes/Attribute"):
         name = each.get("Name", "").strip()
         attributes.append((headings.get(name, name), each.get("Value", "").strip()))
+    return attributes
+
+
+def _stated_class(region: Element, headings: Mapping[str, str]) -> str:
+    """Returns the value of an attribute whose heading says that it is the class."""
+    filled = {name.casefold(): value for name, value in _attributes(region, headings) if value}
+    return next((filled[name] for name in _STATED_CLASS if name in filled), "")
+
+
+def _are_numbered(regions: Sequence[Element]) -> bool:
+    """Tells whether each region's text only repeats its number."""
+    return all(
+        each.get("Text", "").strip() in (each.get("Id"), each.get("DisplayId")) for each in regions
+    )
+
+
+def _class_in_attributes(element: Element, headings: Mapping[str, str]) -> str:
+    attributes = _attributes(element, headings)
     filled = {name.casefold(): value for name, value in attributes if value}
     for name in _CLASS_ATTRIBUTES:
         if name in filled:
@@ -45,7 +64,9 @@ def _class_in_attributes(element: Element, headings: Mapping[str, str]) -> str:
         # Among several attributes, numbers are measurements.
         return DERIVED.join(value for value in filled.values() if not is_number(value))
     if filled:
-        return next(iter(filled.values()))
+        (value,) = filled.values()
+        # A lone whole number may be a grade.
+        return "" if is_number(value) and not value.isdigit() else value
     if element.tag == "Annotation" and len(attributes) == 1:
         # The class is often typed over the word "Description", and the value left empty.
         name = attributes[0][0]
@@ -77,8 +98,10 @@ def _regions(layer: Element, number: int, path: str, *, negative: bool) -> Itera
     }
     layer_name = layer.get("Name", "").strip()
     chosen_name = "" if _DEFAULT_LAYER_NAME.fullmatch(layer_name) else layer_name
-    fallback = chosen_name or _class_in_attributes(layer, {}) or layer_name
+    of_layer = chosen_name or _class_in_attributes(layer, {})
+    fallback = of_layer or layer_name
     elements = list(layer.iter("Region"))
+    are_numbered = _are_numbered(elements)
     # An analysis writes a layer of its own, with copies of the regions that it was given.
     is_analysis = all(each.get("InputRegionId", "0") not in ("0", "") for each in elements)
     role = Role.FRAME if is_analysis else Role.ANNOTATION
@@ -87,7 +110,10 @@ def _regions(layer: Element, number: int, path: str, *, negative: bool) -> Itera
         if (each.get("NegativeROA", "").lower() in ("1", "true")) != negative:
             continue
         name = f"layer {layer.get('Id', number)}, region {each.get('Id', place)}"
-        label = chosen_name or each.get("Text", "").strip() or _class_in_attributes(each, headings)
+        text, in_attributes = each.get("Text", "").strip(), _class_in_attributes(each, headings)
+        if are_numbered and (in_attributes or of_layer):
+            text = ""
+        label = _stated_class(each, headings) or chosen_name or text or in_attributes
         kind = each.get("Type", "0").lower()
         points = xml_points([*each.iter("Vertex"), *each.iter("V")])
         if kind in (*_RECTANGLE, *_ELLIPSE, *_WITHOUT_AREA) or len(points) < 2:

@@ -20,7 +20,9 @@ _CORE, _ROOT = "tmacore", "root"
 # The one class with an asterisk that does not mark what to leave out.
 _REGION_CLASS = "Region*"
 # What a missing classification becomes when a whole column is turned into text.
-_NO_CLASS = ("None", "null", "nan", "NaN", "<NA>")
+_NO_CLASS = ("None", "null", "nan", "NaN", "<NA>", "NA", "N/A", "#N/A", "NULL")
+# The calls in which Python and NumPy print a plain value.
+_WRAPPERS = ("array", "np.str_", "OrderedDict")
 _LONGEST_CLASSIFICATION = 10_000
 
 
@@ -40,9 +42,9 @@ def _as_data(node: ast.expr | None) -> Any:
         return [_as_data(each) for each in node.elts]
     if isinstance(node, ast.Dict):
         return dict(zip(map(_as_data, node.keys), map(_as_data, node.values), strict=True))
-    if isinstance(node, ast.Call) and ast.unparse(node.func) == "array" and node.args:
-        # NumPy's way to print a list.
-        return _as_data(node.args[0])
+    if isinstance(node, ast.Call) and ast.unparse(node.func) in _WRAPPERS and node.args:
+        value = _as_data(node.args[0])
+        return dict(value) if ast.unparse(node.func) == "OrderedDict" else value
     # Such as a negative colour, which is of no use here. As a name it is refused.
     return NotImplemented
 
@@ -64,7 +66,7 @@ def _parsed(text: str) -> Any:
 def _class_in_text(text: str) -> str:
     if text in _NO_CLASS:
         return ""
-    if not text.startswith(("{", "[", '"')):
+    if not text.startswith(("{", "[", '"', "OrderedDict(")):
         return text
     value = _parsed(text)
     is_names = isinstance(value, list) and all(isinstance(each, str) for each in value)
@@ -83,14 +85,25 @@ def _class_of(classification: Any) -> str:
     if isinstance(classification, int | float):
         return str(classification)
     if isinstance(classification, list):
-        return DERIVED.join(filter(None, map(_class_of, classification)))
+        return DERIVED.join(filter(None, map(_name, classification)))
     if not isinstance(classification, dict):
         raise TypeError("a classification has a name that is not text")
     if classification.get("names"):
         return _class_of(classification["names"])
-    name = classification.get("name")
-    own = name.strip() if isinstance(name, str) else _class_of(name)
+    own = _name(classification.get("name"))
     return DERIVED.join(filter(None, [_class_of(classification.get("parentClass")), own]))
+
+
+def _name(name: Any) -> str:
+    """A name within a classification was typed by someone, so even None is a class."""
+    return name.strip() if isinstance(name, str) else _class_of(name)
+
+
+def _label(properties: Any) -> str:
+    """pandas and GDAL can flatten the classification into a column for each of its keys."""
+    flattened = [f"classification{mark}{key}" for key in ("names", "name") for mark in "._"]
+    labels = (_class_of(properties.get(key)) for key in ("classification", *flattened))
+    return next(filter(None, labels), "")
 
 
 def _features(document: Any) -> Iterator[Any]:
@@ -141,6 +154,6 @@ def from_geojson(text: str) -> Drawing:
             geometry = feature["geometry"] if feature["type"] == "Feature" else feature
             shape = enclosed(shapely.geometry.shape(geometry)) if geometry else shapely.Polygon()
             name = str(properties.get("name") or f"feature {number:,}")
-            label = _class_of(properties.get("classification"))
+            label = _label(properties)
             regions.append(Region(name, label, shape, _role(kind, label, properties)))
     return Drawing(regions, detections, starts_at_the_scan=True)

@@ -2,10 +2,12 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 
 from recordmill.errors import InputError
+from recordmill.formats.marks import marks_in
 from recordmill.formats.regions.qupath import role_of_class
 from recordmill.formats.regions.shapes import Drawing, Region, import_shapely, polygon
 from recordmill.formats.tables import Line, Table
@@ -27,7 +29,7 @@ def _with_holes(regions: list[Region]) -> list[Region]:
     return [each._replace(shape=shapes[at]) for at, each in enumerate(regions) if at not in holes]
 
 
-def from_table(path: str, max_text_mb: int) -> Drawing:
+def from_table(path: str, max_text_mb: int, named_classes: Collection[str]) -> Drawing:
     def is_headings(line: Line) -> bool:
         return set(_CSV_HEADINGS) <= set(map(str.casefold, line.cells))
 
@@ -39,13 +41,16 @@ def from_table(path: str, max_text_mb: int) -> Drawing:
     name, x, y = (table.column(headings, each) for each in _CSV_HEADINGS)
     has_labels = "label" in map(str.casefold, headings.cells)
     label = table.column(headings, "label") if has_labels else len(headings.cells)
+    named = {each.casefold() for each in named_classes}
+    marks = marks_in({line.cell(label) for line in table.lines}, "label", ())
+    no_class = {mark for mark in marks if mark.casefold() not in named}
     outlines, labels = defaultdict(list), dict[str, str]()
     for line in itertools.dropwhile(lambda each: each.number <= headings.number, table.lines):
         if not is_headings(line):
             if any(line.cells[len(headings.cells) :]):
                 reason = f"line {line.number:,} has more cells than there are headings."
                 raise InputError(path, reason, "Put quotes around a cell with the separator.")
-            own = line.cell(label)
+            own = "" if line.cell(label) in no_class else line.cell(label)
             if not line.cell(name) or labels.setdefault(line.cell(name), own) != own:
                 reason = f"line {line.number:,} has no ROI_Name, or a second label for one."
                 raise InputError(path, reason, "Give each region one name and one label.")

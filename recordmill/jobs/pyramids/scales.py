@@ -18,6 +18,12 @@ _DARK_SHARE = 1 / 4
 # One of 12 bits covers a sixteenth of it, wherever its offset puts that.
 _NARROW_SHARE = 1 / 16
 _SAMPLES_PER_HOT_PIXEL = 1000
+# A scale bar, a time stamp or a dead column, all at the largest value of the type.
+_MOST_OVERLAY = 1 / 10
+# Images that reach the end of such a camera's range, and never pass it, are no dark frames.
+_CAMERA_HIGHS = (1023, 4095, 16383)
+_NEARLY_FULL = 0.99
+_LEAST_OF_ANOTHER_CAMERA = 1 / 10
 
 
 class Usage(NamedTuple):
@@ -44,9 +50,16 @@ def _usage(planes: NDArray[Any], found: FoundRange, high: int) -> Usage:
     is_bright = planes > dark
     # Every frame of a camera has the same few hot pixels.
     most_hot = min(max(planes.size // _SAMPLES_PER_HOT_PIXEL, 1), planes.size - 1)
-    if np.count_nonzero(is_bright) > most_hot:
-        return Usage(kind, high, *found, None)
-    return Usage(kind, high, *found, planes[~is_bright].max().item())
+    bright = np.count_nonzero(is_bright)
+    if bright <= most_hot:
+        return Usage(kind, high, *found, planes[~is_bright].max().item())
+    may_be_overlay = high > _BYTES[1] and bright <= planes.size * _MOST_OVERLAY
+    if may_be_overlay and np.count_nonzero(planes[is_bright] < high) <= most_hot:
+        rest = FoundRange.of(planes[~is_bright])
+        # On a flat ground, the bright pixels are the picture.
+        if rest.least < rest.most:
+            return Usage(kind, high, *found, rest.most)
+    return Usage(kind, high, *found, None)
 
 
 def scaled(
@@ -76,6 +89,11 @@ def scaled(
     return on_byte_scale(planes, _BYTES), _usage(planes, found, _BYTES[1])
 
 
+def _fills_a_smaller_range(usage: Usage) -> bool:
+    is_at_an_end = any(top * _NEARLY_FULL <= usage.most <= top for top in _CAMERA_HIGHS)
+    return is_at_an_end and usage.dark_peak is not None
+
+
 def _misfit(usages: Sequence[Usage]) -> tuple[str, FoundRange] | None:
     """Returns what is wrong with images of one kind, and the range of their values."""
     kind, high = usages[0].kind, usages[0].high
@@ -94,6 +112,14 @@ def _misfit(usages: Sequence[Usage]) -> tuple[str, FoundRange] | None:
         if of_dark != found:
             reason += f", and with hot pixels and the other images from {found}"
         return f"{reason}.", of_dark
+    shallow = [FoundRange(e.least, e.most) for e in exposed if _fills_a_smaller_range(e)]
+    if len(shallow) > len(exposed) * _LEAST_OF_ANOTHER_CAMERA:
+        reason = (
+            f"{len(shallow):,} of its {len(usages):,} {kind} images seem to have fewer bits, with "
+            f"values from {FoundRange.over(shallow)}. Unless you scale them first, they would be "
+            f"nearly black beside the others, which reach {found.most}."
+        )
+        return reason, found
     if high > _BYTES[1] and 0 < found.most - found.least <= high * _NARROW_SHARE:
         return f"its {kind} values run only from {found}, which would be one flat grey.", found
     shares = sum(0.5 < each.most <= 1 for each in usages)

@@ -64,6 +64,7 @@ def _check(contents: Contents, found: Found, rejected: list[str], config: Repack
     unlisted = set(rejected) - owners_of(rejected).keys()
     refuse_broken(list(shard_problems([*paths, *sorted(unlisted)], found)), UNCHECKED)
     refuse_discord(contents, with_tables=True)
+    refusals.refuse_other_tfds_labels(contents)
     refusals.refuse_a_bent_test_set(contents, config)
     refusals.refuse_to_part_from_labels(contents, config)
 

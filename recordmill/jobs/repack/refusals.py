@@ -1,4 +1,6 @@
-"""What would go wrong in a copy, by what the inputs' manifests say of their records."""
+"""What would go wrong in a copy, by what the inputs' manifests and label files say."""
+
+from collections.abc import Iterator
 
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
@@ -9,6 +11,7 @@ from recordmill.schemas.repack import RepackConfig
 _SAMPLING_FLAGS = ("foreground_share", "balance_classes", "min_foreground")
 # A label file of this size is only NumPy's header.
 _EMPTY_NPY_BYTES = 128
+_TFDS_LABELS = ".labels.txt"
 _ANYWAY = "To do it anyway, pass --no-check_manifest."
 
 
@@ -20,6 +23,29 @@ def sampled_by(contents: Contents) -> str:
         if flag and not all(map(is_held_out, dataset.splits)):
             return str(flag)
     return ""
+
+
+def _label_files(contents: Contents) -> Iterator[tuple[str, str]]:
+    """Yields the name and path of each TFDS class table beside files that no manifest covers."""
+    folders = {storage.split(file.path)[0] for file in contents.files if not file.owner}
+    for folder in sorted(folders):
+        for file in storage.list_files(folder):
+            if file.path.endswith(_TFDS_LABELS):
+                yield storage.split(file.path)[1], file.path
+
+
+def refuse_other_tfds_labels(contents: Contents) -> None:
+    first: dict[str, tuple[list[bytes], str]] = {}
+    for name, path in _label_files(contents):
+        names = storage.read_bytes(path).splitlines()
+        longest, other = first.setdefault(name, (names, path))
+        if any(one != two for one, two in zip(names, longest, strict=False)):
+            raise RecordmillError(
+                f"{other} and {path} number their classes differently, so a number would mean "
+                "two things. Build both with the same classes. " + _ANYWAY
+            )
+        if len(names) > len(longest):
+            first[name] = names, path
 
 
 def refuse_a_bent_test_set(contents: Contents, config: RepackConfig) -> None:

@@ -133,7 +133,9 @@ def _check_on_slide(file: FileInfo, regions: Sequence[Region], slide: Slide) -> 
 # A worker keeps a slide open from one share to the next.
 @functools.lru_cache(maxsize=4)
 def read_area(file: FileInfo, slide: Slide, config: TilesConfig) -> Area:
-    shapely, drawing = import_shapely(), read_regions(file.path, config.max_text_mb)
+    shapely = import_shapely()
+    named_classes = [*config.roi_classes, *config.artifact_labels]
+    drawing = read_regions(file.path, config.max_text_mb, named_classes)
     origin = slide.origin if drawing.starts_at_the_scan else (0, 0)
     regions = [
         each._replace(shape=shapely.transform(each.shape, lambda points: points + origin))
