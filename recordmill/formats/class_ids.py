@@ -44,6 +44,16 @@ def whole_ids(
     return np.asarray(rounded.astype(np.int32))
 
 
+def is_marked(values: NDArray[Any], path: str) -> NDArray[np.bool_]:
+    """Tells where a mask is not 0, if its other values are all alike to the caller."""
+    if values.dtype.kind != "f":
+        return np.asarray(values != 0)
+    if np.isnan(values).any():
+        reason = "it holds NaN, which is neither inside the mask nor outside."
+        raise InputError(path, reason, "Save those voxels as 0 or as 1.")
+    return np.asarray(np.abs(values) > _MOST_NOISE_AT_ZERO)
+
+
 def _check_nearly_whole(distinct: NDArray[np.float64], path: str, step: float) -> None:
     """`distinct` are the mask's values, in ascending order."""
     ids = np.rint(distinct)

@@ -3,7 +3,10 @@
 import re
 from typing import NamedTuple
 
+from recordmill.errors import InputError
+
 HEAD_BYTES = 512
+_DICOM_PREAMBLE_BYTES = 128
 
 _AS_PICTURE = "Save it as PNG or TIFF."
 _AS_VOLUME = "Convert it to NIfTI or TIFF, as 3D Slicer or SimpleITK can."
@@ -30,6 +33,8 @@ _FORMATS = (
     ),
     _Format(rb"NRRD000\d", "an NRRD file", _AS_VOLUME),
     _Format(rb"(\w+ *=[^\n]*\n)*(ObjectType|NDims) *=", "a MetaImage file", _AS_VOLUME),
+    _Format(rb"\0\0\0\x01(\0\0..){4}\0\0\0[\0-\x04]", "a FreeSurfer MGH file", _AS_VOLUME),
+    _Format(rb"ENVI\s", "an ENVI header", "Convert its image to TIFF, as GDAL can."),
     _Format(rb"# vtk DataFile", "a VTK file", _AS_VOLUME),
     _Format(rb"# (AmiraMesh|Avizo)", "an Amira file", _AS_VOLUME),
     _Format(rb"CDF[\x01\x02\x05]", "a classic NetCDF or MINC 1 file", "Convert it to HDF5."),
@@ -61,6 +66,12 @@ _FORMATS = (
 )
 
 
+def is_dicom(path: str, head: bytes) -> bool:
+    """A DICOM file's preamble may be a TIFF header, sound or not. Then its name decides."""
+    is_named_tiff = path.lower().endswith((".tif", ".tiff"))
+    return head.startswith(b"DICM", _DICOM_PREAMBLE_BYTES) and not is_named_tiff
+
+
 def describe_foreign(head: bytes) -> tuple[str, str] | None:
     """Returns a reject's reason and remedy, if a file's first `HEAD_BYTES` show such a format.
 
@@ -70,3 +81,9 @@ def describe_foreign(head: bytes) -> tuple[str, str] | None:
         if re.match(known.start, head[:HEAD_BYTES], re.DOTALL):
             return f"it is {known.name}, a format that this job does not read.", known.remedy
     return None
+
+
+def refuse_foreign(path: str, head: bytes) -> None:
+    foreign = describe_foreign(head)
+    if foreign:
+        raise InputError(path, *foreign)

@@ -14,6 +14,7 @@ from recordmill.formats.arrays.axes import require_volume
 from recordmill.formats.arrays.hdf5 import Hdf5
 from recordmill.formats.arrays.stored import UNNAMED
 from recordmill.formats.boxes import Box, Zyx, zyx
+from recordmill.formats.class_ids import is_marked
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.volumes import Volume, VolumeJobConfig
 
@@ -86,13 +87,20 @@ def read_box(info: VolumeInfo, box: Box) -> NDArray[Any]:
     return np.ascontiguousarray(info.array.read(*box)[..., 0])
 
 
-def read_slabs(info: VolumeInfo, box: Box) -> Iterator[tuple[Box, NDArray[Any]]]:
-    """Reads `box` in whole layers of chunks, so that wide ids need little memory."""
+def read_slabs(
+    info: VolumeInfo, box: Box, *, as_mask: bool = False
+) -> Iterator[tuple[Box, NDArray[Any]]]:
+    """Reads `box` in whole layers of chunks, so that wide ids need little memory.
+
+    With `as_mask`, the values say where the volume is not 0.
+    """
     _, height, width = box.shape
     depth = info.chunks[0] * max(1, _SLAB_VOXELS // (info.chunks[0] * height * width))
     for slab in box.blocks((depth, *info.shape[1:])):
         try:
             values = read_box(info, slab)
+            if as_mask:
+                values = is_marked(values, str(info.volume))
         except InputError as error:
             raise RecordmillError("The input is not usable.", [error.reject]) from error
         yield slab, values

@@ -5,7 +5,7 @@ import math
 import os
 
 from recordmill.errors import InputError, UsageError
-from recordmill.formats import images
+from recordmill.formats import images, storage
 from recordmill.formats.arrays import hdf5, mrc, nifti, raw, stores
 from recordmill.formats.arrays.array import Array
 from recordmill.formats.arrays.axes import resolve_axes
@@ -15,7 +15,9 @@ from recordmill.formats.arrays.slices import Slices, slice_files
 from recordmill.formats.arrays.stored import Limits, Stored, large_chunks, place_of
 from recordmill.formats.arrays.tiffs import open_tiff
 from recordmill.formats.files import blaming, is_folder, stat_input
+from recordmill.formats.foreign import is_dicom, refuse_foreign
 from recordmill.formats.images.tiff import Tiff
+from recordmill.formats.storage.base import is_hidden
 from recordmill.schemas.description import NUMBERS
 from recordmill.schemas.volumes import Volume, axis_order
 
@@ -40,11 +42,21 @@ _READABLE = (
 _DEFAULT_LIMITS = Limits()
 
 
+def _refuse_foreign_series(folder: str) -> None:
+    """Names the format of a folder's first file, since a DICOM series may have any names."""
+    for file in storage.list_files(folder):
+        if not is_hidden(storage.split(file.path)[1]):
+            refuse_foreign(file.path, raw.start_of(file.path)[0])
+            return
+
+
 def _open_folder(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
-    if stores.node_at(path) or (
-        not slice_files(path, _SLICE_SUFFIXES) and stores.arrays_below(path)
-    ):
+    if stores.node_at(path):
         return open_chunked(path, name)
+    if not slice_files(path, _SLICE_SUFFIXES):
+        if stores.arrays_below(path):
+            return open_chunked(path, name)
+        _refuse_foreign_series(path)
     open_slice = functools.partial(
         _open_file, name="", limits=limits, as_labels=as_labels, is_slice=True
     )
@@ -59,7 +71,7 @@ def _open_file(
     # First, since values without a header may begin with any bytes.
     if header := nifti.header_of(path):
         stored = nifti.open_nifti(header)
-    elif start.startswith(Tiff.starts) and not is_gzip:
+    elif start.startswith(Tiff.starts) and not is_gzip and not is_dicom(path, start):
         return open_tiff(path, name, limits, as_labels, is_slice)
     elif start.startswith(hdf5.SIGNATURE) or lower.endswith(HDF5_SUFFIXES):
         return hdf5.Hdf5.open(path, name, limits)
@@ -71,6 +83,10 @@ def _open_file(
         return mrc.open_mrc(path, name, start, is_gzip, as_labels)
     elif hdf5.has_signature(path):
         return hdf5.Hdf5.open(path, name, limits)
+    elif is_gzip:
+        refuse_foreign(path, start)
+        reason = "it is compressed with gzip, which is read only around NIfTI, MRC and .npy."
+        raise InputError(path, reason, "Unpack it first.")
     else:
         try:
             stored = WholePicture.open(path, limits.max_pixels, as_labels)

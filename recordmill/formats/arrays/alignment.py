@@ -95,6 +95,8 @@ def _comparable_affines(other: Array, image: Array) -> tuple[NDArray[Any], NDArr
         is_blank = not has_size and not np.nan_to_num(affine[:, 3]).any()
         if is_blank and not np.allclose(np.linalg.norm(theirs[:, :3], axis=0), 1):
             return None
+        if not has_size:
+            affine[:, :3] = _directions(affine) * np.linalg.norm(theirs[:, :3], axis=0)
     if in_body[0] == in_body[1]:
         return own, wanted
 
@@ -145,6 +147,13 @@ def _require_spacing(other: Array, image: Array) -> None:
             raise InputError(str(other), reason, _RESAMPLE)
 
 
+def _has_blank_spacing(array: Array) -> bool:
+    """NIfTI and Analyze demand a spacing, and have 1 where their writer was given none."""
+    stored = array.stored
+    is_unplaced = bool(stored.usual_unit) and stored.affine is None and not array.unit
+    return is_unplaced and set(stored.spacing.sizes.values()) <= {1}
+
+
 def aligned(other: Array, image: Array) -> Array:
     """Returns a mask or a further channel as it lies on the image's grid, by both headers.
 
@@ -154,7 +163,8 @@ def aligned(other: Array, image: Array) -> Array:
     affines = _comparable_affines(other, image)
     if affines is None:
         require_shape(other, image)
-        _require_spacing(other, image)
+        if not _has_blank_spacing(other) and not _has_blank_spacing(image):
+            _require_spacing(other, image)
         return other
     other = other.turned(*_nearest_turn(_directions(affines[0]), _directions(affines[1])))
     own, wanted = _comparable_affines(other, image) or affines

@@ -121,7 +121,7 @@ class Array:
         order = [self._places[axis] for axis in AXES if axis in self._places]
         order += [at for at in range(len(region)) if at not in order]
         values = self.stored.read(tuple(region)).transpose(order).reshape(np.subtract(stop, start))
-        return np.flip(values, [AXES.index(axis) for axis in self._flipped])
+        return np.flip(values, tuple(AXES.index(axis) for axis in self._flipped))
 
     def __str__(self) -> str:
         return str(self.stored)

@@ -114,7 +114,8 @@ def _attribute_spacing(stated: Mapping[str, Any], letters: str, spatial: str) ->
     resolution = next((stated[key] for key in _RESOLUTION_KEYS if key in stated), None)
     unit = stated.get("units", stated.get("unit"))
     if isinstance(resolution, dict):
-        resolution, unit = resolution.get("dimensions"), resolution.get("unit")
+        unit = resolution.get("unit")
+        resolution = resolution.get("dimensions")
     sizes = _by_axis(resolution if isinstance(resolution, list) else None, letters, spatial)
     for axis, factor in _by_axis(stated.get("downsamplingFactors"), letters, spatial).items():
         if axis in sizes:
@@ -130,6 +131,11 @@ def from_attributes(node: Node, store: Any, is_x_first: bool) -> Description:
     """`store` is the array, opened by TensorStore."""
     stated, count = _with_those_of_its_group(node), store.ndim
     names: Sequence[str] = store.domain.labels
+    transform = stated.get("transform")
+    if not any(names) and isinstance(transform, dict) and len(transform.get("axes", ())) == count:
+        # Janelia's transform lists them in C order, also in N5.
+        is_reversed = is_x_first and transform.get("ordering", "C") == "C"
+        names = transform["axes"][::-1] if is_reversed else transform["axes"]
     for key in "axes", "axis_names", "_ARRAY_DIMENSIONS":
         listed = stated.get(key)
         is_list_of_names = isinstance(listed, list) and all(isinstance(e, str) for e in listed)

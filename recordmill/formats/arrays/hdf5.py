@@ -211,6 +211,32 @@ def _read(dataset: Any, region: Region) -> NDArray[Any]:
     return values
 
 
+def _by_axis(stated: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Is empty unless the attribute has a number for each of z, y and x, or of the last ones."""
+    with contextlib.suppress(*_DAMAGE):
+        values = np.asarray(stated[key])
+        if values.ndim == 1 and values.dtype.kind in "iuf":
+            return dict(zip("zyx"[-len(values) :], values, strict=True))
+    return {}
+
+
+def _spacing(stated: Mapping[str, Any]) -> Spacing:
+    """An offset counts in the unit of the resolution, or in voxels where there is none."""
+    resolution = _by_axis(stated, "resolution") or _by_axis(stated, "voxel_size")
+    origin = _by_axis(stated, "offset") or dict.fromkeys(resolution, 0)
+    plain = Spacing.of(((axis, size, "") for axis, size in resolution.items()), origin or None)
+    in_um = _by_axis(stated, "element_size_um")
+    if not in_um:
+        return plain
+    spacing = Spacing.of((axis, size, "um") for axis, size in in_um.items())
+    origin_in_um = {
+        axis: position / plain.sizes.get(axis, 1) * spacing.sizes[axis]
+        for axis, position in (plain.origin or {}).items()
+        if axis in spacing.sizes
+    }
+    return spacing._replace(origin=origin_in_um or None)
+
+
 def _described(dataset: Any) -> dict[str, Any]:
     """Takes HDF5's own labels or ilastik's, Fiji's spacing, and CREMI's spacing and offset."""
     stated, names = dataset.attrs, list[str]()
@@ -221,15 +247,7 @@ def _described(dataset: Any) -> dict[str, Any]:
     described: dict[str, Any] = {}
     if len(names) == dataset.ndim:
         described |= {"axes": axis_letters(names), "axis_names": names}
-    for key, unit in ("resolution", ""), ("element_size_um", "um"):
-        with contextlib.suppress(*_DAMAGE):
-            axes = "zyx"[-len(stated[key]) :]
-            sizes = [(axis, size, unit) for axis, size in zip(axes, stated[key], strict=True)]
-            origin = None
-            if key == "resolution":
-                origin = dict(zip(axes, stated.get("offset", [0] * len(axes)), strict=False))
-            described["spacing"] = Spacing.of(sizes, origin)
-    return described
+    return described | {"spacing": _spacing(stated)}
 
 
 @dataclass(kw_only=True, eq=False)

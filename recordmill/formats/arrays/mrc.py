@@ -11,12 +11,15 @@ from recordmill.errors import InputError, import_extra
 from recordmill.formats.arrays.raw import Raw, opened
 from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.arrays.stored import chosen
+from recordmill.formats.foreign import refuse_foreign
 from recordmill.formats.images.picture import decoding
 
 SUFFIXES = (".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
 _STAMP_AT = 208
 _IMOD_STAMP_AT, _IMOD_STAMP = 152, 1146047817
 _IMOD_SIGNED_BYTES, _IMOD_PACKED_BYTES = 1, 16
+_MODE_AT = 12
+_MODES = (0, 1, 2, 3, 4, 6, 12, 16, 101)
 _RGB_MODE = 16
 _UNREAD_MODES = {3: "complex numbers of 16 bits", 101: "values of 4 bits"}
 _STACK_OF_IMAGES = 0
@@ -25,6 +28,16 @@ _STACKS_OF_VOLUMES = range(401, 631)
 
 def is_mrc(start: bytes) -> bool:
     return start.startswith(b"MAP", _STAMP_AT)
+
+
+def _refuse_other_format(path: str, start: bytes) -> None:
+    """Philips's scans end in .rec too, and many other files in .map."""
+    mode = start[_MODE_AT : _MODE_AT + 4]
+    has_mode = any(int.from_bytes(mode, order) in _MODES for order in ("little", "big"))
+    if not is_mrc(start) and not has_mode:
+        refuse_foreign(path, start)
+        remedy = "If it has another format, convert it to NIfTI, TIFF or MRC."
+        raise InputError(path, "it has no MRC header, in spite of its name.", remedy)
 
 
 def _imod_flags(header: Any, start: bytes) -> int | None:
@@ -69,6 +82,7 @@ def _spacing(header: Any, axes: str) -> Spacing:
 
 def open_mrc(path: str, name: str, start: bytes, is_gzip: bool, as_labels: bool) -> Raw:
     """In a stack of volumes, `name` is the number of one."""
+    _refuse_other_format(path, start)
     interpreter = import_extra("mrcfile.mrcinterpreter", "arrays", "Reading MRC")
     with opened(path, is_gzip) as file, decoding(path), warnings.catch_warnings(action="ignore"):
         # Permissive, since microscopes' software often leaves the stamps out.

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ from recordmill.formats.arrays.stored import (
     region_shape,
 )
 from recordmill.formats.files import blaming
+from recordmill.formats.images.picture import Colouring
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.storage.base import is_hidden
 from recordmill.formats.suffixes import one_spelling, spellings_of
@@ -109,10 +110,24 @@ def _is_alike(one: Spacing, other: Spacing) -> bool:
     )
 
 
+def _palette_of(stored: Stored) -> NDArray[np.uint8]:
+    assert stored.colouring
+    assert stored.colouring.palette is not None
+    return stored.colouring.palette[:, :3]
+
+
+def _places_in(palette: NDArray[np.uint8], colours: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """`palette` is sorted, and has all of `colours`."""
+    weights = np.array([1 << 16, 1 << 8, 1])
+    return np.asarray(np.searchsorted(palette @ weights, colours @ weights))
+
+
 @dataclass(kw_only=True, eq=False)
 class Slices(Stored):
     suffixes: tuple[str, ...]
     open_slice: Callable[[str], Stored]
+    palette_meaning: Literal["index", "colour"] | None = None
+    """What makes a class. Until that is known, the slices must share one palette."""
 
     @classmethod
     def open(
@@ -149,18 +164,38 @@ class Slices(Stored):
         names = list(slice_files(self.path, self.suffixes, self.name))
         return in_order(self.path, self.name, names)
 
+    def go_by_colour(self) -> None:
+        """Gives all slices one palette, with the colours of each. It reads their headers."""
+        self.palette_meaning = "colour"
+        palettes = [_palette_of(self._slice(name)) for name in self._names]
+        assert self.colouring
+        self.colouring = self.colouring._replace(palette=np.unique(np.vstack(palettes), axis=0))
+        self.dtype = np.min_scalar_type(len(_palette_of(self)) - 1)
+
+    def _check_colouring(self, name: str, own: Colouring, first: Colouring) -> None:
+        if own.model != first.model:
+            reason = f"its slice {name} has another palette or colour model than {self._names[0]}."
+            raise InputError(str(self), reason, "Export all slices as grey or as RGB.")
+        if not self.palette_meaning and not own.is_like(first):
+            reason = f"its slice {name} has another palette than {self._names[0]}."
+            remedy = (
+                "Export all slices as grey or as RGB. For a mask of 'patches', give --class_ids a "
+                "map from colours, or pass --class_ids palette if the stored number is the class."
+            )
+            raise InputError(str(self), reason, remedy)
+
     def _slice(self, name: str) -> Stored:
         with blaming(path := storage.join(self.path, name)):
             one = self.open_slice(path)
-        if one.shape != self.shape[1:] or one.dtype != self.dtype:
+        is_of_its_type = one.dtype == self.dtype or self.palette_meaning == "colour"
+        if one.shape != self.shape[1:] or not is_of_its_type:
             reason = (
                 f"its slice {name} is {one.dtype} of shape {one.shape}, but {self._names[0]} is "
                 f"{self.dtype} of shape {self.shape[1:]}."
             )
             raise InputError(str(self), reason, "Export it like the others.")
-        if one.colouring and self.colouring and not one.colouring.is_like(self.colouring):
-            reason = f"its slice {name} has another palette or colour model than {self._names[0]}."
-            raise InputError(str(self), reason, "Export all slices as grey or as RGB.")
+        if one.colouring and self.colouring:
+            self._check_colouring(name, one.colouring, self.colouring)
         agreement = {
             "another EXIF turn": one.exif_turn == self.exif_turn,
             "another pixel size": _is_alike(one.spacing, self.spacing),
@@ -178,5 +213,9 @@ class Slices(Stored):
     def read(self, region: Region) -> NDArray[Any]:
         values = np.empty(region_shape(region), self.dtype)
         for plane, name in zip(values, self._names[region[0]], strict=True):
-            plane[...] = self._slice(name).read(region[1:])
+            one = self._slice(name)
+            pixels = one.read(region[1:])
+            if self.palette_meaning == "colour":
+                pixels = _places_in(_palette_of(self), _palette_of(one))[pixels]
+            plane[...] = pixels
         return values

@@ -109,7 +109,11 @@ class Stored(abc.ABC):
     exif_turn: int = 1
     """EXIF's number for how viewers turn it."""
     channel_names: Sequence[str] = ()
+    has_plane_labels: bool = False
+    """Whether `channel_names` are ImageJ's labels, which are as often the titles of files."""
     colouring: Colouring | None = None
+    has_several_palettes: bool = False
+    """Whether a mask's pages differ in them. `colouring` has the first."""
     is_read_whole: bool = False
     """Whether the first read decodes all of it, which this object then keeps."""
     remarks: Sequence[str] = ()

@@ -265,6 +265,22 @@ def _has_guessed_colours(tiff: Any, series: _Series) -> bool:
     return not any("axes" in each for each in tiff.shaped_metadata)
 
 
+def _plane_labels(tiff: Any, series: _Series) -> list[str]:
+    """Returns ImageJ's labels of the channels, if each has its own and has it in every slice."""
+    labels = (tiff.imagej_metadata or {}).get("Labels")
+    if not isinstance(labels, list) or "C" not in series.axes:
+        return []
+    count = series.shape[series.axes.index("C")]
+    names = [str(label) for label in labels[:count]]
+    is_repeated = labels == names * (len(labels) // count)
+    return names if is_repeated and len(set(names)) == count else []
+
+
+def _has_several_palettes(series: _Series) -> bool:
+    palettes = (page.aspage().colormap for page in series.pages if page)
+    return len({palette.tobytes() for palette in palettes if palette is not None}) > 1
+
+
 def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: bool) -> Stored:
     with _opened(path, is_slice) as (tiff, others):
         series = _series(path, tiff, name)
@@ -272,11 +288,15 @@ def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: b
         if (look := TiffPage(path, page)).needs_libtiff:
             return WholePicture.open(path, limits.max_pixels, as_labels)
         spacing, names = _calibration(tiff, series)
+        labels = [] if names else _plane_labels(tiff, series)
+        is_palette_mask = look.model == "palette" and as_labels
         header: dict[str, Any] = {
             "name": name,
             "axes": _letters(series),
             "spacing": spacing,
-            "channel_names": names,
+            "channel_names": names or labels,
+            "has_plane_labels": bool(labels),
+            "has_several_palettes": is_palette_mask and _has_several_palettes(series),
             "exif_turn": look.orientation,
             "axis_names": _axis_names(series),
             "may_have_planes_as_colours": _has_guessed_colours(tiff, series),

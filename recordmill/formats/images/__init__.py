@@ -11,6 +11,7 @@ from PIL import Image
 
 from recordmill.errors import InputError
 from recordmill.formats.files import opened_input
+from recordmill.formats.foreign import HEAD_BYTES, is_dicom, refuse_foreign
 from recordmill.formats.images.jpeg import Jpeg
 from recordmill.formats.images.others import OtherPicture
 from recordmill.formats.images.picture import Picture, decoding, strips_of, turned
@@ -45,6 +46,11 @@ def _read_header(path: str, data: bytes, file: IO[bytes], max_pixels: int) -> Pi
     if data.startswith(b"version https://git-lfs"):
         raise InputError(path, "it is a Git LFS pointer, not the image.", "Run 'git lfs pull'.")
     kind = next((each for each in (Jpeg, Png, Tiff) if data.startswith(each.starts)), OtherPicture)
+    if kind is Tiff and path != _IN_A_RECORD:
+        head = file.read(HEAD_BYTES)
+        file.seek(0)
+        if is_dicom(path, head):
+            refuse_foreign(path, head)
     with decoding(path):
         picture = kind(path, data, file)
         if min(picture.size) < 1:

@@ -45,8 +45,8 @@ def compute_block(task: Task, box: Box, kept_ids: bytearray) -> NDArray[np.uint8
     ignore_spheres(partitions, box, task.config.exclusion_regions)
     if task.mask:
         masked = np.empty(padded.shape, bool)
-        for slab, values in read_slabs(task.mask, padded):
-            masked[slab.slices(padded)] = values != 0
+        for slab, values in read_slabs(task.mask, padded, as_mask=True):
+            masked[slab.slices(padded)] = values
         ignore_masked(partitions, masked, task.radius)
     return partitions
 

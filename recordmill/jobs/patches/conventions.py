@@ -32,6 +32,8 @@ class Choice(NamedTuple, Generic[T]):
 class Conventions(NamedTuple):
     orientation: Choice[str]
     channel_names: Choice[tuple[str, ...]]
+    heeds_plane_labels: bool
+    """ImageJ's labels name channels if all sources that have names have the same ones."""
     unit: Choice[str]
     has_several_palettes: bool
     """Among masks that are stored as they are. To have none counts as one."""
@@ -56,6 +58,22 @@ def _channel_keys(source: Source) -> tuple[str, ...]:
     return keys if any(keys) else ()
 
 
+def _all_names(source: Source) -> frozenset[str]:
+    """Includes those of channels that --channels leaves out."""
+    names = (name for image in source.images for name in image.channel_names)
+    return frozenset(name.strip().casefold() for name in names)
+
+
+def _with_true_names(source: Source, heeds_plane_labels: bool) -> Source:
+    if heeds_plane_labels:
+        return source
+    names = [
+        "" if source.images[at].stored.has_plane_labels else name
+        for (at, _), name in zip(source.channels, source.channel_names, strict=True)
+    ]
+    return replace(source, channel_names=names)
+
+
 def _unit(source: Source, config: PatchesConfig) -> str:
     """Is empty for a source without a spacing."""
     if all(map(math.isnan, source.spacing)):
@@ -72,9 +90,13 @@ def choose_conventions(sources: Sequence[Source], config: PatchesConfig) -> Conv
         orientation = _commonest(sources, lambda source: orientation_of(source.images[0]), "")
     no_names: tuple[str, ...] = ()
     palettes = {b"" if each.palette is None else each.palette.tobytes() for each in sources}
+    sets_of_names = set(map(_all_names, sources)) - {frozenset()}
+    heeds_plane_labels = len(sets_of_names) == 1
+    named = [_with_true_names(source, heeds_plane_labels) for source in sources]
     return Conventions(
         orientation,
-        _commonest(sources if config.match_channel_names else (), _channel_keys, no_names),
+        _commonest(named if config.match_channel_names else (), _channel_keys, no_names),
+        heeds_plane_labels,
         _commonest(sources, lambda source: _unit(source, config), ""),
         has_several_palettes=len(palettes) > 1 and not config.class_ids,
     )
@@ -106,7 +128,10 @@ def _channel_order(source: Source, wanted: Choice[tuple[str, ...]]) -> list[int]
     # Another number of channels is refused with the layout, in words of its own.
     if len(as_stored) != len(wanted.value) or (not own and wanted.is_unanimous):
         return as_stored
-    if own and all(a == b or not a or not b for a, b in zip(own, wanted.value, strict=True)):
+    if own and all(
+        name == theirs or not name or (not theirs and name not in wanted.value)
+        for name, theirs in zip(own, wanted.value, strict=True)
+    ):
         return as_stored
     if sorted(own) == sorted(wanted.value) and len(set(own)) == len(own):
         return [own.index(name) for name in wanted.value]
@@ -165,6 +190,7 @@ def conformed(
     source: Source, split: str, conventions: Conventions, config: PatchesConfig
 ) -> Source:
     """Returns the source as the dataset has it, with the region that its split takes."""
+    source = _with_true_names(source, conventions.heeds_plane_labels)
     turn = _turn(source.images[0], conventions.orientation, config)
     order = _channel_order(source, conventions.channel_names)
     changes: dict[str, Any] = {

@@ -159,8 +159,8 @@ def _paired(
             tally.notes.append(f"Passed over, by their endings: {some_of(sorted(others))}.")
         return dict.fromkeys(names), []
     masks = _mask_entries(entries, files, naming, config)
-    others = tuple(_folded(each) for each in config.channel_suffixes[1:])
-    firsts = {name: file for name, file in entries.items() if not _folded(name).endswith(others)}
+    further = tuple(_folded(each) for each in config.channel_suffixes[1:])
+    firsts = {name: file for name, file in entries.items() if not _folded(name).endswith(further)}
     try:
         pairing = pair_files(flags, firsts, masks, config.max_rejects, tally)
     except RecordmillError as error:

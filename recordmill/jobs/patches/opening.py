@@ -7,6 +7,7 @@ from recordmill.errors import InputError, some_of
 from recordmill.formats.arrays import Array, Limits, Stored, open_stored, resolve_axes
 from recordmill.formats.arrays.alignment import EXIF_TURNS, aligned, require_shape
 from recordmill.formats.arrays.axes import require_volume
+from recordmill.formats.arrays.slices import Slices
 from recordmill.formats.arrays.stored import UNNAMED
 from recordmill.formats.boxes import Box, zyx
 from recordmill.formats.images.orientation import UPRIGHT, Oriented, exif_turns
@@ -55,6 +56,21 @@ def _mask_axes(mask: Stored, image: Array, config: PatchesConfig) -> str:
     if not given and mask.may_have_planes_as_colours and image.shape[0] == mask.shape[0]:
         given = "zyx"
     return resolve_axes(mask, given, "zyx" if image.shape[0] > 1 else "yx", "--mask_axes")
+
+
+def _settle_palettes(mask: Stored, config: PatchesConfig) -> None:
+    """The planes of one mask may differ in their palettes, and --class_ids says what counts."""
+    if mask.has_several_palettes and config.class_ids != "palette":
+        remedy = (
+            "If the stored number is the class, pass --class_ids palette. If the colour is, save "
+            "it as RGB, and give --class_ids a map from colours."
+        )
+        raise InputError(str(mask), "its pages have different palettes.", remedy)
+    if isinstance(mask, Slices) and mask.colouring and mask.colouring.palette is not None:
+        if config.class_ids == "palette":
+            mask.palette_meaning = "index"
+        elif config.class_ids:
+            mask.go_by_colour()
 
 
 def _oriented(array: Array) -> Oriented:
@@ -112,6 +128,7 @@ def open_source(each: Input, config: PatchesConfig) -> Source:
         images.append(Array(stored, _image_axes(stored, config)))
     if mask_volume:
         stored = open_stored(mask_volume, limits, as_labels=True)
+        _settle_palettes(stored, config)
         mask = Array(stored, _mask_axes(stored, images[0], config))
         if mask.dtype.kind == "c":
             raise InputError(str(mask), f"it holds {mask.dtype}.", "Save it as whole numbers.")
