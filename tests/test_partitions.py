@@ -156,7 +156,7 @@ def test_other_datasets_and_the_input_are_never_erased(cli, tmp_path):
     ("flags", "status", "message"),
     [
         (["--lom_radius", "1,1,3"], 1, "no box of radius x, y, z = (1, 1, 3) fits"),
-        (["--mask_volume", "in.h5:small"], 1, "the mask has shape (2, 2, 2)"),
+        (["--mask_volume", "in.h5:small"], 1, "its shape is z, y, x = (2, 2, 2)"),
         (["--input_volume", "in.h5:stak"], 1, "The file has: small, stack. Did you mean stack?"),
         (["--output_volume", "out.h5"], 2, "expected PATH:DATASET"),
         (["--thresholds", "0.5,0.1"], 2, "ascending"),

@@ -43,6 +43,23 @@ def assert_whole(found):
     assert set(map(frozenset, found.values())) == {frozenset(["train"]), frozenset(["test"])}
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train": "trainset.tfrecord", "test": "testset.tfrecord"},
+        {"train": "mnistTrain.tfrecord", "test": "mnistTest.tfrecord"},
+        {"fold0": "fold_0.tfrecord", "fold1": "fold_1.tfrecord"},
+        {"train": "blood_test_train.tfrecord", "test": "blood_test_test.tfrecord"},
+        {"train": "train2017/a.tfrecord", "val": "val2017/a.tfrecord"},
+    ],
+)
+def test_splits_are_found_as_other_tools_spell_them(files, tmp_path):
+    for split, name in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_records(tmp_path / name, [split.encode()])
+    assert by_split(tmp_path) == {split: [split.encode()] for split in files}
+
+
 def make_pairs(cli, name, *flags, images=None):
     rng = np.random.default_rng(list((images or name).encode()))
     folder = Path(f"{images or name}-images")

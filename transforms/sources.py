@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.transforms.combiners import ToList
 
 from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.entries import Entry
@@ -132,7 +133,7 @@ class ReadPairs(Transform):
         read = functools.partial(read_pair, channels=plan.context)
         pairs, facts = _read_each(pipeline, plan, read)
         if not self.config.class_ids:
-            facts | "All masks" >> beam.combiners.ToList() | "Compare" >> beam.Map(_check_masks)
+            facts | "All masks" >> ToList() | "Compare" >> beam.Map(_check_masks)
         return pairs
 
 

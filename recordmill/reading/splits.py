@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -20,8 +21,12 @@ _HELD_OUT = ("val(?:id(?:ation)?)?|dev|eval", "test(?:ing)?")
 _KINDS = (_TRAINING, _FOLD, *_HELD_OUT)
 _WORD = f"({'|'.join(_KINDS)})"
 _SPLIT = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])", re.I)
+_SPLIT_IN_NAME = re.compile(rf"(?<![a-z]){_WORD}(?:data|set)?(?![a-z])", re.I)
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_SPACED_FOLD = re.compile(r"(?<![a-z])fold[-_ =](?=\d+(?!\d|-of-))", re.I)
 # Spark and Hive call a partition's folder split=train.
-_FOLDER = re.compile(rf"(?:split=)?{_WORD}(?:[-_ ]?(?:data|set|shards|(?:tf)?records?))?", re.I)
+_CONTENTS = r"data(?:set)?|set|split|shards|images|tiles|patches|(?:tf)?records?|20\d\d"
+_FOLDER = re.compile(rf"(?:split=)?{_WORD}(?:[-_ ]?(?:{_CONTENTS}))?", re.I)
 # Dev and eval are left as they are, since some datasets have both.
 _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 _TFDS_SHARD = re.compile(r"\w+-([\w-]+)\.tfrecord-\d+-of-\d+")
@@ -41,10 +46,15 @@ def is_a_split_word(text: str) -> bool:
     return bool(_SPLIT.fullmatch(text))
 
 
+def _in_words(name: str) -> str:
+    """Returns mnist_Train for mnistTrain, and fold0 for fold_0."""
+    return _SPACED_FOLD.sub("fold", _HUMP.sub("_", name))
+
+
 def split_in_name(name: str) -> str:
     # TFDS puts the dataset's name first, and that may hold such a word too.
     shard = _TFDS_SHARD.fullmatch(name)
-    found = (shard and _SPLIT.search(shard[1])) or _SPLIT.search(name)
+    found = (shard and _SPLIT.search(shard[1])) or _SPLIT_IN_NAME.search(_in_words(name))
     return found[1].lower() if found else ""
 
 
@@ -57,6 +67,16 @@ def is_held_out(split: str) -> bool:
     return any(re.fullmatch(kind, split_in_name(split)) for kind in _HELD_OUT)
 
 
+def _splits_in_names(names: Sequence[str]) -> list[str]:
+    """Looks past a start that all share, as in blood_test_train and blood_test_val."""
+    shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix(list(names)))
+    own = [split_in_name(name.removeprefix(shared)) for name in names]
+    differ = all(own) and len(set(own)) > 1
+    # But test_fold0 and test_fold1 are both test data.
+    is_held_out_start = is_held_out(split_in_name(shared)) and "train" in map(short_spelling, own)
+    return own if differ and is_held_out_start else list(map(split_in_name, names))
+
+
 def splits_by_folder(paths: Sequence[str]) -> list[str]:
     """Looks at each file's own folder, and at those above it that not all the files share."""
     folders = [storage.split(path)[0].split("/") for path in paths]
@@ -65,7 +85,7 @@ def splits_by_folder(paths: Sequence[str]) -> list[str]:
 
     def split_of(parts: list[str]) -> str:
         nearest_first = reversed(parts[shared:] or parts[-1:])
-        found = next(filter(None, map(_FOLDER.fullmatch, nearest_first)), None)
+        found = next(filter(None, map(_FOLDER.fullmatch, map(_in_words, nearest_first))), None)
         return found[1].lower() if found else ""
 
     return list(map(split_of, folders))
@@ -91,6 +111,9 @@ def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
     def is_of_tfds(folder: str) -> bool:
         return storage.stat(storage.join(folder, _TFDS_INFO)) is not None
 
+    names = [storage.split(path)[1] for path in paths]
+    in_names = dict(zip(names, _splits_in_names(names), strict=True))
+
     def own_split(path: str) -> str:
         folder, name = storage.split(path)
         document = owners[path].document if path in owners else None
@@ -102,7 +125,7 @@ def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
         if (start := name.partition("-")[0]) in own:
             return own[start]
         shard = _TFDS_SHARD.fullmatch(name)
-        return shard[1] if shard and is_of_tfds(folder) else split_in_name(name)
+        return shard[1] if shard and is_of_tfds(folder) else in_names[name]
 
     by_folder = splits_by_folder(paths)
     return [own_split(path) or split for path, split in zip(paths, by_folder, strict=True)]
