@@ -217,10 +217,13 @@ def test_duplicate_names_are_refused(cli):
 
 @pytest.mark.parametrize("mode", [[], ["--plan"]])
 def test_too_little_disk(mode, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 1000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(2000, 1000, 1000))
     command = coordinates_command(tmp_path, *mode)
     assert "Too little disk" in cli(*command, expect=1).err
     cli(*command, "--no-check_disk")
+    # A mounted bucket may say that it has no size at all.
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 0))
+    cli(*command, "--force")
 
 
 def test_limits_refuse_at_once_and_can_be_raised(cli, tmp_path):

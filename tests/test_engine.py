@@ -26,7 +26,7 @@ assert not {"apache_beam", "tensorflow"} & sys.modules.keys()
 """
 # Beam's own sink adds two for each split.
 # On a shared disk, the ordered writer has one more than elsewhere, to join large files.
-SHUFFLES = {"pairs": 4, "proteins": 6, "facies": 4, "tiles": 2, "index": 2, "partitions": 4}
+SHUFFLES = {"pairs": 6, "proteins": 6, "facies": 4, "tiles": 2, "index": 2, "partitions": 4}
 
 
 @pytest.fixture(scope="module")

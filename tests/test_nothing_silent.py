@@ -151,10 +151,10 @@ def test_whatever_one_input_raises_is_its_reject(error, cli, tmp_path, monkeypat
     write_pairs(tmp_path / "in", 4, 16, 16)
     encode = convert.encode_mask
 
-    def failing(mask, config):
+    def failing(mask, *more):
         if mask.path.endswith("2_mask.png"):
             raise error
-        return encode(mask, config)
+        return encode(mask, *more)
 
     with monkeypatch.context() as patch:
         patch.setattr(convert, "encode_mask", failing)

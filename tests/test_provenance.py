@@ -8,7 +8,7 @@ import pytest
 
 import recordmill
 from tests.cases import pairs
-from tests.helpers import data_files
+from tests.helpers import changed, data_files
 from tests.lab import Lab, write_pair
 
 
@@ -39,7 +39,8 @@ def test_each_record_is_traced_to_its_input(case, cli, tmp_path):
 
 def test_names_stay_text_in_a_spreadsheet(cli, tmp_path):
     write_pair(tmp_path / "in", "=1+1", np.random.default_rng(0))
-    summary = cli(*pairs("in", "out", "--json")).json
+    one_split = "--train_size", "1", "--validation_size", "0"
+    summary = cli(*changed(*pairs("in", "out", "--json"), *one_split)).json
     assert (
         cli("inputs", "out").out.splitlines()[1]
         == '"\'=1+1.jpg","","train","converted","train-00000-of-00001",0,0'
