@@ -217,7 +217,9 @@ def test_duplicate_names_are_refused(cli):
 
 @pytest.mark.parametrize("mode", [[], ["--plan"]])
 def test_too_little_disk(mode, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(2000, 1000, 1000))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(2000, 1000, 1000)
+    )
     command = coordinates_command(tmp_path, *mode)
     assert "Too little disk" in cli(*command, expect=1).err
     cli(*command, "--no-check_disk")

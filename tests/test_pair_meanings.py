@@ -126,6 +126,18 @@ def test_masks_that_only_look_different_pass(cli, tmp_path):
     )
 
 
+def test_a_class_that_shows_late_in_a_mask_is_not_missed(cli, tmp_path):
+    masks = np.zeros((2, 600, 600), np.uint8)
+    masks[:, 0, 0] = 1, 255
+    flags = "--image_dir=i", "--mask_dir=m", "--image_suffix=.png", "--mask_suffix=.png"
+    flags += "--train_size=1", "--validation_size=0", "--output_dir=out"
+    write(tmp_path, masks, masks)
+    assert "code for foreground" in cli("pairs", *flags, expect=1).err
+    masks[1, -1, -1] = 1
+    write(tmp_path, masks, masks)
+    assert cli("pairs", *flags, "--json").json["records"] == 2
+
+
 def test_masks_of_two_depths_are_stored_in_one(cli, tmp_path):
     masks = [IDS, IDS * np.uint16(300)]
     write(tmp_path, [PHOTO, ~PHOTO], masks)

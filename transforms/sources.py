@@ -25,7 +25,7 @@ from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.jobs.pairs.convert import PairFacts, read_pair
+from recordmill.jobs.pairs.convert import PairFacts, all_mask_values, read_pair
 from recordmill.jobs.pairs.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.pairs.plan import find_pairs
 from recordmill.jobs.proteins.convert import read_protein
@@ -115,9 +115,10 @@ def _read_each(pipeline: Any, plan: Plan[Any], read: Read) -> tuple[Any, Any]:
     return outputs.records, outputs[_FACTS]
 
 
-def _check_masks(facts: Iterable[tuple[str, Any]]) -> None:
+def _check_masks(facts: Iterable[tuple[str, Any]], config: PairsConfig) -> None:
     masks = [(path, MaskValues(*PairFacts(*own).values)) for path, own in facts]
-    refuse_unlike_masks(sorted(masks, key=lambda mask: mask[0]))
+    masks.sort(key=lambda mask: mask[0])
+    refuse_unlike_masks(masks, lambda path: all_mask_values(path, config))
 
 
 @dataclass
@@ -133,7 +134,7 @@ class ReadPairs(Transform):
         read = functools.partial(read_pair, channels=plan.context)
         pairs, facts = _read_each(pipeline, plan, read)
         if not self.config.class_ids:
-            facts | "All masks" >> ToList() | "Compare" >> beam.Map(_check_masks)
+            facts | "All masks" >> ToList() | "Compare" >> beam.Map(_check_masks, self.config)
         return pairs
 
 

@@ -20,8 +20,8 @@ _Look = Callable[[Sequence[FileInfo]], bytes]
 _SAMPLE_BYTES = 1024
 _MOST_SAMPLED_FILES = 3
 # Where the samples of each round lie, as shares of the size. Headers and margins are often alike.
-_FIRST_PLACES = (0.5,)
-_FURTHER_PLACES = (0.0, 0.19, 0.37, 0.61, 0.83, 1.0)
+_FIRST_PLACES = (0.5, 1.0)
+_FURTHER_PLACES = (0.0, 0.19, 0.37, 0.61, 0.83)
 _READ_BYTES = 1 << 20
 
 

@@ -1,6 +1,6 @@
 """One pair of files to one record."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from recordmill.engine.entries import Entry
@@ -8,14 +8,17 @@ from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input
 from recordmill.errors import InputError
 from recordmill.formats import arrays, storage
+from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.files import read_input
 from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, image_form, open_picture
 from recordmill.formats.images.orientation import Oriented, exif_turns
 from recordmill.jobs.pairs.channels import Channels
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
+from recordmill.jobs.pairs.meanings import MaskSurvey
 from recordmill.schemas.features import single_values
 from recordmill.schemas.pairs import Pair, PairsConfig
 
+_SURVEYED_PIXELS = 1 << 22
 TOO_LARGE = "'recordmill patches' cuts an image of any size into records."
 
 
@@ -53,6 +56,14 @@ def _turns(image: Picture, mask: Picture, config: PairsConfig) -> tuple[int, int
     if config.keep_bytes and is_alike:
         apply_exif = False
     return exif_turns(_oriented(image), _oriented(mask), apply_exif)
+
+
+def all_mask_values(path: str, config: PairsConfig) -> Collection[int]:
+    mask = _opened(path, config)
+    survey = MaskSurvey(mask.colouring())
+    for strip in mask.strips(_SURVEYED_PIXELS):
+        survey.add(strip if config.keep_bytes else whole_ids(strip, path))
+    return survey.result().values or ()
 
 
 def read_pair(

@@ -19,7 +19,7 @@ from recordmill.jobs.pairs.meanings import MaskSurvey, MaskValues, palette_entri
 from recordmill.schemas.pairs import LAST_CHANNEL_IS_DATA, PairsConfig
 
 # A colour mask shows early that it is one. Mapping takes some 20 bytes for each pixel.
-_GLANCED_PIXELS, _MAPPED_PIXELS = 1 << 18, 1 << 22
+_GLANCED_PIXELS, _MAPPED_PIXELS = 1 << 16, 1 << 22
 _THEIR_OWN = Channels()
 INDICES = (
     "Palette masks were stored as their indices. If the colour is the class, give --class_ids a "
@@ -160,10 +160,12 @@ def _can_be_kept(mask: Picture, config: PairsConfig) -> bool:
     return mask.suits_tensorflow or config.keep_bytes
 
 
-def _surveyed(mask: Picture, config: PairsConfig) -> tuple[MaskSurvey, NDArray[Any] | None]:
+def _surveyed(
+    mask: Picture, config: PairsConfig, channels: Channels
+) -> tuple[MaskSurvey, NDArray[Any] | None]:
     """Checks the file. Also returns its pixels, unless it was read a strip at a time."""
     pixels = None
-    if isinstance(mask, Png) and (_is_large(mask) or mask.bands > 2):
+    if isinstance(mask, Png) and (_is_large(mask) or mask.model != "palette"):
         strips = mask.strips(_GLANCED_PIXELS)
     else:
         pixels = mask.stored()
@@ -173,7 +175,8 @@ def _surveyed(mask: Picture, config: PairsConfig) -> tuple[MaskSurvey, NDArray[A
     survey = MaskSurvey(mask.colouring())
     for strip in strips:
         survey.add(strip)
-        if survey.is_settled:
+        # Where depths differ, the highest values tell whether one scale was stretched.
+        if survey.is_settled and not channels.widens_masks:
             break
     return survey, pixels
 
@@ -189,7 +192,7 @@ def _bands_to_store(mask: Picture, survey: MaskSurvey, channels: Channels) -> in
 def _without_class_ids(
     mask: Picture, config: PairsConfig, turn: int, channels: Channels
 ) -> EncodedMask:
-    survey, pixels = _surveyed(mask, config)
+    survey, pixels = _surveyed(mask, config, channels)
     bands = _bands_to_store(mask, survey, channels)
     is_widened = channels.widens_masks and mask.bits <= 8
 

@@ -1,7 +1,7 @@
 """What the values in a mask are, and whether they mean the same in every mask of a dataset."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from recordmill.jobs.pairs.classes import is_grey, packed
 # With more, a grey mask has instances or soft edges, and says nothing of a code for foreground.
 _MOST_LISTED = 32
 # What programs write for true.
-_FOREGROUND_CODES = (1, 255, 65_535)
+FOREGROUND_CODES = (1, 255, 65_535)
 _LEAST_LOSSY_WHITE = 224
 _WHITE, _BYTE_STRETCH = 255, 257
 _GREY_STEP = 0x010101
@@ -32,7 +32,7 @@ class MaskValues(NamedTuple):
 
     kind: Literal["grey", "grey in RGB", "colour", "16-bit colour", "palette"]
     values: Sequence[int] | None
-    """None if they are many, or are colours."""
+    """None if they are many, or are colours. Of a plain grey mask, perhaps only the first two."""
     palette: Sequence[PaletteEntry] = ()
 
 
@@ -84,8 +84,9 @@ class MaskSurvey:
 
     @property
     def is_settled(self) -> bool:
-        """Whether further strips would add nothing to `result`."""
-        return self.has_colours and not self.is_uniform
+        """Whether it has seen enough to tell this mask from one that would contradict it."""
+        is_plain_grey = self._mask.model == "grey" and not self._mask.has_alpha
+        return (self.has_colours or is_plain_grey) and not self.is_uniform
 
     @property
     def alpha_varies(self) -> bool:
@@ -101,6 +102,7 @@ class MaskSurvey:
         return MaskValues("grey" if self._mask.model == "grey" else "grey in RGB", values)
 
 
+NamedValues = tuple[str, Collection[int]]
 NamedMasks = Iterable[tuple[str, MaskValues]]
 
 
@@ -160,7 +162,7 @@ def _kind_conflict(masks: NamedMasks) -> str:
     return ""
 
 
-def foreground_conflict(masks: Iterable[tuple[str, Collection[int]]]) -> str:
+def foreground_conflict(masks: Iterable[NamedValues]) -> str:
     """Names two binary masks with different codes for foreground, if there are such.
 
     A code that some mask has beside other classes is one of its own, as 255 is for unlabelled.
@@ -173,7 +175,7 @@ def foreground_conflict(masks: Iterable[tuple[str, Collection[int]]]) -> str:
             alone.setdefault(labels.pop(), name)
         elif len(labels) < _MOST_LISTED:
             beside_others |= labels
-    codes = [code for code in _FOREGROUND_CODES if code in alone]
+    codes = [code for code in FOREGROUND_CODES if code in alone]
     if len(codes) < 2 or codes[-1] in beside_others:
         return ""
     low, high = codes[0], codes[-1]
@@ -184,7 +186,7 @@ def foreground_conflict(masks: Iterable[tuple[str, Collection[int]]]) -> str:
     )
 
 
-def _scale_conflict(masks: Iterable[tuple[str, Collection[int]]]) -> str:
+def _scale_conflict(masks: Iterable[NamedValues]) -> str:
     """Finds one set of greys in two depths, such as 127 and 255 beside 32,639 and 65,535."""
     in_bytes, stretched = "", ""
     for name, values in masks:
@@ -201,13 +203,35 @@ def _scale_conflict(masks: Iterable[tuple[str, Collection[int]]]) -> str:
     )
 
 
-def refuse_unlike_masks(masks: Sequence[tuple[str, MaskValues]]) -> None:
-    """For masks that are stored without --class_ids. Each comes with its file's name."""
+def until_two_classes(masks: Iterable[NamedValues]) -> Iterator[NamedValues]:
+    """Stops at a mask that has a code for foreground beside another label, and so as a class."""
+    for name, values in masks:
+        yield name, values
+        labels = set(values) - {0}
+        if 1 < len(labels) < _MOST_LISTED and max(labels) in FOREGROUND_CODES:
+            return
+
+
+def refuse_unlike_masks(
+    masks: Sequence[tuple[str, MaskValues]],
+    all_values_of: Callable[[str], Collection[int]] | None = None,
+) -> None:
+    """For masks that are stored without --class_ids. Each comes with its file's name.
+
+    If masks were surveyed only in part, `all_values_of` reads one whole, to confirm a conflict.
+    """
     conflict = palette_conflict((name, mask.palette) for name, mask in masks)
     if conflict:
         conflict += f" {_BY_INDEX_OR_COLOUR}"
-    greys = [(name, mask.values or ()) for name, mask in masks if _shows_its_values(mask)]
     conflict = conflict or _kind_conflict(masks)
-    conflict = conflict or foreground_conflict(greys) or _scale_conflict(greys)
+    if not conflict:
+        greys = [(name, mask.values or ()) for name, mask in masks if _shows_its_values(mask)]
+        conflict = foreground_conflict(greys)
+        if conflict and all_values_of:
+            # Those with the highest values first, since one of them may settle it.
+            greys.sort(key=lambda mask: -max(mask[1], default=0))
+            whole = ((name, all_values_of(name)) for name, _ in greys)
+            conflict = foreground_conflict(until_two_classes(whole))
+        conflict = conflict or _scale_conflict(greys)
     if conflict:
         raise RecordmillError(f"{as_text(conflict)} Nothing was written.")

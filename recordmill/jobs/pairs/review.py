@@ -9,7 +9,7 @@ from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.splits import split_details
 from recordmill.errors import as_text, some_of
-from recordmill.jobs.pairs.convert import PairFacts
+from recordmill.jobs.pairs.convert import PairFacts, all_mask_values
 from recordmill.jobs.pairs.meanings import MaskValues, palette_conflict, refuse_unlike_masks
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.pairs import PairsConfig
@@ -59,7 +59,7 @@ def review_pairs(plan: Plan[PairsConfig], run: Run, books: Tally) -> None:
         counts.update({(label, each.split): count for label, count in facts.pixels})
         are_uniform = are_uniform and facts.is_uniform
     if not plan.config.class_ids:
-        refuse_unlike_masks(masks)
+        refuse_unlike_masks(masks, lambda path: all_mask_values(path, plan.config))
 
     details = split_details(plan, pairs, "pairs")
     books.tables |= details.tables

@@ -1,15 +1,18 @@
 """Whether the values of a mask mean the same in every source."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 
 from recordmill.errors import RecordmillError, as_text
 from recordmill.formats.images.picture import Colouring
-from recordmill.jobs.pairs.meanings import MaskSurvey, MaskValues, foreground_conflict
+from recordmill.jobs.pairs.meanings import (
+    FOREGROUND_CODES,
+    MaskSurvey,
+    MaskValues,
+    foreground_conflict,
+    until_two_classes,
+)
 from recordmill.jobs.patches.sources import Source
 from recordmill.schemas.patches import PatchesConfig
-
-# What programs write for true.
-_FOREGROUND_CODES = {1, 255, 65_535}
 
 
 def mask_values(source: Source, config: PatchesConfig) -> MaskValues:
@@ -21,24 +24,14 @@ def mask_values(source: Source, config: PatchesConfig) -> MaskValues:
     return survey.result()
 
 
-def _named_values(
-    sources: Iterable[Source], config: PatchesConfig
-) -> Iterator[tuple[str, Set[int]]]:
-    """Stops at a mask with two codes, which shows that they are two classes."""
-    for source in sources:
-        values = set(mask_values(source, config).values or ())
-        yield str(source.mask), values
-        if len(values - {0}) > 1:
-            return
-
-
 def refuse_two_foreground_codes(
     labels: Set[object], sources: Iterable[Source], config: PatchesConfig
 ) -> None:
     """`labels` are those of the whole dataset. Masks are read again only if those are suspect."""
-    codes = labels - {0}
-    if len(codes) < 2 or not codes <= _FOREGROUND_CODES:
+    codes = set(labels) - {0}
+    if len(codes) < 2 or not codes.issubset(FOREGROUND_CODES):
         return
-    conflict = foreground_conflict(_named_values(sources, config))
+    masks = ((str(each.mask), mask_values(each, config).values or ()) for each in sources)
+    conflict = foreground_conflict(until_two_classes(masks))
     if conflict:
         raise RecordmillError(f"{as_text(conflict)} Nothing was written.")
