@@ -69,7 +69,8 @@ def is_held_out(split: str) -> bool:
 
 def _splits_in_names(names: Sequence[str]) -> list[str]:
     """Looks past a start that all share, as in blood_test_train and blood_test_val."""
-    shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix(list(names)))
+    start = os.path.commonprefix(list(names))  # noqa: RUF071
+    shared = re.sub(r"[^\W_]*$", "", start)
     own = [split_in_name(name.removeprefix(shared)) for name in names]
     differ = all(own) and len(set(own)) > 1
     # But test_fold0 and test_fold1 are both test data.
