@@ -75,7 +75,7 @@ class InputError(RecordmillError):
 
 
 _OS_REMEDIES = {
-    errno.ENOSPC: "Free some space, or write to a larger disk.",
+    errno.ENOSPC: "Free some space, as with 'recordmill prune', or write to a larger disk.",
     errno.EDQUOT: "Free some of your quota, or write to another disk.",
     errno.EFBIG: "Write more shards, or raise the file size limit.",
     errno.EACCES: "Check its permissions, or choose another path.",

@@ -180,6 +180,8 @@ class JobConfig(Config):
     """Finish although up to N inputs, or all, are rejected."""
     max_shrink: Annotated[Share | None, Operational] = None
     """Fail a rerun that would lose more than this share of the inputs, such as 0.05 or 5%."""
+    keep_versions: Annotated[int | None, count_or(), Operational] = None
+    """After the run, delete all but this many of the dataset's newest versions."""
     force: Annotated[bool, Operational] = False
     """Convert everything again, although the output is up to date or earlier work is kept."""
     overwrite: Annotated[bool, Operational] = False

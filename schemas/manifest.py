@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from recordmill.schemas.description import Feature, ImageForm
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OWN_FOLDER = ".recordmill"
 
 # A later run removes the files that a manifest names, so a name must not lead out of its folder.
@@ -36,6 +36,8 @@ class OutputFile(Stored):
     """Of the file as stored, computed as `zlib.crc32` does."""
     ends_crc32: int | None = None
     """Of its first and last 4 KiB, by which a reader tells it from another of its size."""
+    shard: Annotated[str, Field(pattern=r"^([^/.][^/]*)?$")] = ""
+    """Its name in the dataset's shard store, where it never changes. Empty if it is not there."""
 
 
 class Details(Stored):
@@ -45,8 +47,24 @@ class Details(Stored):
     notes: list[str] = []
 
 
+class Changes(Stored):
+    """Counts of inputs, against the version before."""
+
+    new: int = 0
+    changed: int = 0
+    gone: int = 0
+    """No longer in the dataset: absent, or rejected now."""
+    moved: int = 0
+    """In another split than before."""
+    reused: int = 0
+    """Not converted again. In a job whose inputs are volumes, finished units of work."""
+
+
 class Manifest(Stored):
-    """The fields up to `fingerprint` decide a dataset. A rerun with the same has nothing to do."""
+    """One version of a dataset.
+
+    The fields up to `fingerprint` decide a dataset. A rerun with the same has nothing to do.
+    """
 
     format_version: int = FORMAT_VERSION
     job: str
@@ -81,6 +99,15 @@ class Manifest(Stored):
     """For copied records: by feature, what its values stand for, from 0."""
     rejects: int
     details: Details
+    dataset_version: int = 1
+    """Counts from 1. A dataset that is older than format version 3 is its own first."""
+    id: str = ""
+    """A digest of its content."""
+    created: str = ""
+    """In ISO 8601, in UTC."""
+    changes: Changes = Changes()
+    restores: int | None = None
+    """The version that was checked out, if that is how this one came about."""
 
     @property
     def records_by(self) -> str:
@@ -119,6 +146,8 @@ class Journal(Stored):
     format_version: int = FORMAT_VERSION
     run_id: str
     names: list[FileName]
+    dataset_version: int | None = None
+    """The version that the names are being linked to. Without one, the files are mixed."""
 
 
 class CatalogueHeader(Stored):

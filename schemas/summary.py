@@ -5,23 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from recordmill.errors import Reject
-from recordmill.schemas.manifest import Details, Stored
+from recordmill.schemas.manifest import Changes as Changes, Details, Stored
 from recordmill.version import VERSION
 
 Status = Literal["done", "up to date", "planned", "dry run"]
-
-
-class Changes(Stored):
-    """Counts of inputs, against the last dataset."""
-
-    new: int = 0
-    changed: int = 0
-    gone: int = 0
-    """No longer in the dataset: absent, or rejected now."""
-    moved: int = 0
-    """In another split than before."""
-    reused: int = 0
-    """Not converted again. In a job whose inputs are volumes, finished units of work."""
 
 
 class Summary(Stored):
@@ -46,7 +33,13 @@ class Summary(Stored):
     """Each one's `inputs`, and unless this is a plan its `records`."""
     fingerprint: str = ""
     """SHA-256 over the files' names, sizes and checksums. Empty in a plan."""
+    dataset_version: int | None = None
+    """None in a plan, and for a job that writes no dataset."""
+    dataset_id: str = ""
+    history_bytes: int = 0
+    """The disk that only earlier versions hold."""
     version: str = VERSION
+    """The tool's."""
     started: str = ""
     ended: str = ""
     """Both in ISO 8601, in UTC."""

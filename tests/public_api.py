@@ -17,6 +17,7 @@ from recordmill.schemas.reading import (
     VerifyConfig,
 )
 from recordmill.schemas.report import ReportConfig
+from recordmill.schemas.versions import CheckoutConfig, DiffConfig, PruneConfig, VersionsConfig
 from recordmill.version import VERSION
 from tests.helpers import JOBS, ROOT
 
@@ -31,6 +32,10 @@ TOOLS = {
     "verify": VerifyConfig,
     "inspect": InspectConfig,
     "inputs": InputsConfig,
+    "versions": VersionsConfig,
+    "diff": DiffConfig,
+    "checkout": CheckoutConfig,
+    "prune": PruneConfig,
     "salvage": SalvageConfig,
     "report": ReportConfig,
     "overlap": OverlapConfig,

@@ -13,15 +13,15 @@ import pytest
 from filelock._filesystem import _exchange
 
 from recordmill import RecordmillError
-from recordmill.engine import locking
-from recordmill.engine.layout import Destination
+from recordmill.dataset import locking
+from recordmill.dataset.layout import Destination
 
 LEASE_SECONDS = 4.0
 # As a rule its flock is not seen from here, as on a disk that is mounted with localflock or nolock.
 HOLDER = f"""
 import fcntl, socket, sys
-from recordmill.engine import locking
-from recordmill.engine.layout import Destination
+from recordmill.dataset import locking
+from recordmill.dataset.layout import Destination
 
 if sys.argv[3] == "False":
     fcntl.flock = lambda *_: None

@@ -9,10 +9,10 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import History
 from recordmill.engine.changes import compare
 from recordmill.engine.collector import rarely_collecting
 from recordmill.engine.commit import commit
+from recordmill.engine.history import History
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import Place
 from recordmill.engine.run import Run, require_space

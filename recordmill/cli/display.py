@@ -146,6 +146,11 @@ def show_summary(summary: Summary, *, as_json: bool, is_a_dataset: bool) -> None
             f"Changes: {', '.join(f'{count:,} {kind}' for kind, count in summary.changes)}."
         )
     lines.append(f"{summary.job}: {_headline(summary)}")
+    if summary.dataset_version:
+        lines.append(f"Version: {summary.dataset_version}, with the id {summary.dataset_id}.")
+    if summary.history_bytes:
+        size = filesize.decimal(summary.history_bytes)
+        lines[-1] += f" Earlier versions hold {size}, which 'recordmill prune' frees."
     if "*" in summary.output and is_a_dataset:
         lines.append(
             "Give recordmill.load the folder, or TensorFlow a glob as below. A bare * would match "

@@ -123,7 +123,9 @@ def positional_fields(config: type[Config]) -> dict[str, FieldInfo]:
 
 
 def _metavar(name: str, field: FieldInfo) -> str:
-    return name.upper() if field.annotation is str else f"{name.upper().removesuffix('S')}..."
+    return (
+        name.upper() if field.annotation in (str, int) else f"{name.upper().removesuffix('S')}..."
+    )
 
 
 def job_parser(config: type[JobConfig], prog: str) -> Parser:
@@ -157,7 +159,7 @@ def tool_parser(config: type[Config], command: str) -> Parser:
     parser = Parser(prog=f"recordmill {command}", description=config.__doc__)
     for name, field in config.model_fields.items():
         if Positional in field.metadata:
-            count: Any = None if field.annotation is str else "+"
+            count: Any = None if field.annotation in (str, int) else "+"
             metavar = _metavar(name, field).rstrip(".")
             parser.add_argument(name, nargs=count, metavar=metavar, help=field.description)
         else:

@@ -16,6 +16,7 @@ from recordmill.cli import display
 from recordmill.cli.datasets import run_export, run_overlap
 from recordmill.cli.jobs import run_demo, run_from_files, run_job
 from recordmill.cli.tools import run_inputs, run_inspect, run_report, run_salvage, run_verify
+from recordmill.cli.versions import run_checkout, run_diff, run_prune, run_versions
 from recordmill.engine.job import job_names, load_job
 from recordmill.errors import RecordmillError, UsageError, did_you_mean, explain
 from recordmill.version import VERSION
@@ -28,6 +29,10 @@ _TOOLS: dict[str, Command] = {
     "verify": run_verify,
     "inspect": run_inspect,
     "inputs": run_inputs,
+    "versions": run_versions,
+    "diff": run_diff,
+    "checkout": run_checkout,
+    "prune": run_prune,
     "salvage": run_salvage,
     "report": run_report,
     "overlap": run_overlap,

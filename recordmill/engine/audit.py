@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from recordmill.dataset.checksums import TRUSTED, check_file
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.checksums import TRUSTED, check_file
 from recordmill.engine.parts import file_format
 from recordmill.engine.run import Run
 from recordmill.engine.spans import Finder

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from recordmill.engine.checksums import Checksum, ends_crc32
+from recordmill.dataset.checksums import Checksum, ends_crc32
 from recordmill.engine.entries import Entry, Part
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject

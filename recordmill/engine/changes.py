@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from recordmill.engine.catalogue import CONVERTED, CatalogueRow, History
+from recordmill.dataset.catalogue import CONVERTED, CatalogueRow
+from recordmill.engine.history import History
 from recordmill.engine.plan import FileByFile, Plan
 from recordmill.engine.published import Place
 from recordmill.engine.units import Input

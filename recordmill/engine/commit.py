@@ -5,21 +5,17 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from recordmill.dataset.catalogue import GONE, REJECTED, CatalogueRow, write_catalogue
+from recordmill.dataset.commit import commit_version
+from recordmill.dataset.documents import encode_rejects, read_manifest
+from recordmill.dataset.layout import block_table_path
+from recordmill.dataset.versions import digest_of, id_of_files
 from recordmill.engine import summaries
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.catalogue import (
-    GONE,
-    REJECTED,
-    CatalogueRow,
-    History,
-    write_catalogue,
-)
 from recordmill.engine.changes import compare, stale_index_notes
-from recordmill.engine.documents import encode_document, encode_rejects, read_manifest
 from recordmill.engine.entries import Span, image_forms
-from recordmill.engine.groups import Group, publish
+from recordmill.engine.history import History
 from recordmill.engine.joining import empty_shards
-from recordmill.engine.layout import block_table_path
 from recordmill.engine.notes import UNPUBLISHED
 from recordmill.engine.parts import stage_file
 from recordmill.engine.plan import Plan
@@ -30,7 +26,8 @@ from recordmill.engine.splits import keeps_splits
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import check_unchanged
-from recordmill.schemas.manifest import CatalogueHeader, Journal, Manifest
+from recordmill.schemas.config import is_by_the_sink
+from recordmill.schemas.manifest import CatalogueHeader, Manifest
 from recordmill.version import VERSION
 
 
@@ -39,7 +36,7 @@ def commit(tallies: Iterable[Tally], run: Run) -> None:
     try:
         plan = run.get("plan")
         manifest = None if plan.file_by_file else read_manifest(plan.destination)
-        if not manifest or manifest.run_id != run.id:
+        if not manifest or manifest.run_id != run.id or not run.has("summary"):
             books = plan.tally = Tally.total([plan.tally, *tallies])
             try:
                 _settle(plan, run)
@@ -51,7 +48,6 @@ def commit(tallies: Iterable[Tally], run: Run) -> None:
     except FileNotFoundError:
         run.require_current()
         raise
-    storage.remove(run.destination.journal_path)
 
 
 def _settle(plan: Plan[Any], run: Run) -> None:
@@ -117,21 +113,39 @@ def _leave_unpublished(plan: Plan[Any], run: Run) -> None:
         write_catalogue(_header(plan, staged), _rows(plan, None), file)
 
 
-def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedFile | None]:
-    """Returns what belongs at each path in the own folder, if anything."""
+def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedFile]:
+    """Returns the files of the own folder, by their documented paths."""
     destination, catalogue = plan.destination, io.BytesIO()
     write_catalogue(
         _header(plan), _rows(plan, history if keeps_splits(plan.config) else None), catalogue
     )
-    rejects = io.BytesIO(encode_rejects(sorted(plan.tally.rejects))) if plan.tally.rejects else None
-    contents = {destination.rejects_path: rejects, destination.catalogue_path: catalogue}
-    return {
-        path: stage_file(storage.split(path)[1], "json", data, run) if data else None
+    contents = {destination.catalogue_path: catalogue}
+    if plan.tally.rejects:
+        contents[destination.rejects_path] = io.BytesIO(encode_rejects(sorted(plan.tally.rejects)))
+    own = {
+        path: stage_file(storage.split(path)[1], "json", data, run)
         for path, data in contents.items()
-    } | {
-        block_table_path(destination.path(each.file.name)): each.block_table
-        for each in plan.tally.files
     }
+    for each in plan.tally.files:
+        if each.block_table:
+            own[block_table_path(destination.path(each.file.name))] = each.block_table
+    return own
+
+
+def _content_id(plan: Plan[Any]) -> str:
+    """Where the runner picks the files and the order, those are no part of the content."""
+    books = plan.tally
+    has_spans = books.entries and all(e.spans or not e.records for e in books.entries.values())
+    if not has_spans or not is_by_the_sink(plan.config.settings()):
+        return id_of_files([staged.file for staged in books.files])
+    return digest_of(
+        sorted(
+            (each.split, span.size, span.crc32)
+            for each in plan.inputs
+            if each.name in books.entries
+            for span in books.entries[each.name].spans
+        )
+    )
 
 
 def _publish_dataset(plan: Plan[Any], run: Run) -> None:
@@ -160,7 +174,7 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         images=plan.images or image_forms(books.entries.values()),
         records_of=plan.records_of,
         files=[staged.file for staged in books.files],
-        own_files=[staged.file for staged in own_files.values() if staged],
+        own_files=[staged.file for staged in own_files.values()],
         globs=list(destination.globs),
         pattern=destination.pattern,
         splits=summaries.split_counts(plan, [staged.file for staged in books.files]),
@@ -168,25 +182,17 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         value_names=plan.value_names,
         rejects=len(books.rejects),
         details=books.details(),
+        id=_content_id(plan),
+        changes=changed,
     )
     # Only the first attempt finds the last dataset as it was.
-    if not run.has("summary"):
-        notes += place.notes() + stale_index_notes(place, manifest)
-        summary = summaries.of_manifest(plan, manifest, books.rejects, "done", notes)
-        run.put("summary", summary.model_copy(update={"changes": changed}))
-    stale = [destination.path(name) for name in old_names.difference(new_names)]
-    changes = dict.fromkeys([*stale, *map(block_table_path, stale)]) | own_files
-    changes |= {destination.path(staged.file.name): staged for staged in books.files}
-    # First, so that whenever a run is killed, some catalogue has the splits.
-    catalogue = {destination.catalogue_path: changes.pop(destination.catalogue_path)}
-    journal = Journal(run_id=run.id, names=sorted(old_names.union(new_names)))
+    if not run.has("changes"):
+        run.put("changes", (changed, notes + place.notes() + stale_index_notes(place, manifest)))
+    changed, notes = run.get("changes")
+
+    sources = {destination.path(staged.file.name): staged.path for staged in books.files}
+    sources |= {path: staged.path for path, staged in own_files.items()}
     run.require_current()
-    document = destination.manifest_path, encode_document(manifest)
-    publish(
-        Group(
-            run.staging,
-            [catalogue, changes],
-            document,
-            (destination.journal_path, encode_document(journal)),
-        )
-    )
+    version = commit_version(destination, manifest, sources, old_names)
+    summary = summaries.of_manifest(plan, version, books.rejects, "done", notes)
+    run.put("summary", summary.model_copy(update={"changes": changed}))

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from recordmill.batches import runs_of
+from recordmill.dataset.checksums import Checksum
 from recordmill.engine.books import Tally
-from recordmill.engine.checksums import Checksum
 from recordmill.engine.entries import Entry, Part
 from recordmill.engine.parts import Batch, MakeBatches
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.spans import UNREADABLE, read_span
-from recordmill.engine.units import Input, Unit, reading_ahead, runs_of
+from recordmill.engine.units import Input, Unit, reading_ahead
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Frames, frame_records
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from recordmill.engine.checksums import Checksum
+from recordmill.dataset.checksums import Checksum
 from recordmill.schemas.description import ImageForm, ImageForms, merged_forms
 
 _FORMS = TypeAdapter(ImageForms)

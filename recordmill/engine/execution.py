@@ -7,13 +7,15 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from recordmill.dataset.documents import encode_rejects, read_manifest, read_rejects
+from recordmill.dataset.history import delete_old_versions
+from recordmill.dataset.versions import history_bytes
 from recordmill.engine import runners, summaries, workspace
 from recordmill.engine.books import check_rejects
-from recordmill.engine.catalogue import History
 from recordmill.engine.changes import Comparison, compare, compare_files
 from recordmill.engine.collector import rarely_collecting
-from recordmill.engine.documents import encode_rejects, read_rejects
 from recordmill.engine.events import ProgressCallback, timed
+from recordmill.engine.history import History
 from recordmill.engine.inputs import may_have_passed
 from recordmill.engine.job import load_job
 from recordmill.engine.plan import Plan
@@ -143,7 +145,18 @@ def run(
             if changes and summary.status != "dry run":
                 summary = summary.model_copy(update={"changes": changes})
                 _settle_rejects(summary, found)
+            if summary.dataset_version:
+                summary = _with_history(summary, found)
     return _timed(_with_notes(summary, notes), started)
+
+
+def _with_history(summary: Summary, found: Plan[Any]) -> Summary:
+    """Deletes the versions that `--keep_versions` does not keep, and says what the others hold."""
+    destination, current = found.destination, read_manifest(found.destination)
+    if found.config.keep_versions:
+        delete_old_versions(destination, found.config.keep_versions)
+    held = history_bytes(destination, current) if current else 0
+    return summary.model_copy(update={"history_bytes": held})
 
 
 @contextlib.contextmanager

@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from recordmill.dataset.checksums import mismatch
 from recordmill.engine.books import StagedFile
-from recordmill.engine.checksums import mismatch
-from recordmill.engine.inputs import map_inputs
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.formats.tfrecord.framing import Bytes
 
 Content = StagedFile | Bytes | None

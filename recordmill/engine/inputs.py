@@ -4,11 +4,10 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from recordmill.engine.checksums import checksum_file
+from recordmill.dataset.checksums import checksum_file
 from recordmill.errors import TRY_AGAIN, Reject, as_text, some_of
 from recordmill.formats import storage
 from recordmill.formats.files import OUT_OF_MEMORY
@@ -92,11 +91,3 @@ def may_have_passed(reject: Reject) -> bool:
     except OSError:
         return False
     return True
-
-
-def map_inputs(check: Callable[[T], U], inputs: Iterable[T], *, is_remote: bool) -> list[U]:
-    """Maps in order. Requests to an object store mostly wait, so those overlap."""
-    if not is_remote:
-        return list(map(check, inputs))
-    with ThreadPoolExecutor(storage.PARALLEL_REQUESTS) as pool:
-        return list(pool.map(check, inputs))

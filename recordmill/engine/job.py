@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import SplitsInRecords
-from recordmill.engine.inputs import map_inputs
+from recordmill.engine.history import SplitsInRecords
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.description import Members
 

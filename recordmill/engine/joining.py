@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recordmill.dataset.checksums import END_BYTES, Checksum
+from recordmill.dataset.layout import Series, block_table_path
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.checksums import END_BYTES, Checksum
 from recordmill.engine.entries import Part
-from recordmill.engine.layout import Series, block_table_path
 from recordmill.engine.parts import (
     PLACED,
     file_format,

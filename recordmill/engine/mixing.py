@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.batches import runs_of
 from recordmill.cores import usable_cores
+from recordmill.dataset.checksums import TRUSTED
+from recordmill.dataset.layout import Series
 from recordmill.engine.books import Tally, check_rejects
-from recordmill.engine.checksums import TRUSTED
 from recordmill.engine.converting import copy_or_convert
-from recordmill.engine.layout import Series
 from recordmill.engine.parts import Batch, MakeBatches
 from recordmill.engine.run import Run
 from recordmill.engine.spills import (
@@ -29,7 +30,7 @@ from recordmill.engine.spills import (
     spill_weight,
     write_spill,
 )
-from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.engine.units import Input, Unit
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import OVERHEAD, Bytes, frame_records
 from recordmill.formats.tfrecord.scan import Scanner

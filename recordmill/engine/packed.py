@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from isal import isal_zlib
 
-from recordmill.engine.units import runs_of
+from recordmill.batches import runs_of
 
 T = TypeVar("T")
 _BLOCK = 256

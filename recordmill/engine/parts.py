@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.dataset.checksums import Checksum
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.checksums import Checksum
 from recordmill.engine.entries import Part
 from recordmill.engine.notes import JOINED, write_note
 from recordmill.engine.run import Run, changed_file

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.engine.books import Tally
-from recordmill.engine.inputs import map_inputs
 from recordmill.engine.parts import write_scratch
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 
 _SHARES = 16
 _PIECE = np.dtype([("key", "<i8"), ("source", "<i4"), ("size", "<u4"), ("offset", "<i8")])

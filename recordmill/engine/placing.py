@@ -14,10 +14,10 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
+from recordmill.dataset.checksums import Checksum
+from recordmill.dataset.layout import Destination
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.checksums import Checksum
 from recordmill.engine.entries import Part
-from recordmill.engine.layout import Destination
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Unit

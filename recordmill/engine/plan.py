@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
+from recordmill.dataset.layout import Destination, check_count
 from recordmill.engine.books import StagedFile, Tally, check_rejects
 from recordmill.engine.filled_splits import require_splits_after_rejects
-from recordmill.engine.layout import Destination, check_count
 from recordmill.engine.published import fingerprint
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import Reject

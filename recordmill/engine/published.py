@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recordmill.engine.checksums import mismatch
-from recordmill.engine.inputs import map_inputs
-from recordmill.engine.layout import Destination
-from recordmill.engine.outputs import Output, outputs_near, read_output, refuse_to_replace
+from recordmill.dataset.checksums import mismatch
+from recordmill.dataset.layout import Destination
+from recordmill.dataset.outputs import Output, outputs_near, read_output, refuse_to_replace
 from recordmill.errors import RecordmillError, UsageError, some_of
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile, Receipt
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from recordmill.dataset.checksums import Checksum
 from recordmill.engine.books import Tally
-from recordmill.engine.checksums import Checksum
 from recordmill.engine.entries import Entry, Part, Span
 from recordmill.engine.inputs import may_have_passed
 from recordmill.engine.notes import FINISHED, read_note, write_note

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from recordmill.engine.catalogue import CONVERTED, Catalogue, CatalogueRow, History
+from recordmill.dataset.catalogue import CONVERTED, Catalogue, CatalogueRow
 from recordmill.engine.entries import Entry, Source, Span
+from recordmill.engine.history import History
 from recordmill.engine.notes import FINISHED, JOINED, UNPUBLISHED, read_note
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import in_place

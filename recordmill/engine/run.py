@@ -15,9 +15,9 @@ from typing import Any, cast
 
 import cloudpickle
 
+from recordmill.dataset.layout import Destination
 from recordmill.engine.collector import rarely_collecting
 from recordmill.engine.events import Events
-from recordmill.engine.layout import Destination
 from recordmill.engine.plan import Plan
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
@@ -196,7 +196,8 @@ def require_space(needs: Sequence[tuple[str, int]]) -> None:
             raise RecordmillError(
                 f"Too little disk: the run needs about {needed_on_disk[disk] / 1e6:,.0f} MB, "
                 f"temporary files included, but the disk of {folder} has {free / 1e6:,.0f} MB "
-                "free. Free some space, write elsewhere or ask for fewer records. "
+                "free. Free some space, as by deleting old versions with 'recordmill prune', "
+                "write elsewhere or ask for fewer records. "
                 "--no-check_disk skips this check.",
                 code="disk_full",
             )

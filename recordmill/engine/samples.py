@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import History
-from recordmill.engine.inputs import map_inputs
+from recordmill.engine.history import History
 from recordmill.engine.name_column import NameFinder, headings_of, rows_by_input
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, Reject, UsageError, some_of
 from recordmill.formats import storage
 from recordmill.formats.class_names import class_name, class_order, refuse_lookalike_classes
-from recordmill.formats.files import stat_input
+from recordmill.formats.files import map_inputs, stat_input
 from recordmill.formats.marks import is_missing, literal_flag, marks_in
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tables import Line, Table

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from recordmill.engine import mixing, placing
 from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.entries import Entry
-from recordmill.engine.inputs import map_inputs
 from recordmill.engine.mixing import Keyed
 from recordmill.engine.parts import Batch
 from recordmill.engine.plan import Plan
@@ -25,7 +24,7 @@ from recordmill.engine.run import Run, require_space
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage
-from recordmill.formats.files import blaming, check_unchanged
+from recordmill.formats.files import blaming, check_unchanged, map_inputs
 from recordmill.formats.tfrecord.framing import Bytes
 
 SEEN = "seen"

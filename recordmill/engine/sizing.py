@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from recordmill.dataset.layout import Series, check_count
 from recordmill.engine.entries import Part
-from recordmill.engine.layout import Series, check_count
 from recordmill.engine.parts import Batch
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.gzip_blocks import GZIP_HEADER, gzip_trailer

@@ -12,10 +12,10 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
+from recordmill.dataset.checksums import Checksum
+from recordmill.dataset.layout import block_table_path
 from recordmill.engine.books import Tally
-from recordmill.engine.checksums import Checksum
 from recordmill.engine.entries import Source, Span
-from recordmill.engine.layout import block_table_path
 from recordmill.engine.parts import Batch
 from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS, kept_open

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from recordmill.dataset.catalogue import CONVERTED
+from recordmill.dataset.layout import Destination, Series
 from recordmill.engine import assignment
 from recordmill.engine.bonds import (
     ANY_FOLD,
@@ -19,9 +21,8 @@ from recordmill.engine.bonds import (
     spelt_out,
 )
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import CONVERTED, History
 from recordmill.engine.filled_splits import lacks_splits, require_splits
-from recordmill.engine.layout import Destination, Series
+from recordmill.engine.history import History
 from recordmill.engine.plan import Plan
 from recordmill.engine.twins import Content, find_twins, own_files
 from recordmill.engine.units import Input, Unit, series_units

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from recordmill.dataset.versions import id_of
 from recordmill.engine.books import Published
 from recordmill.engine.plan import FileByFile, Plan
 from recordmill.errors import Reject, some_of
@@ -95,7 +96,8 @@ def of_manifest(
     plan = plan.copy(destination=destination, count=last.inputs)
     summary = _of_files(plan, status, last.files, rejects, last.details, notes)
     changes = Changes(reused=last.inputs - last.rejects)
-    return summary.model_copy(update={"splits": last.splits, "changes": changes})
+    version = {"dataset_version": last.dataset_version, "dataset_id": id_of(last)}
+    return summary.model_copy(update={"splits": last.splits, "changes": changes} | version)
 
 
 def of_receipts(plan: Plan[Any], status: Status) -> Summary:

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from recordmill.cores import usable_cores
+from recordmill.dataset.checksums import Checksum, checksum_file
 from recordmill.engine.books import StagedFile
-from recordmill.engine.catalogue import History
-from recordmill.engine.checksums import Checksum, checksum_file
 from recordmill.engine.entries import Entry, Source
+from recordmill.engine.history import History
 from recordmill.engine.mixing import KeyRange
 from recordmill.engine.plan import Plan
 from recordmill.engine.reuse import Reusable, mixed_entries

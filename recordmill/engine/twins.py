@@ -6,10 +6,9 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from recordmill.engine.inputs import map_inputs
 from recordmill.engine.units import Input, spaced
 from recordmill.formats import storage
-from recordmill.formats.files import is_folder
+from recordmill.formats.files import is_folder, map_inputs
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import OWN_FOLDER
 

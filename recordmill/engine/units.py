@@ -2,10 +2,11 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from recordmill.batches import runs_of
 from recordmill.engine.entries import Entry
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
@@ -67,20 +68,6 @@ class Unit:
     """Where each series is one plain file: its records' offset in each, if no input is rejected."""
     earlier: Mapping[str, Entry] = field(default_factory=dict)
     """By name, the inputs whose records can be copied."""
-
-
-def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:
-    """Cuts `items`, in their order, wherever their cost reaches the budget."""
-    run: list[T] = []
-    spent = 0.0
-    for item in items:
-        run.append(item)
-        spent += cost(item)
-        if spent >= budget:
-            yield run
-            run, spent = [], 0
-    if run:
-        yield run
 
 
 def reading_ahead(inputs: Sequence[Input]) -> Iterator[Input]:

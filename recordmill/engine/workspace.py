@@ -9,14 +9,14 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from recordmill.dataset.commit import finish_commit
+from recordmill.dataset.layout import Destination
+from recordmill.dataset.locking import locked
 from recordmill.engine.events import Events, timed
-from recordmill.engine.layout import Destination
-from recordmill.engine.locking import locked
 from recordmill.engine.notes import holds_finished_work
-from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
-from recordmill.errors import RecordmillError, explain
+from recordmill.errors import InputError, RecordmillError, explain
 from recordmill.formats import storage
 
 
@@ -50,11 +50,10 @@ def claimed(destination: Destination) -> Iterator[str]:
         paths = (file.path[len(root) + 1 :] for file in storage.list_files(root, recursive=True))
         for name in {path.partition("/")[0] for path in paths} - {"work"}:
             storage.remove_tree(storage.join(root, name))
-        # A run that was killed right after it had published leaves its journal.
-        if storage.stat(destination.journal_path):
-            last = read_output(destination.folder, destination.name)
-            if not last.fault:
-                storage.remove(destination.journal_path)
+        try:
+            finish_commit(destination)
+        except InputError as error:
+            raise RecordmillError(str(error), code="damaged_output") from error
         for leftover in glob.glob(glob.escape(prefix) + "*"):
             storage.remove_tree(leftover)
         with tempfile.TemporaryDirectory(

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from tokenize import TokenError
 from typing import IO, Any, TypeVar
@@ -15,6 +16,7 @@ from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import OWN_FOLDER
 
 T = TypeVar("T")
+U = TypeVar("U")
 # What NumPy raises for a damaged .npy file.
 NPY_ERRORS = (
     ValueError,
@@ -30,6 +32,14 @@ OUT_OF_MEMORY = "there was not enough memory to convert it."
 _OUR_OWN_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE)
 # A remote slide is open as a copy on this machine's disk.
 _MOST_KEPT_OPEN = 2
+
+
+def map_inputs(check: Callable[[T], U], inputs: Iterable[T], *, is_remote: bool) -> list[U]:
+    """Maps in order. Requests to an object store mostly wait, so those overlap."""
+    if not is_remote:
+        return list(map(check, inputs))
+    with ThreadPoolExecutor(storage.PARALLEL_REQUESTS) as pool:
+        return list(pool.map(check, inputs))
 
 
 def is_folder(path: str) -> bool:

@@ -14,7 +14,7 @@ from google_crc32c import value as crc32c
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from recordmill.engine.layout import block_table_path
+from recordmill.dataset.layout import block_table_path
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS

@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from recordmill.engine.inputs import map_inputs
 from recordmill.errors import RecordmillError, import_tensorflow, some_of
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.reading.contents import Contents, payloads_of
 from recordmill.reading.interleaving import Stretch, interleaved, seeds_from, shuffled
 from recordmill.reading.tensors import parser

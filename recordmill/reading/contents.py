@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from recordmill.engine.catalogue import lone_header, vouched_catalogue
-from recordmill.engine.inputs import map_inputs
+from recordmill.dataset.catalogue import lone_header, vouched_catalogue
+from recordmill.dataset.outputs import Output, owners_of
 from recordmill.engine.job import Job, job_names, load_job
-from recordmill.engine.outputs import Output, owners_of
 from recordmill.errors import InputError, RecordmillError, some_of
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.formats.images import image_form
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.scan import Scanner

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.outputs import Output
+from recordmill.dataset.outputs import Output
 from recordmill.formats.images import decode_pixels
 from recordmill.schemas.description import SHAPE_SUFFIX, Feature, Features, merged_shape
 from recordmill.schemas.features import parse_message

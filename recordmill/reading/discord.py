@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from recordmill.engine.catalogue import vouched_catalogue
+from recordmill.dataset.catalogue import vouched_catalogue
 from recordmill.errors import RecordmillError
 from recordmill.reading.contents import Contents
 from recordmill.reading.promises import UNCHECKED

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from recordmill.engine.outputs import owners_of
+from recordmill.dataset.outputs import owners_of
 from recordmill.errors import UsageError
 from recordmill.reading.described import described_arrays, described_features
 from recordmill.reading.reader import RecordReader

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from recordmill.dataset.outputs import read_output
 from recordmill.engine.inputs import glob_files, link_notes, matches_glob, split_glob
-from recordmill.engine.outputs import read_output
 from recordmill.errors import Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.files import is_folder

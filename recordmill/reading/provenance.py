@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from recordmill.engine.catalogue import (
+from recordmill.dataset.catalogue import (
     CONVERTED,
     REJECTED,
     Catalogue,
     lone_header,
     vouched_catalogue,
 )
-from recordmill.engine.documents import read_rejects
+from recordmill.dataset.documents import read_rejects
+from recordmill.dataset.outputs import Output, outputs_in, owners_of
 from recordmill.engine.mixing import KeyRange
-from recordmill.engine.outputs import Output, outputs_in, owners_of
 from recordmill.errors import InputError, RecordmillError, UsageError
 from recordmill.formats import storage
 from recordmill.schemas.config import is_by_the_sink

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self, SupportsIndex
 
+from recordmill.dataset.outputs import owners_of
 from recordmill.engine.job import Decoder
-from recordmill.engine.outputs import owners_of
 from recordmill.errors import RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.index_files import stat_by_listing

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from recordmill.engine.checksums import Checksum
-from recordmill.engine.outputs import protect_datasets
+from recordmill.dataset.checksums import Checksum
+from recordmill.dataset.outputs import protect_datasets
 from recordmill.errors import InputError, RecordmillError, UsageError
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from recordmill.engine.catalogue import Catalogue
-from recordmill.engine.checksums import mismatch
-from recordmill.engine.documents import read_document, read_rejects
-from recordmill.engine.layout import (
+from recordmill.dataset.catalogue import Catalogue
+from recordmill.dataset.checksums import mismatch
+from recordmill.dataset.documents import read_document, read_rejects
+from recordmill.dataset.layout import (
     CATALOGUE_SUFFIX,
     JOURNAL_SUFFIX,
     MANIFEST_SUFFIX,
@@ -16,7 +16,7 @@ from recordmill.engine.layout import (
     block_table_path,
     receipt_path,
 )
-from recordmill.engine.outputs import Output
+from recordmill.dataset.outputs import Output
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage
 from recordmill.formats.slideflow import (

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from recordmill.engine.catalogue import lone_header
+from recordmill.dataset.catalogue import lone_header
+from recordmill.dataset.outputs import Output, owners_of
 from recordmill.engine.job import job_names, load_job
-from recordmill.engine.outputs import Output, owners_of
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from recordmill.engine.outputs import owners_of
+from recordmill.dataset.outputs import owners_of
 from recordmill.errors import RecordmillError, import_tensorflow
 from recordmill.reading.described import described_features
 from recordmill.reading.inference import WHOLE_PAYLOAD

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from recordmill.engine.checksums import TRUSTED, check_file, checksum_file
-from recordmill.engine.outputs import owners_of
+from recordmill.dataset.checksums import TRUSTED, check_file, checksum_file
+from recordmill.dataset.outputs import owners_of
 from recordmill.engine.published import sizes_in_folder
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage

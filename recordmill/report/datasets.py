@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from recordmill.engine.documents import read_rejects
+from recordmill.dataset.documents import read_rejects
 from recordmill.engine.units import spaced
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage

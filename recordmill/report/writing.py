@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from recordmill.engine.outputs import protect_datasets
+from recordmill.dataset.outputs import protect_datasets
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.schemas.manifest import shown_cell

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any, cast
@@ -134,6 +135,18 @@ def reserve(file: IO[bytes], size: int) -> None:
 def write_bytes(path: str, data: bytes | bytearray | memoryview, *, durable: bool = False) -> None:
     with create(path, durable=durable) as file:
         file.write(data)
+
+
+def create_if_absent(path: str, data: bytes) -> bool:
+    return _store(path).create_if_absent(path, data)
+
+
+def link(source: str, target: str) -> None:
+    if _store(source) is _store(target):
+        _store(source).link(source, target)
+        return
+    with open_file(source) as original, create(target, durable=True) as copy:
+        shutil.copyfileobj(original, copy)
 
 
 def move(source: str, target: str) -> None:

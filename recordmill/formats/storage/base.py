@@ -58,6 +58,12 @@ class Store(Protocol):
     def create(self, path: str, *, durable: bool) -> AbstractContextManager[IO[bytes]]:
         """Opens a file that appears, whole, only if the block ends without an exception."""
 
+    def create_if_absent(self, path: str, data: bytes) -> bool:
+        """Writes a small, durable file, and returns True, unless one is there."""
+
+    def link(self, source: str, target: str) -> None:
+        """Replaces `target` at once by a hard link, or by a copy where there are none."""
+
     def move(self, source: str, target: str) -> None:
         """Replaces `target` at once. Raises FileNotFoundError if `source` is gone."""
 

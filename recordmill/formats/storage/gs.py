@@ -98,3 +98,11 @@ class Store(ObjectStore):
         options = {"chunk_size": _UPLOAD_CHUNK_BYTES, "ignore_flush": True}
         with self.errors(path), self._blob(path).open("wb", **options) as file:
             yield file
+
+    def create_if_absent(self, path: str, data: bytes) -> bool:
+        with self.errors(path):
+            try:
+                self._blob(path).upload_from_string(data, if_generation_match=0)
+            except google.api_core.exceptions.PreconditionFailed:
+                return False
+        return True

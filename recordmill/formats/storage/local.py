@@ -51,6 +51,10 @@ def _sync_path(path: str) -> None:
         os.close(descriptor)
 
 
+def _partial_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(os.path.abspath(path)), f".partial-{uuid.uuid4().hex}")
+
+
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
     """One at a time, since each holds 700 bytes once its size has been asked for."""
     try:
@@ -145,9 +149,8 @@ class LocalStore:
 
     @contextlib.contextmanager
     def create(self, path: str, *, durable: bool) -> Iterator[IO[bytes]]:
-        folder = os.path.dirname(os.path.abspath(path))
-        os.makedirs(folder, exist_ok=True)
-        partial = os.path.join(folder, f".partial-{uuid.uuid4().hex}")
+        partial = _partial_beside(path)
+        os.makedirs(os.path.dirname(partial), exist_ok=True)
         try:
             with open(partial, "w+b") as file:
                 yield file
@@ -160,6 +163,39 @@ class LocalStore:
                 error.filename = path
             raise
         finally:
+            self.remove(partial)
+
+    def create_if_absent(self, path: str, data: bytes) -> bool:
+        with self.create(partial := _partial_beside(path), durable=True) as file:
+            file.write(data)
+        try:
+            os.link(partial, path)
+        except FileExistsError:
+            return False
+        except OSError:
+            # On a disk without hard links, only the output's lock keeps others from this gap.
+            if os.path.exists(path):
+                return False
+            os.replace(partial, path)
+        finally:
+            self.remove(partial)
+        self.sync(os.path.dirname(path))
+        return True
+
+    def link(self, source: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        partial = _partial_beside(target)
+        try:
+            try:
+                os.link(source, partial)
+            except OSError:
+                shutil.copyfile(source, partial)
+                with if_supported():
+                    shutil.copymode(source, partial)
+                _sync_path(partial)
+            os.replace(partial, target)
+        finally:
+            # A rename does nothing if both names are links to one file.
             self.remove(partial)
 
     def move(self, source: str, target: str) -> None:

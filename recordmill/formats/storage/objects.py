@@ -122,6 +122,10 @@ class ObjectStore(abc.ABC):
             raise failure(path, None, f"{len(data):,} bytes came in place of {stop - start:,}")
         return data
 
+    def link(self, source: str, target: str) -> None:
+        with self.errors(source):
+            self.copy(source, target)
+
     def move(self, source: str, target: str) -> None:
         with self.errors(source):
             self.copy(source, target)

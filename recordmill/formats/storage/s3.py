@@ -7,6 +7,7 @@ import io
 import os
 import urllib.parse
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import IO, Any, cast
 
 import boto3
@@ -168,6 +169,21 @@ class Store(ObjectStore):
                 with contextlib.suppress(Exception):
                     upload.abort()
                 raise
+
+    def create_if_absent(self, path: str, data: bytes) -> bool:
+        request = _address(path) | _body(data)
+        with self.errors(path):
+            try:
+                self._client.put_object(**request, IfNoneMatch="*")
+            except botocore.exceptions.ClientError as error:
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status not in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.NOT_IMPLEMENTED):
+                    raise
+                # Not every provider has conditional writes.
+                if status == HTTPStatus.PRECONDITION_FAILED or self.stat(path):
+                    return False
+                self._client.put_object(**request)
+        return True
 
     def remove_tree(self, folder: str) -> None:
         super().remove_tree(folder)

@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+from recordmill.dataset.layout import Series
 from recordmill.engine.assignment import draw
 from recordmill.engine.books import Tally, check_rejects
-from recordmill.engine.catalogue import History
+from recordmill.engine.history import History
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.samples import (

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from recordmill.dataset.outputs import read_output
 from recordmill.engine.books import Tally
 from recordmill.engine.inputs import glob_files, link_notes, matches_glob, name_reject, split_glob
-from recordmill.engine.outputs import read_output
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from recordmill.dataset.layout import named_destination
+from recordmill.dataset.outputs import read_output
 from recordmill.engine.books import Tally
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import named_destination
-from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.published import in_place
 from recordmill.engine.units import Input, Unit

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from recordmill.dataset.layout import Destination, Series
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit

@@ -2,10 +2,10 @@
 
 from isal import isal_zlib
 
+from recordmill.dataset.documents import encode_document, read_receipt
+from recordmill.dataset.layout import own_folder, receipt_path
 from recordmill.engine.books import Published, Tally
-from recordmill.engine.documents import encode_document, read_receipt
 from recordmill.engine.groups import Group, publish
-from recordmill.engine.layout import own_folder, receipt_path
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import fingerprint
 from recordmill.engine.run import Run

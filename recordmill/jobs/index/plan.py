@@ -3,17 +3,18 @@
 from collections.abc import Collection
 from typing import get_args
 
+from recordmill.batches import runs_of
+from recordmill.dataset.documents import read_receipt
+from recordmill.dataset.layout import RECEIPT_SUFFIX, Destination, own_folder
 from recordmill.engine.books import Published, Tally
-from recordmill.engine.documents import read_receipt
-from recordmill.engine.inputs import map_inputs
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import RECEIPT_SUFFIX, Destination, own_folder
 from recordmill.engine.packed import Packed
 from recordmill.engine.plan import FileByFile, Forecast, Plan
 from recordmill.engine.published import is_current
-from recordmill.engine.units import Input, Unit, runs_of, spaced
+from recordmill.engine.units import Input, Unit, spaced
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner

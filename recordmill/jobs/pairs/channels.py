@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from recordmill.engine.books import Tally
-from recordmill.engine.inputs import map_inputs
 from recordmill.engine.job import Findings
 from recordmill.engine.plan import Plan
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, as_text
 from recordmill.formats import storage
-from recordmill.formats.files import blaming
+from recordmill.formats.files import blaming, map_inputs
 from recordmill.formats.images import Picture, peek_picture
 from recordmill.schemas.pairs import PairsConfig
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Literal
 
+from recordmill.dataset.checksums import TRUSTED
+from recordmill.dataset.layout import Destination, Series
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import History
-from recordmill.engine.checksums import TRUSTED
+from recordmill.engine.history import History
 from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.samples import refuse_kept, table_files, with_samples
 from recordmill.engine.splits import (

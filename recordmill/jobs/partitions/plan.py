@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recordmill.dataset.layout import Destination, Series
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, UsageError

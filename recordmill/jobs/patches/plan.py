@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recordmill.batches import runs_of
+from recordmill.dataset.layout import Series
 from recordmill.engine import shares
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import History
+from recordmill.engine.history import History
 from recordmill.engine.job import Findings, each_input
-from recordmill.engine.layout import Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.samples import kept_features, refuse_kept, table_files, with_samples
@@ -25,7 +26,7 @@ from recordmill.engine.splits import (
     split_inputs,
     with_records,
 )
-from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.arrays.sweep import Origins

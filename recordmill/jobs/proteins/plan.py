@@ -3,12 +3,12 @@
 import glob
 from collections.abc import Iterable, Sequence
 
+from recordmill.dataset.layout import Destination, Series
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import History
 from recordmill.engine.entries import Entry
-from recordmill.engine.inputs import link_notes, map_inputs, quick_reject
+from recordmill.engine.history import History
+from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Destination, Series
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.samples import refuse_kept, with_samples
@@ -16,7 +16,7 @@ from recordmill.engine.splits import split_details, split_inputs
 from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
-from recordmill.formats.files import stat_input
+from recordmill.formats.files import map_inputs, stat_input
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
 from recordmill.jobs.proteins.clusters import with_clusters

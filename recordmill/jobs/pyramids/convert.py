@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.batches import runs_of
 from recordmill.engine.books import Tally
 from recordmill.engine.entries import Entry
 from recordmill.engine.parts import Batch, stage_array
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit, reading_ahead, runs_of
+from recordmill.engine.units import Input, Unit, reading_ahead
 from recordmill.errors import InputError
 from recordmill.formats.files import read_input
 from recordmill.formats.images import open_picture

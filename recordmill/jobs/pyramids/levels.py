@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.layout import Series
+from recordmill.dataset.layout import Series
 from recordmill.formats.tfrecord.arrays import wrappings
 from recordmill.formats.tfrecord.framing import FOOTER
 from recordmill.schemas.pyramids import level_sides

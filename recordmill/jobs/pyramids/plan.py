@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recordmill.engine.catalogue import History
+from recordmill.dataset.layout import Destination
+from recordmill.dataset.outputs import read_output
+from recordmill.engine.history import History
 from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import Destination
-from recordmill.engine.outputs import read_output
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from recordmill.batches import runs_of
 from recordmill.engine.books import Tally
 from recordmill.engine.job import Findings
 from recordmill.engine.plan import Plan
-from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.files import blaming

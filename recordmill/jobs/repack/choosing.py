@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.batches import runs_of
 from recordmill.engine.books import Tally
 from recordmill.engine.pieces import pieces_by_key, read_pieces
 from recordmill.engine.run import Run
-from recordmill.engine.units import Unit, runs_of
+from recordmill.engine.units import Unit
 from recordmill.jobs.repack.groups import Division, digests, group_numbers
 from recordmill.schemas.reading import NamesAKey
 

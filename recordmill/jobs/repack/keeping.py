@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recordmill.engine.catalogue import CONVERTED, lone_header, vouched_catalogue
-from recordmill.engine.layout import Destination, named_destination
+from recordmill.dataset.catalogue import CONVERTED, lone_header, vouched_catalogue
+from recordmill.dataset.layout import Destination, named_destination
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.reading.contents import Contents

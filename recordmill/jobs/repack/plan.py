@@ -3,15 +3,16 @@
 import itertools
 from collections.abc import Iterator
 
+from recordmill.batches import runs_of
+from recordmill.dataset.layout import named_destination
+from recordmill.dataset.outputs import owners_of, read_output
 from recordmill.engine import mixing
 from recordmill.engine.books import Tally
 from recordmill.engine.filled_splits import require_splits
 from recordmill.engine.job import Findings
-from recordmill.engine.layout import named_destination
-from recordmill.engine.outputs import owners_of, read_output
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit, runs_of
+from recordmill.engine.units import Input, Unit
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Frames

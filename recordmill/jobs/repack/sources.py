@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from recordmill.engine.catalogue import CONVERTED, lone_header, vouched_catalogue
+from recordmill.dataset.catalogue import CONVERTED, lone_header, vouched_catalogue
 from recordmill.errors import InputError
 from recordmill.reading.contents import Contents, payloads_of
 from recordmill.reading.keys import as_words

@@ -4,18 +4,12 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from recordmill.dataset.catalogue import CONVERTED, GONE, REJECTED, CatalogueRow, write_catalogue
+from recordmill.dataset.layout import Destination
 from recordmill.engine.books import Tally
-from recordmill.engine.catalogue import (
-    CONVERTED,
-    GONE,
-    REJECTED,
-    CatalogueRow,
-    History,
-    write_catalogue,
-)
 from recordmill.engine.changes import compare
 from recordmill.engine.filled_splits import require_splits_after_rejects
-from recordmill.engine.layout import Destination
+from recordmill.engine.history import History
 from recordmill.engine.plan import FileByFile, Plan
 from recordmill.engine.samples import Samples, refuse_kept, with_samples
 from recordmill.engine.splits import (

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.dataset.checksums import TRUSTED, Checksum
 from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.checksums import TRUSTED, Checksum
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input
 from recordmill.errors import Reject

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.documents import read_document
-from recordmill.engine.inputs import map_inputs
+from recordmill.dataset.documents import read_document
 from recordmill.errors import InputError
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.jobs.tiles.grid import Fate
 from recordmill.jobs.tiles.surveys import (
     ARTIFACT_COLOUR,

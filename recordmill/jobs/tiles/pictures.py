@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
-from recordmill.engine.catalogue import lone_header
+from recordmill.dataset.catalogue import lone_header
 from recordmill.engine.units import spaced
 from recordmill.formats.images import decode_pixels
 from recordmill.formats.storage import FileInfo

@@ -4,15 +4,16 @@ import random
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from recordmill.dataset.outputs import owners_of, refuse_to_replace
 from recordmill.engine.books import Published, Tally
-from recordmill.engine.inputs import map_inputs, quick_reject
+from recordmill.engine.inputs import quick_reject
 from recordmill.engine.job import Findings
-from recordmill.engine.outputs import owners_of, refuse_to_replace
 from recordmill.engine.plan import FileByFile, Forecast, Plan
 from recordmill.engine.published import is_current
 from recordmill.engine.units import Input, Unit, spaced
 from recordmill.errors import Reject, some_of
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.formats.regions import import_shapely
 from recordmill.formats.slide import import_openslide
 from recordmill.formats.slideflow import UNFINISHED_SUFFIX, read_slideflow_manifest

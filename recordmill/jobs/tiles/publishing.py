@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from recordmill.dataset.checksums import TRUSTED
+from recordmill.dataset.documents import encode_document
+from recordmill.dataset.layout import Destination, receipt_path
+from recordmill.dataset.outputs import outputs_in
 from recordmill.engine.books import Published, StagedFile, Tally
-from recordmill.engine.checksums import TRUSTED
-from recordmill.engine.documents import encode_document
 from recordmill.engine.groups import Content, Group, publish
-from recordmill.engine.layout import Destination, receipt_path
-from recordmill.engine.outputs import outputs_in
 from recordmill.engine.plan import Plan
 from recordmill.engine.published import fingerprint
 from recordmill.engine.run import Run

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from recordmill.engine.layout import SURVEY_SUFFIX, own_folder
+from recordmill.dataset.layout import SURVEY_SUFFIX, own_folder
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.regions import import_shapely

@@ -8,7 +8,7 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from recordmill.engine.outputs import protect_datasets
+from recordmill.dataset.outputs import protect_datasets
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.reading.export.source import MARK, Exported, Source

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.batches import runs_of
+from recordmill.dataset.checksums import Checksum, checksum_file
+from recordmill.dataset.documents import encode_document
+from recordmill.dataset.layout import Destination
 from recordmill.engine.books import StagedFile
-from recordmill.engine.checksums import Checksum, checksum_file
-from recordmill.engine.documents import encode_document
 from recordmill.engine.groups import Content, Group, publish
-from recordmill.engine.layout import Destination
 from recordmill.engine.published import Place, fingerprint
-from recordmill.engine.units import runs_of
 from recordmill.engine.workspace import claimed
 from recordmill.errors import InputError, UsageError
 from recordmill.formats import storage

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.units import runs_of
+from recordmill.batches import runs_of
 from recordmill.errors import InputError, RecordmillError
 from recordmill.reading.contents import Contents, payloads_of
 from recordmill.reading.described import described_features

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
 from recordmill.engine.collector import rarely_collecting
-from recordmill.engine.inputs import map_inputs
 from recordmill.engine.run import changed_file
 from recordmill.engine.runners.dask.stages import Store
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 
 _MOST_HELD_BYTES = 1 << 20
 _MOST_SENT_BYTES = 16 << 10

@@ -3,21 +3,19 @@
 It is gzipped JSON lines, so that a million rows are compared without being held.
 """
 
-import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from isal import igzip, isal_zlib
 
-from recordmill.engine.checksums import mismatch
-from recordmill.engine.layout import Destination
-from recordmill.engine.outputs import Output, read_output
-from recordmill.engine.published import Place
-from recordmill.engine.units import runs_of
+from recordmill.batches import runs_of
+from recordmill.dataset.checksums import mismatch
+from recordmill.dataset.layout import Destination
+from recordmill.dataset.outputs import Output
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
@@ -26,8 +24,6 @@ from recordmill.schemas.manifest import FORMAT_VERSION, CatalogueHeader, Manifes
 CONVERTED, REJECTED, GONE = "converted", "rejected", "gone"
 _DAMAGE: Any = OSError, EOFError, ValueError, isal_zlib.error
 _READ_BYTES = 1 << 20
-
-SplitsInRecords = Callable[[Destination, Manifest], dict[str, list[str]]]
 
 
 class CatalogueRow(NamedTuple):
@@ -42,6 +38,8 @@ class CatalogueRow(NamedTuple):
     remarks: Sequence[Sequence[str]] = ()
     facts: Any = None
     images: str = ""
+    content: str = ""
+    """A digest of the input's bytes alone, by which a renamed one is known. It may be empty."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +83,7 @@ def vouched_catalogue(output: Output) -> Catalogue | None:
         return Catalogue.read(path) if storage.stat(path) else None
     for promised in output.document.own_files:
         if promised.name == storage.split(path)[1]:
+            path = output.stored_path(path)
             if reason := mismatch(path, (file := storage.stat(path)) and file.size, promised):
                 raise InputError(path, reason, "Restore it.")
             return Catalogue.read(path)
@@ -100,37 +99,3 @@ def lone_header(folder: str, job: str) -> CatalogueHeader:
     """For a job that publishes file by file. It is empty if there is no catalogue."""
     file = storage.stat(Destination(folder, job, (), (), "").catalogue_path)
     return _header(file) if file else CatalogueHeader(signature="", files=[])
-
-
-class History:
-    """What the last run on an output left."""
-
-    def __init__(self, destination: Destination, in_records: SplitsInRecords | None = None) -> None:
-        self.destination, self._in_records = destination, in_records
-        self.output = read_output(destination.folder, destination.name)
-        self.manifest = last if isinstance(last := self.output.document, Manifest) else None
-        self.catalogue, self.fault = None, ""
-        try:
-            self.catalogue = vouched_catalogue(self.output)
-        except InputError as error:
-            self.fault = f"{error.reject.path}: {error.reject.reason}"
-
-    @property
-    def exists(self) -> bool:
-        return bool(self.manifest or self.catalogue or self.fault)
-
-    @property
-    def classes(self) -> list[str]:
-        if not self.manifest:
-            return self.catalogue.header.classes if self.catalogue else []
-        return self.manifest.class_names
-
-    def rows(self) -> Iterable[CatalogueRow] | None:
-        """Returns None if there was a dataset, but nothing tells what its inputs were."""
-        if self.catalogue or not self.exists:
-            return self.catalogue.rows() if self.catalogue else ()
-        with contextlib.suppress(InputError, FileNotFoundError):
-            if self.manifest and self._in_records and Place.of(self.destination).has_its_files():
-                splits = self._in_records(self.destination, self.manifest)
-                return (CatalogueRow(name, split) for split in splits for name in splits[split])
-        return None

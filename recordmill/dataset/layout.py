@@ -10,7 +10,7 @@ from typing import Literal
 from recordmill.errors import UsageError
 from recordmill.formats import storage
 from recordmill.schemas.config import MAX_SHARDS, NamesShards
-from recordmill.schemas.manifest import OWN_FOLDER
+from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile
 
 MANIFEST_SUFFIX = ".manifest.json"
 JOURNAL_SUFFIX = ".publishing.json"
@@ -99,6 +99,26 @@ class Destination:
     @property
     def catalogue_path(self) -> str:
         return self.own_path(CATALOGUE_SUFFIX)
+
+    @property
+    def shards_folder(self) -> str:
+        return storage.join(self.own_path(""), "shards")
+
+    @property
+    def versions_folder(self) -> str:
+        return storage.join(self.own_path(""), "versions")
+
+    def shard_path(self, shard: str) -> str:
+        return storage.join(self.shards_folder, shard)
+
+    def files_of(self, version: Manifest) -> dict[str, OutputFile]:
+        """Returns a version's files and then its own files, by their documented paths."""
+        files = {self.path(file.name): file for file in version.files}
+        own = self.path(OWN_FOLDER)
+        return files | {storage.join(own, file.name): file for file in version.own_files}
+
+    def version_path(self, number: int) -> str:
+        return storage.join(self.versions_folder, f"{number:06}.json")
 
     @property
     def work_folder(self) -> str:

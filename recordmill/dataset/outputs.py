@@ -1,13 +1,15 @@
 """The outputs in a folder, as their manifests and receipts describe them."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from recordmill.engine.documents import read_document
-from recordmill.engine.inputs import map_inputs
-from recordmill.engine.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, RECEIPT_SUFFIX, Destination
+from recordmill.dataset.documents import read_document
+from recordmill.dataset.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, RECEIPT_SUFFIX, Destination
+from recordmill.dataset.versions import read_version
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
 from recordmill.schemas.manifest import OWN_FOLDER, Journal, Manifest, OutputFile, Receipt
 
 _HALF_PUBLISHED = "a run stopped while it was publishing, so old and new files may be mixed."
@@ -25,6 +27,25 @@ class Output:
     """All that it owns: `files`, and those of a run that stopped while it was publishing."""
     fault: Reject | None = None
     """Why none of its files can be trusted."""
+    is_linked: bool = True
+    """Whether the documented names hold these very files, as those of an earlier version do not."""
+
+    @functools.cached_property
+    def _shards(self) -> dict[str, str]:
+        if not isinstance(self.document, Manifest):
+            return {}
+        files = self.destination.files_of(self.document)
+        return {path: file.shard for path, file in files.items() if file.shard}
+
+    def stored_path(self, path: str) -> str:
+        """Returns where the bytes of one of its files stay as they are, through any update.
+
+        That is the path itself for a dataset that was written or copied without its shard store.
+        """
+        if path not in self._shards:
+            return path
+        shard = self.destination.shard_path(self._shards[path])
+        return shard if not self.is_linked or storage.stat(shard) else path
 
     @property
     def is_unreadable(self) -> bool:
@@ -37,22 +58,32 @@ class Output:
         return path.startswith(folder) and self.destination.claims(path[len(folder) :])
 
 
-def read_output(folder: str, name: str) -> Output:
+def read_output(folder: str, name: str, version: int | None = None) -> Output:
+    """Returns the current version, or the one with this number. Raises if there is no such one."""
     destination = Destination(folder, name, (), (), name)
     try:
         # The journal first: a commit removes it only after the manifest has taken over its names.
         journal = read_document(destination.journal_path, Journal)
         manifest = read_document(destination.manifest_path, Manifest)
+        if journal and manifest and journal.run_id == manifest.run_id:
+            journal = None
+        is_linked = not journal and (
+            not version or version == (manifest and manifest.dataset_version)
+        )
+        number = version or (journal and journal.dataset_version)
+        if number and not is_linked:
+            manifest = read_version(destination, number)
     except InputError as error:
         return Output(destination, fault=error.reject)
-    output = Output(Destination(folder, name, (), tuple(manifest.globs if manifest else ()), name))
+    globs = tuple(manifest.globs if manifest else ())
+    output = Output(Destination(folder, name, (), globs, name), manifest, is_linked=is_linked)
     if manifest:
-        output.document = manifest
         output.files = {destination.path(file.name): file for file in manifest.files}
     output.paths = set(output.files)
-    if journal and (manifest is None or journal.run_id != manifest.run_id):
-        output.fault = Reject(destination.path(name), _HALF_PUBLISHED, "Run the job again.")
+    if journal and not version:
         output.paths.update(map(destination.path, journal.names))
+    if journal and not journal.dataset_version:
+        output.fault = Reject(destination.path(name), _HALF_PUBLISHED, "Run the job again.")
     return output
 
 

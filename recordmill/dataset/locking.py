@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 
 import filelock
 
-from recordmill.engine.layout import Destination
+from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.schemas.manifest import OWN_FOLDER

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from recordmill.engine.layout import Destination, receipt_path
+from recordmill.dataset.layout import Destination, receipt_path
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage
 from recordmill.schemas.manifest import FORMAT_VERSION, Manifest, Receipt, Stored

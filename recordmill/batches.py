@@ -1,0 +1,20 @@
+"""Cutting a stream of items into batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> Iterator[list[T]]:
+    """Cuts `items`, in their order, wherever their cost reaches the budget."""
+    run: list[T] = []
+    spent = 0.0
+    for item in items:
+        run.append(item)
+        spent += cost(item)
+        if spent >= budget:
+            yield run
+            run, spent = [], 0
+    if run:
+        yield run

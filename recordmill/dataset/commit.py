@@ -1,0 +1,147 @@
+"""Committing a version, and linking the documented names to its shards.
+
+Creating the version's file is the commit. All that follows can be repeated after a kill.
+"""
+
+import time
+from collections.abc import Collection, Mapping
+
+from recordmill.dataset.checksums import mismatch
+from recordmill.dataset.documents import encode_document, read_document, read_manifest
+from recordmill.dataset.layout import Destination, block_table_path
+from recordmill.dataset.store import remove_unused_shards, store_files
+from recordmill.dataset.versions import id_of, read_version, stored_numbers
+from recordmill.errors import RecordmillError
+from recordmill.formats import storage
+from recordmill.formats.files import map_inputs
+from recordmill.schemas.manifest import FORMAT_VERSION, Journal, Manifest
+
+
+def utc_now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+
+
+def _create(destination: Destination, version: Manifest) -> None:
+    path = destination.version_path(version.dataset_version)
+    if storage.create_if_absent(path, encode_document(version)):
+        return
+    if read_version(destination, version.dataset_version).run_id != version.run_id:
+        raise RecordmillError(
+            f"Another run has committed version {version.dataset_version} of the dataset in "
+            f"{destination.folder} meanwhile. Do not let runs on one output overlap.",
+            code="superseded",
+        )
+
+
+def latest_version(destination: Destination) -> Manifest | None:
+    """Returns the newest in the store. A dataset that lies only under its names is put there.
+
+    So an earlier release's dataset, or a checkout in another folder, outlives its first update.
+    """
+    numbers, manifest = stored_numbers(destination), read_manifest(destination)
+    if numbers:
+        return read_version(destination, numbers[-1])
+    if manifest is None:
+        return None
+    files = destination.files_of(manifest)
+    for path, file in files.items():
+        present = storage.stat(path)
+        if mismatch(path, present and present.size, file):
+            return None
+    upgraded = manifest.model_copy(
+        update={
+            "format_version": FORMAT_VERSION,
+            "classes": manifest.class_names,
+            "id": id_of(manifest),
+        }
+    )
+    version = store_files(destination, upgraded, {path: path for path in files}, None)
+    _create(destination, version)
+    return version
+
+
+def _holds_the_same(version: Manifest, parent: Manifest) -> bool:
+    """Tells whether a run has changed nothing but what later runs know the inputs by."""
+    changes = version.changes
+    return (
+        version.files == parent.files
+        and version.config == parent.config
+        and version.classes == parent.classes
+        and not (changes.new or changes.gone or changes.moved)
+    )
+
+
+def link_names(destination: Destination, version: Manifest, old_names: Collection[str]) -> None:
+    """Gives the documented names the version's files. The manifest comes last."""
+    journal = read_document(destination.journal_path, Journal)
+    linked = None if journal else read_manifest(destination)
+    names = {*old_names, *(journal.names if journal else ()), *(e.name for e in version.files)}
+    journal = Journal(
+        run_id=version.run_id, names=sorted(names), dataset_version=version.dataset_version
+    )
+    storage.write_bytes(destination.journal_path, encode_document(journal), durable=True)
+    storage.sync(storage.split(destination.journal_path)[0])
+
+    files, before = destination.files_of(version), destination.files_of(linked) if linked else {}
+    paths = [destination.path(name) for name in names]
+    stale = {*paths, *map(block_table_path, paths), destination.rejects_path} - files.keys()
+
+    def link(path: str) -> None:
+        # Linking again costs nothing on a disk, but is a copy in a bucket.
+        if storage.is_url(path) and before.get(path) == files[path]:
+            present = storage.stat(path)
+            if not mismatch(path, present and present.size, files[path]):
+                return
+        storage.link(destination.shard_path(files[path].shard), path)
+
+    is_remote = storage.is_url(destination.folder)
+    map_inputs(storage.remove, stale, is_remote=is_remote)
+    map_inputs(link, files, is_remote=len(files) > 2)
+    for folder in {storage.split(path)[0] for path in files}:
+        storage.sync(folder)
+    storage.write_bytes(destination.manifest_path, encode_document(version), durable=True)
+    storage.sync(storage.split(destination.manifest_path)[0])
+    storage.remove(destination.journal_path)
+
+
+def commit_version(
+    destination: Destination,
+    manifest: Manifest,
+    sources: Mapping[str, str],
+    old_names: Collection[str],
+) -> Manifest:
+    """Makes `manifest` the current version, and returns it as that. It is safe to repeat.
+
+    `sources` has, by each file's documented path, where its bytes are now. `old_names` go, unless
+    the new version has them too.
+    """
+    parent = latest_version(destination)
+    if parent and parent.run_id == manifest.run_id:
+        version = parent
+    else:
+        version = store_files(destination, manifest, sources, parent)
+        if parent and _holds_the_same(version, parent):
+            kept = "dataset_version", "id", "created", "changes", "restores"
+            version = version.model_copy(update={name: getattr(parent, name) for name in kept})
+            path = destination.version_path(version.dataset_version)
+            storage.write_bytes(path, encode_document(version), durable=True)
+        else:
+            # A dataset that was too damaged to keep has had its number all the same.
+            last = parent or read_manifest(destination)
+            number = last.dataset_version + 1 if last else 1
+            version = version.model_copy(update={"dataset_version": number, "created": utc_now()})
+            _create(destination, version)
+    link_names(destination, version, old_names)
+    return version
+
+
+def finish_commit(destination: Destination) -> None:
+    """Does what a run left undone if it was killed in its commit. The caller holds the lock."""
+    numbers = stored_numbers(destination)
+    if numbers:
+        latest, manifest = read_version(destination, numbers[-1]), read_manifest(destination)
+        has_journal = storage.stat(destination.journal_path) is not None
+        if has_journal or manifest is None or manifest.run_id != latest.run_id:
+            old_names = [file.name for file in manifest.files] if manifest else []
+            link_names(destination, latest, old_names)
+    remove_unused_shards(destination)
