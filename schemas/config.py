@@ -243,6 +243,8 @@ class SizesShards(Config):
 
     shard_size: ByteSize | None = None
     """Fill each shard up to this size, such as 200MB or 1GiB, in place of --shards."""
+    compact: Annotated[bool, Operational] = False
+    """Write every shard again, as a fresh build would."""
 
     @model_validator(mode="after")
     def _has_a_count_or_a_size(self) -> Self:
