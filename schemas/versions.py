@@ -1,8 +1,8 @@
 """The configs of the commands that work on a dataset's versions."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from recordmill.schemas.config import AnyPath, Config, Positional, count_or
 
@@ -37,7 +37,15 @@ class CheckoutConfig(_OfADataset):
 
 
 class PruneConfig(_OfADataset):
-    """Delete a dataset's older versions."""
+    """Delete a dataset's older versions, or one input's records from every version."""
 
-    keep: Annotated[int, count_or()]
-    """How many of the newest to keep."""
+    keep: Annotated[int | None, count_or()] = None
+    """Delete all but this many of the newest versions."""
+    input: str | None = None
+    """Take this input's records out of every version, by its name in 'recordmill inputs'."""
+
+    @model_validator(mode="after")
+    def _says_what_goes(self) -> Self:
+        if self.keep is None and self.input is None:
+            raise ValueError("give --keep or --input")
+        return self

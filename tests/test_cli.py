@@ -74,7 +74,7 @@ def test_missing_flags_and_unknown_commands(cli):
 def test_hyphens_and_switches(cli, tmp_path):
     command = coordinates_command(tmp_path, "--per-partition=5", "--direct-num-workers=1", "--json")
     assert cli(*command).json["records"] == 20
-    for flags in (["--noforce"], ["--no-force"], ["--force=False"]):
+    for flags in (["--no-force"], ["--force=False"]):
         assert cli(*command, *flags).json["status"] == "up to date"
 
 

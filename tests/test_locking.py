@@ -1,8 +1,7 @@
-"""The output lock, on disks where flock is missing or holds on one node only."""
+"""The output lock, which holds between nodes and needs no flock."""
 
 import contextlib
 import errno
-import fcntl
 import os
 import signal
 import subprocess
@@ -17,14 +16,11 @@ from recordmill.dataset import locking
 from recordmill.dataset.layout import Destination
 
 LEASE_SECONDS = 4.0
-# As a rule its flock is not seen from here, as on a disk that is mounted with localflock or nolock.
 HOLDER = f"""
-import fcntl, socket, sys
+import socket, sys
 from recordmill.dataset import locking
 from recordmill.dataset.layout import Destination
 
-if sys.argv[3] == "False":
-    fcntl.flock = lambda *_: None
 locking.LEASE_SECONDS = {LEASE_SECONDS}
 if sys.argv[2]:
     socket.gethostname = lambda: sys.argv[2]
@@ -48,9 +44,9 @@ def disk(request, monkeypatch):
 
 
 @contextlib.contextmanager
-def holder(folder, host="", has_flock=False):
+def holder(folder, host=""):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-c", HOLDER, folder, host, str(has_flock)]
+    command = [sys.executable, "-c", HOLDER, folder, host]
     with subprocess.Popen(command, **pipes) as process:
         try:
             assert process.stdout.readline() == b"held\n"
@@ -75,23 +71,18 @@ def test_a_holder_on_another_node_alive_and_then_dead(lock, disk, tmp_path, capl
     assert f"process {process.pid} on node7, is dead" in caplog.text
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.EACCES, errno.EAGAIN, 524])
-def test_a_holder_on_this_node_without_flock(number, lock, tmp_path, monkeypatch, caplog):
-    def flock(*_):
-        raise OSError(number, "no flock")
-
-    monkeypatch.setattr(fcntl, "flock", flock)
+def test_a_suspended_holder_on_this_node(lock, tmp_path, caplog):
     with holder(tmp_path) as process:
         process.send_signal(signal.SIGSTOP)
         assert f"process {process.pid} on" in refused(lock)
     with lock():
         assert "silent" not in caplog.text
-    assert [path.name for path in (tmp_path / ".recordmill").iterdir()] == ["set.lock"]
+    assert [path.name for path in (tmp_path / ".recordmill").iterdir()] == []
 
 
 @pytest.mark.parametrize("is_zombie", [False, True])
 def test_a_dead_holder_on_this_node(is_zombie, lock, disk, tmp_path):
-    with holder(tmp_path, has_flock=True) as process:
+    with holder(tmp_path) as process:
         process.kill()
         if is_zombie:
             os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
@@ -100,7 +91,7 @@ def test_a_dead_holder_on_this_node(is_zombie, lock, disk, tmp_path):
         started = time.monotonic()
         with lock():
             assert time.monotonic() - started < LEASE_SECONDS
-    assert os.listdir(tmp_path / ".recordmill") == ["set.lock"]
+    assert os.listdir(tmp_path / ".recordmill") == []
 
 
 def test_a_run_that_died_before_it_had_written_its_lease(lock, tmp_path, monkeypatch):
@@ -118,21 +109,3 @@ def test_a_holder_whose_clock_is_minutes_away(seconds, lock, tmp_path):
         its_time = time.time() + seconds
         os.utime(tmp_path / ".recordmill/set.lease.lock", (its_time, its_time))
         assert "on node7 is alive" in refused(lock)
-
-
-def test_a_flock_whose_holder_is_silent(lock, tmp_path, monkeypatch):
-    monkeypatch.setattr(locking, "_SECONDS_UNTIL_SILENT", 0.3)
-    with holder(tmp_path, "node7", has_flock=True) as process:
-        process.send_signal(signal.SIGSTOP)
-        message = refused(lock)
-    assert "on node7 is silent" in message
-    assert f"remove {tmp_path}/.recordmill/set.lock" in message
-
-
-def test_a_run_of_release_1_holds_flock_alone(lock, tmp_path):
-    (tmp_path / ".recordmill").mkdir()
-    with open(tmp_path / ".recordmill/set.lock", "w") as file:
-        with lock(), pytest.raises(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        assert "Another run is writing" in refused(lock)

@@ -92,10 +92,7 @@ def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
         group.add_argument(
             f"--{name}", metavar="|".join(["BOOL", *words]), help=_help(field), **common
         )
-        # absl, which the replaced scripts use, spells it --noNAME.
-        for flag in {f"--no{dash}{spelling}" for dash in "-_" for spelling in _spellings(name)} | {
-            f"--no{name}"
-        }:
+        for flag in {f"--no{dash}{spelling}" for dash in "-_" for spelling in _spellings(name)}:
             hidden.add_argument(flag, help=argparse.SUPPRESS, **off)
     else:
         metavar = "|".join(choices_of(field.annotation)) or name.rpartition("_")[2].upper()

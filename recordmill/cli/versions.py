@@ -92,12 +92,23 @@ def run_checkout(words: Sequence[str]) -> int:
 
 
 def run_prune(words: Sequence[str]) -> int:
-    """Delete a dataset's older versions."""
+    """Delete a dataset's older versions, or one input's records from every version."""
     config, as_json = parse_tool(PruneConfig, "prune", words)
-    done = history.prune(history.find_dataset(config.path), config.keep)
-    if as_json:
-        print(json.dumps({"status": "done"} | done))
-    else:
-        deleted, freed = counted(len(done["deleted"]), "version"), done["freed_bytes"]
-        print(f"prune: deleted {deleted}, of {filesize.decimal(freed)}; {len(done['kept'])} left.")
+    dataset = history.find_dataset(config.path)
+    result: dict[str, Any] = {"status": "done"}
+    lines = []
+    if config.keep:
+        result |= history.prune(dataset, config.keep)
+        deleted, freed = counted(len(result["deleted"]), "version"), result["freed_bytes"]
+        lines.append(f"prune: deleted {deleted}, of {filesize.decimal(freed)}.")
+    if config.input is not None:
+        from recordmill.engine.withdrawal import withdraw
+
+        records = withdraw(dataset, config.input)
+        result["withdrawn"] = [{"version": key, "records": count} for key, count in records.items()]
+        lines.append(
+            f"prune: took {config.input} out of {counted(len(records), 'version')}. Remove its "
+            "files too, or the next run converts it again. Checkouts and exports keep their copies."
+        )
+    print(json.dumps(result) if as_json else printable("\n".join(lines)))
     return 0

@@ -10,7 +10,7 @@ from isal import isal_zlib
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Bytes, Frames
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.schemas.manifest import OutputFile
+from recordmill.schemas.manifest import FileFormat, OutputFile
 from recordmill.schemas.reading import ReadLimits
 
 _READ_BYTES = 1 << 20
@@ -46,6 +46,19 @@ def checksum_file(path: str) -> Checksum:
 def ends_crc32(path: str, size: int) -> int:
     read_at = storage.open_at_random(path)
     return isal_zlib.crc32(read_at(END_BYTES, 0) + read_at(END_BYTES, max(size - END_BYTES, 0)))
+
+
+def described(path: str, name: str, kind: FileFormat, records: int = 0) -> OutputFile:
+    """Reads the file, and returns its entry for a manifest."""
+    checksum = checksum_file(path)
+    return OutputFile(
+        name=name,
+        format=kind,
+        records=records,
+        bytes=checksum.size,
+        crc32=checksum.crc32,
+        ends_crc32=ends_crc32(path, checksum.size),
+    )
 
 
 def mismatch(path: str, size: int | None, promised: OutputFile) -> str | None:

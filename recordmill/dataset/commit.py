@@ -55,7 +55,7 @@ def latest_version(destination: Destination) -> Manifest | None:
             "id": id_of(manifest),
         }
     )
-    version = store_files(destination, upgraded, {path: path for path in files}, None)
+    version = store_files(destination, upgraded, {path: path for path in files}, [])
     _create(destination, version)
     return version
 
@@ -119,7 +119,7 @@ def commit_version(
     if parent and parent.run_id == manifest.run_id:
         version = parent
     else:
-        version = store_files(destination, manifest, sources, parent)
+        version = store_files(destination, manifest, sources, [parent] if parent else [])
         if parent and _holds_the_same(version, parent):
             kept = "dataset_version", "id", "created", "changes", "restores"
             version = version.model_copy(update={name: getattr(parent, name) for name in kept})

@@ -1,7 +1,6 @@
 """Looking at a dataset's versions, going back to one, and deleting old ones."""
 
 import contextlib
-import io
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from recordmill.dataset.catalogue import (
     vouched_catalogue,
     write_catalogue,
 )
-from recordmill.dataset.checksums import checksum_file, ends_crc32, mismatch
+from recordmill.dataset.checksums import described, mismatch
 from recordmill.dataset.commit import commit_version, finish_commit, latest_version, link_names
 from recordmill.dataset.documents import encode_document
 from recordmill.dataset.layout import Destination
@@ -201,17 +200,9 @@ def _with_later_inputs(wanted: Catalogue, current: Catalogue, path: str, name: s
             if row.name not in listed and row.split:
                 yield CatalogueRow(row.name, row.split, row.group, GONE, content=row.content)
 
-    write_catalogue(wanted.header, rows(), buffer := io.BytesIO())
-    storage.write_bytes(path, buffer.getbuffer(), durable=True)
-    checksum = checksum_file(path)
-    return OutputFile(
-        name=name,
-        format="json",
-        records=0,
-        bytes=checksum.size,
-        crc32=checksum.crc32,
-        ends_crc32=ends_crc32(path, checksum.size),
-    )
+    with storage.create(path, durable=True) as file:
+        write_catalogue(wanted.header, rows(), file)
+    return described(path, name, "json")
 
 
 def _refuse_strangers(wanted: Output, current: Output) -> None:

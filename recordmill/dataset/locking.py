@@ -6,13 +6,12 @@ on this machine is known by its process, and on another by its silence. No two c
 
 import contextlib
 import enum
-import fcntl
 import logging
 import os
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import filelock
 
@@ -122,34 +121,6 @@ def _left_behind(destination: Destination, holder: _Holder, path: str) -> Record
     )
 
 
-def _is_flock_refused(file: IO[bytes]) -> bool:
-    """Takes flock, if the disk has it. Those that lack it answer with all kinds of errno."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def _take_flock(file: IO[bytes], lease: filelock.SoftFileLease, destination: Destination) -> None:
-    if not _is_flock_refused(file):
-        return
-    with tempfile.TemporaryFile(dir=destination.path(OWN_FOLDER)) as unshared:
-        if _is_flock_refused(unshared):
-            # Nobody can hold this one, so that is how this disk says that it has no flock.
-            return
-    holder = _holder(lease)
-    if holder.heartbeat is None:
-        raise _taken(destination, holder)
-    # The processes of a run that was killed take a moment to end.
-    deadline = time.monotonic() + _SECONDS_UNTIL_SILENT
-    while _is_flock_refused(file):
-        _refuse_if_alive(holder, lease, destination)
-        if time.monotonic() > deadline:
-            raise _left_behind(destination, holder, destination.own_path(".lock"))
-        time.sleep(_POLL_SECONDS)
-
-
 def _remove_dead_lease(lease: filelock.SoftFileLease, holder: _Holder) -> None:
     """filelock replaces one only by exchanging two names, which NFS and others cannot do."""
     # Only one run at a time may look and remove, or it could remove another's new lease.
@@ -188,7 +159,7 @@ def _take_lease(lease: filelock.SoftFileLease, destination: Destination) -> None
 
 @contextlib.contextmanager
 def locked(destination: Destination) -> Iterator[None]:
-    """Takes flock, which older versions heed, and a lease, as flock may hold on one node only."""
+    """Takes a lease, and not flock, which many disks lack or keep to one node."""
     if storage.is_url(destination.folder):
         yield
         return
@@ -198,10 +169,8 @@ def locked(destination: Destination) -> Iterator[None]:
         lease_duration=LEASE_SECONDS,
         heartbeat_interval=_HEARTBEAT_SECONDS,
     )
-    with open(destination.own_path(".lock"), "ab") as file:
-        _take_flock(file, lease, destination)
-        _take_lease(lease, destination)
-        try:
-            yield
-        finally:
-            lease.release()
+    _take_lease(lease, destination)
+    try:
+        yield
+    finally:
+        lease.release()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from recordmill.dataset.checksums import Checksum, checksum_file, mismatch
@@ -62,22 +62,30 @@ def _is_intact(path: str, file: OutputFile) -> bool:
 
 
 def store_files(
-    destination: Destination, version: Manifest, sources: Mapping[str, str], parent: Manifest | None
+    destination: Destination,
+    version: Manifest,
+    sources: Mapping[str, str],
+    others: Sequence[Manifest],
 ) -> Manifest:
     """Returns the version with a shard for each file. It is safe to repeat.
 
-    `sources` has, by each file's documented path, where its bytes are now. A file that the parent
-    has already takes no further space.
+    `sources` has, by each file's documented path, where its bytes are now. A file that one of
+    the `others` has already takes no further space. The last of those is the current version.
     """
-    access = _access_to(destination, parent)
+    access = _access_to(destination, others[-1] if others else None)
     earlier = {
         (file.bytes, file.crc32, file.ends_crc32): file.shard
-        for file in (destination.files_of(parent).values() if parent else ())
+        for other in others
+        for file in (*other.files, *other.own_files)
     }
 
     def stored(numbered: tuple[int, tuple[str, OutputFile]]) -> OutputFile:
         number, (path, file) = numbered
         source, shard = sources[path], earlier.get((file.bytes, file.crc32, file.ends_crc32))
+        # Such as a shard that an update keeps, or one of an earlier version.
+        folder, name = storage.split(source)
+        if folder == destination.shards_folder:
+            return file.model_copy(update={"shard": name})
         if shard:
             target = destination.shard_path(shard)
             if storage.stat(target) and _have_the_same_bytes(source, target):

@@ -38,7 +38,7 @@ spec:
             - name: recordmill
               image: recordmill:0.3.0
               command: [recordmill]
-              args: [run, /etc/recordmill/job.yaml, --json]
+              args: [run, /etc/recordmill/job.yaml, --keep_versions=7, --json]
               env:
                 - name: WORK_DIR
                   value: s3://my-bucket/training
