@@ -16,6 +16,7 @@ from recordmill.engine.units import Input
 from recordmill.errors import InputError, Reject
 from recordmill.formats import storage
 from recordmill.formats.arrays import FOLDER_SUFFIXES, Array
+from recordmill.formats.folders import files_below
 from recordmill.formats.storage import FileInfo
 from recordmill.jobs.build.arrays import open_as_meant
 from recordmill.schemas.build import DatasetConfig
@@ -161,7 +162,7 @@ def find_samples(config: DatasetConfig, tally: Tally) -> tuple[str, list[Input]]
     shared, inputs = "".join(f"{names[0]}/" for names in levels), list[Input]()
     for path in sorted(found):
         file = found.pop(path)
-        files = [file] if file else sorted(storage.list_files(path, recursive=True))
+        files = [file] if file else files_below(path)
         if reject := next(filter(None, map(name_reject, files)), None):
             tally.rejects.append(reject)
         else:
