@@ -1,9 +1,11 @@
 """What every job's config has, and the field types that accept values as flags spell them."""
 
 import enum
+import functools
 import os
+import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
@@ -167,6 +169,39 @@ class Config(BaseModel):
     )
 
 
+def _is_a_path(kind: Any) -> bool:
+    """Tells whether a field's type holds paths, however deep in unions, lists or volumes."""
+    if isinstance(kind, BeforeValidator):
+        return kind.func in (absolute_path, file_path)
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        return {"path", "dataset"} <= kind.model_fields.keys()
+    return any(map(_is_a_path, get_args(kind)))
+
+
+@functools.cache
+def _path_fields(config: type[Config]) -> list[str]:
+    return [
+        name
+        for name, field in config.model_fields.items()
+        if any(map(_is_a_path, [field.annotation, *field.metadata]))
+    ]
+
+
+def _map_paths(value: Any, change: Callable[[str], object]) -> Any:
+    """`value` is a setting as JSON: a path, a volume, a list of either, or None."""
+    if isinstance(value, list):
+        return [_map_paths(each, change) for each in value]
+    if isinstance(value, dict):
+        return value | {"path": change(value["path"])}
+    return change(value) if isinstance(value, str) else value
+
+
+def _glob_part(path: str) -> str:
+    """Returns what chooses among the files, which is a setting wherever they lie."""
+    found = re.search(r"[^/]*[*?\[].*", path)
+    return found[0] if found else ""
+
+
 class JobConfig(Config):
     """One job's settings, which are also its YAML keys and its Python arguments."""
 
@@ -179,7 +214,8 @@ class JobConfig(Config):
     max_rejects: Annotated[int | Literal["all"], count_or("all", least=0), Operational] = 0
     """Finish although up to N inputs, or all, are rejected."""
     max_shrink: Annotated[Share | None, Operational] = None
-    """Fail a rerun that would lose more than this share of the inputs, such as 0.05 or 5%."""
+    """Fail a rerun that would drop more than this share of the records, such as 0.05 or 5%. Without
+    it, a quarter, if over three inputs are gone or shrunk and no setting has changed."""
     keep_versions: Annotated[int | None, count_or(), Operational] = None
     """After the run, delete all but this many of the dataset's newest versions."""
     force: Annotated[bool, Operational] = False
@@ -195,12 +231,40 @@ class JobConfig(Config):
         operational = {name for name, field in fields.items() if Operational in field.metadata}
         return self.model_dump(mode="json", exclude=operational)
 
+    @classmethod
+    def input_fields(cls) -> list[str]:
+        """Returns the fields that say where the inputs lie."""
+        return [name for name in _path_fields(cls) if "output" not in name]
+
+    @classmethod
+    def portable(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns stored or present settings without the places of the inputs and the output."""
+        portable = dict(settings)
+        for name in _path_fields(cls):
+            if name in portable:
+                # Files may be named for the output's last part.
+                shorten = posixpath.basename if "output" in name else _glob_part
+                portable[name] = _map_paths(portable[name], shorten)
+        return portable
+
+    def input_paths(self) -> list[tuple[str, str]]:
+        """Returns each folder, file or glob that is given for the inputs, with its field."""
+        settings, found = self.settings(), []
+        for name in self.input_fields():
+            paths: list[str] = []
+            _map_paths(settings.get(name), paths.append)
+            found += [(name, path) for path in paths]
+        return found
+
     def agrees_with(self, stored: Mapping[str, Any]) -> bool:
-        """Compares with stored settings. One that did not exist then had its default."""
-        fields = type(self).model_fields
+        """Compares with stored settings, wherever the inputs lay then.
+
+        A setting that did not exist then had its default.
+        """
+        fields, stored = type(self).model_fields, self.portable(stored)
         return all(
             stored[name] == value if name in stored else getattr(self, name) == fields[name].default
-            for name, value in self.settings().items()
+            for name, value in self.portable(self.settings()).items()
         )
 
     @model_validator(mode="after")

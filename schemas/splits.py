@@ -1,5 +1,6 @@
 """The flags of every job that divides its inputs into train, val and test."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -57,11 +58,11 @@ class SplitConfig(JobConfig, ReadsTables):
     )
     """Inputs with identical content: together keeps them in one split; drop leaves out the copy in
     val or test where groups or given splits part them; ignore does not compare content."""
-    split_mode: Annotated[Literal["exact", "stable", "keep"], BeforeValidator(lower_case)] = "exact"
-    """exact meets the ratios; keep leaves each input where the last run put it; stable assigns by
-    hash, so that neither new files nor another output folder move old ones."""
+    split_mode: Annotated[Literal["exact", "stable", "keep"], BeforeValidator(lower_case)] = "keep"
+    """keep leaves each input where the last run put it; exact draws the splits anew, to meet the
+    ratios; stable assigns by hash, so that another output folder gets the same splits."""
     freeze: Words = ()
-    """Let nothing new into these splits, and fail if anything in them changes. Implies keep."""
+    """Let nothing new into these splits, and fail if a record in them changes. Implies keep."""
     folds: Annotated[int, Field(ge=2, le=100)] | None = None
     """Write this many folds in place of train and val. Any test set stays apart."""
     split_by: Pattern | None = None
@@ -106,6 +107,12 @@ class SplitConfig(JobConfig, ReadsTables):
         single = self.name_column, self.stratify_column, self.split_column
         return [*filter(None, single), *self.group_column, *self.keep_columns]
 
+    def agrees_with(self, stored: Mapping[str, Any]) -> bool:
+        if self.split_mode == "keep":
+            # It leaves the splits as they are, however they were drawn.
+            stored = {**stored, "split_mode": "keep"}
+        return super().agrees_with(stored)
+
     @model_validator(mode="before")
     @classmethod
     def _needs_no_ratios(cls, values: Any) -> Any:
@@ -140,7 +147,7 @@ class OptionalSplits(SplitConfig):
 
     @model_validator(mode="after")
     def _has_splits_to_steer(self) -> Self:
-        steers = self.is_grouped, self.stratify_column, self.freeze, self.split_mode != "exact"
+        steers = self.is_grouped, self.stratify_column, self.freeze, self.split_mode == "stable"
         if any(steers) and not self.is_split:
             raise ValueError("there are no splits to steer: give --train_size under 1, or --folds")
         return self

@@ -129,9 +129,8 @@ def _arrange(
     if plan.destination != found.destination:
         Place.of(plan.destination).names_to_replace(config.job, overwrite=config.overwrite)
     history = History(plan.destination, plan.job.splits_in_records)
-    is_guarded = getattr(config, "freeze", ()) or config.max_shrink is not None
-    if is_guarded and not plan.file_by_file:
-        compare(plan, history)
+    if history.exists and not plan.file_by_file:
+        compare(plan, history, is_early=True)
     units, kept_bytes = take_up(plan, history, run)
     if config.check_disk:
         kept_bytes += sum(staged.file.bytes for _, staged in plan.kept_files)

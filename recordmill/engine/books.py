@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from recordmill.dataset.checksums import Checksum, ends_crc32
 from recordmill.engine.entries import Entry, Part
+from recordmill.engine.known_digests import read_entries
 from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats.files import blaming
@@ -79,6 +80,8 @@ class Tally:
     """For the job's next step. They are summed."""
     findings: dict[Any, Any] = field(default_factory=dict)
     """Likewise. They keep the order of the units, and the first under a key stands."""
+    digests: bytearray = field(default_factory=bytearray)
+    """Those of the input files that this run has read, as `KnownDigests` takes them."""
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -99,6 +102,7 @@ class Tally:
         self.published |= other.published
         self.tables |= other.tables
         self.notes += other.notes
+        self.digests += other.digests
         self.counts.update(other.counts)
         for text, (count, names) in other.remarks.items():
             self.remark(text, *names, count=count)
@@ -113,6 +117,9 @@ class Tally:
 
     def enter(self, each: Input, entry: Entry) -> None:
         entry.fingerprint = entry.fingerprint or each.fingerprint()
+        if not each.content and not entry.is_reused:
+            # Its files have just been read, so the system still holds them.
+            self.digests += read_entries(each.files)
         self.inputs += 1
         self.records += entry.records
         self.entries[each.name] = entry

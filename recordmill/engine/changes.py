@@ -1,20 +1,30 @@
 """What a rerun does to a dataset that users may have trained on, and what it must not do."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from recordmill.dataset.catalogue import CONVERTED, CatalogueRow
+from recordmill.engine.entries import Span
 from recordmill.engine.history import History
+from recordmill.engine.identity import size_of, surely_differ
 from recordmill.engine.plan import FileByFile, Plan
 from recordmill.engine.published import Place
 from recordmill.engine.units import Input
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats.tfrecord.index_files import existing_indexes, stat_by_listing
 from recordmill.schemas.config import JobConfig
-from recordmill.schemas.manifest import Manifest
+from recordmill.schemas.manifest import Manifest, OutputFile
 from recordmill.schemas.summary import Changes
 
 _MOST_NAMED = 10
+_DEFAULT_MAX_SHRINK = 0.25
+# In a small dataset, removing this many by hand is over a quarter.
+_FEW_INPUTS = 3
+# Settings that cannot explain a loss of records.
+_LAYOUT = frozenset({"output_dir", "shards", "shard_size", "compression", "split_mode", "freeze"})
 
 
 class Comparison(NamedTuple):
@@ -22,14 +32,51 @@ class Comparison(NamedTuple):
     notes: list[str]
 
 
-def check_shrink(gone: int, before: int, config: JobConfig, names: Sequence[str] = ()) -> None:
-    if config.max_shrink is not None and gone > config.max_shrink * before * (1 + 1e-9):
+@dataclass
+class _Difference:
+    """What becomes of the last version's inputs."""
+
+    before: int = 0
+    changed: int = 0
+    gone: list[str] = field(default_factory=list)
+    moved: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
+    """A clause for each input of a frozen split whose records would not stay."""
+    lost: dict[str, int] = field(default_factory=dict)
+    """How many records each input loses that is gone or shrunk. A renamed one loses none."""
+    has_record_counts: bool = True
+    records: int = 0
+
+
+def check_shrink(
+    lost: int, before: int, names: Collection[str], config: JobConfig, *, is_routine: bool
+) -> None:
+    """Fails if too many of the last version's records would be lost, by the inputs `names`.
+
+    A run `is_routine` if no setting and no converter has changed, which might explain the loss.
+    """
+    if config.max_shrink is not None:
+        allowed = config.max_shrink
+    elif is_routine and len(names) > _FEW_INPUTS:
+        allowed = _DEFAULT_MAX_SHRINK
+    else:
+        return
+    if lost > allowed * before * (1 + 1e-9):
+        which = f": {some_of(sorted(names), _MOST_NAMED)}" if names else ""
         raise RecordmillError(
-            f"{gone:,} of the last run's {before:,} inputs are gone or rejected, which is over "
-            f"--max_shrink {config.max_shrink:g}{': ' * bool(names)}{some_of(sorted(names))}. "
-            "Nothing was changed. Check that all disks are mounted, or run once without that flag.",
+            f"{lost:,} of the dataset's {before:,} records would be dropped, which is over "
+            f"--max_shrink {allowed:g}, since inputs are gone, rejected or shrunk{which}. Nothing "
+            "was changed. Check that all disks are mounted and all files are whole, or run once "
+            f"with --max_shrink {math.ceil(100 * lost / before)}%.",
             code="shrink",
         )
+
+
+def _is_routine(plan: Plan[Any], last: Manifest | None) -> bool:
+    if not last or last.code != plan.code:
+        return False
+    layout = {name: value for name, value in plan.config.settings().items() if name in _LAYOUT}
+    return bool(plan.config.agrees_with(last.config | layout))
 
 
 def _class_notes(classes: Sequence[str], history: History) -> Iterator[str]:
@@ -48,8 +95,20 @@ def _class_notes(classes: Sequence[str], history: History) -> Iterator[str]:
         )
 
 
-def _by_numbers_alone(plan: Plan[Any], before: int, now: int) -> Comparison:
-    check_shrink(gone := max(before - now, 0), before, plan.config)
+def _net_loss(plan: Plan[Any], last: Manifest) -> tuple[int, int]:
+    """For records that are no one input's own. Returns those lost, and those that there were."""
+    before = sum(file.records for file in last.files)
+    return before - sum(staged.file.records for staged in plan.tally.files), before
+
+
+def _by_numbers_alone(plan: Plan[Any], last: Manifest | None, now: int) -> Comparison:
+    before = last.inputs - last.rejects if last else 0
+    gone = max(before - now, 0)
+    if last and gone:
+        records = sum(file.records for file in last.files)
+        names = [f"input {number} of an unreadable list" for number in range(1, gone + 1)]
+        is_routine = _is_routine(plan, last)
+        check_shrink(records * gone // before, records, names, plan.config, is_routine=is_routine)
     note = (
         f"The last run had {before:,} inputs, and this one has {now:,}. It left no readable list "
         "of them, so some may have gone or moved between splits."
@@ -59,58 +118,147 @@ def _by_numbers_alone(plan: Plan[Any], before: int, now: int) -> Comparison:
     )
 
 
-def _by_names(
-    plan: Plan[Any], now: dict[str, Input], rows: Iterable[CatalogueRow], is_alike: bool
-) -> Comparison:
-    frozen, before, changed = getattr(plan.config, "freeze", ()), 0, 0
-    gone, moved, broken = list[str](), list[str](), list[str]()
+def _checksums(files: Iterable[OutputFile], split: str) -> list[tuple[int, int]]:
+    return sorted((file.bytes, file.crc32) for file in files if file.name.startswith(f"{split}-"))
+
+
+class _FrozenSplits:
+    """Tells whether an input of a frozen split keeps its very records."""
+
+    def __init__(self, plan: Plan[Any], history: History, is_alike: bool, is_early: bool) -> None:
+        self.names: Collection[str] = getattr(plan.config, "freeze", ())
+        self._entries, self._is_alike, self._is_early = plan.tally.entries, is_alike, is_early
+        earlier = history.manifest.files if history.manifest else []
+        files = [staged.file for staged in plan.tally.files]
+        self._with_the_same_files = {
+            split
+            for split in self.names
+            if earlier and _checksums(earlier, split) == _checksums(files, split)
+        }
+
+    def fault(self, row: CatalogueRow, each: Input | None) -> str:
+        """Returns what would become of the row's records, or nothing if they stay."""
+        if each is None:
+            return "is gone or rejected"
+        if each.split != row.split:
+            return f"would move to {each.split}"
+        has_other_size = bool(row.content) and size_of(row.content) != each.size
+        if has_other_size or surely_differ(row.content, each.content):
+            return "has changed"
+        if self._is_early or self._has_the_same_records(row, each):
+            return ""
+        return "has changed" if self._is_alike else "would get other records from these settings"
+
+    def _has_the_same_records(self, row: CatalogueRow, each: Input) -> bool:
+        entry = self._entries.get(each.name)
+        if entry and entry.spans and row.spans:
+            before = [Span(*span) for span in row.spans]
+            return [(span.size, span.crc32) for span in before] == [
+                (span.size, span.crc32) for span in entry.spans
+            ]
+        if row.split in self._with_the_same_files or (entry and row.records == entry.records == 0):
+            return True
+        # Format version 1 kept no more of an input than its split.
+        return not row.fingerprint or (self._is_alike and row.fingerprint == each.fingerprint())
+
+
+def _difference(
+    plan: Plan[Any], history: History, rows: Iterable[CatalogueRow], is_early: bool
+) -> _Difference:
+    rejected = set(plan.tally.rejected)
+    unmatched = {each.name: each for each in plan.inputs if each.name not in rejected}
+    is_alike = bool(history.catalogue and history.catalogue.header.signature == plan.signature)
+    frozen = _FrozenSplits(plan, history, is_alike, is_early)
+    difference, absent = _Difference(), list[CatalogueRow]()
+
+    def follow(row: CatalogueRow, each: Input | None) -> None:
+        fault = frozen.fault(row, each) if row.split in frozen.names else ""
+        if fault:
+            difference.frozen.append(f"{row.name} in {row.split} {fault}")
+        entry = plan.tally.entries.get(each.name) if each else None
+        if each is None:
+            difference.lost[row.name] = row.records or 0
+        elif entry and entry.records < (row.records or 0):
+            difference.lost[row.name] = (row.records or 0) - entry.records
+
     for row in (row for row in rows if row.status == CONVERTED):
-        before, fault = before + 1, ""
-        if not (each := now.get(row.name)):
-            gone.append(row.name)
-            fault = "is gone or rejected"
-        else:
-            if row.fingerprint != each.fingerprint() or not (each.files or each.row or is_alike):
-                changed += 1
-                fault = "has changed" * bool(row.fingerprint)
-            if row.split != each.split:
-                moved.append(f"{row.name} from {row.split} to {each.split}")
-                fault = f"would move to {each.split}"
-        if fault and row.split in frozen:
-            broken.append(f"{row.name} in {row.split} {fault}")
-    if broken:
+        difference.before += 1
+        difference.records += row.records or 0
+        difference.has_record_counts &= row.records is not None
+        each = unmatched.pop(row.name, None)
+        if each is None:
+            difference.gone.append(row.name)
+            absent.append(row._replace(remarks=(), facts=None))
+            continue
+        has_own_source = each.files or each.row
+        if row.fingerprint != each.fingerprint() or not (has_own_source or is_alike):
+            difference.changed += 1
+        if row.split != each.split:
+            difference.moved.append(f"{row.name} from {row.split} to {each.split}")
+        follow(row, each)
+
+    by_content = defaultdict(list)
+    for each in unmatched.values() if absent else ():
+        if each.content:
+            by_content[each.content].append(each)
+    for row in absent:
+        renamed = by_content.get(row.content)
+        follow(row, renamed.pop() if renamed else None)
+    return difference
+
+
+def _check_guards(
+    difference: _Difference, plan: Plan[Any], last: Manifest | None, is_early: bool
+) -> None:
+    if difference.frozen:
         raise RecordmillError(
-            f"A frozen split would change: {some_of(sorted(broken), _MOST_NAMED)}. Nothing was "
-            "written. Restore them, or accept it by running once with --split_mode keep in place "
-            "of --freeze.",
+            f"A frozen split would change: {some_of(sorted(difference.frozen), _MOST_NAMED)}. "
+            "Nothing was written. Undo that, or accept it by running once without --freeze.",
             code="frozen_split",
         )
-    check_shrink(len(gone), before, plan.config, gone)
-    notes = [
-        f"Gone from the dataset, {len(gone):,} in all: {some_of(sorted(gone), _MOST_NAMED)}."
-    ] * bool(gone)
-    if moved:
-        notes.append(
-            f"Moved between splits, {len(moved):,} in all: {some_of(sorted(moved))}. A model that "
-            "was trained on the last dataset must not be tested on this one."
-            + " --split_mode keep moves none."
-            * (getattr(plan.config, "split_mode", "keep") != "keep")
-        )
-    new = len(now) - before + len(gone)
-    return Comparison(Changes(new=new, changed=changed, gone=len(gone), moved=len(moved)), notes)
-
-
-def compare(plan: Plan[Any], history: History, reused: int = 0) -> Comparison:
-    """Raises if the change is one that `--freeze` or `--max_shrink` forbids."""
-    rejected, last = set(plan.tally.rejected), history.manifest
-    now = {each.name: each for each in plan.inputs if each.name not in rejected}
-    if (rows := history.rows()) is None:
-        changes, notes = _by_numbers_alone(
-            plan, last.inputs - last.rejects if last else 0, len(now)
-        )
+    if difference.has_record_counts:
+        lost, before = sum(difference.lost.values()), difference.records
+    elif last and not is_early:
+        lost, before = _net_loss(plan, last)
     else:
-        is_alike = bool(history.catalogue and history.catalogue.header.signature == plan.signature)
-        changes, notes = _by_names(plan, now, rows, is_alike)
+        return
+    check_shrink(lost, before, difference.lost, plan.config, is_routine=_is_routine(plan, last))
+
+
+def _notes(difference: _Difference) -> Iterator[str]:
+    gone, moved = sorted(difference.gone), sorted(difference.moved)
+    if gone:
+        yield f"Gone from the dataset, {len(gone):,} in all: {some_of(gone, _MOST_NAMED)}."
+    if moved:
+        yield (
+            f"Moved between splits, {len(moved):,} in all: {some_of(moved)}. A model that was "
+            "trained on the last dataset must not be tested on this one."
+        )
+
+
+def compare(
+    plan: Plan[Any], history: History, reused: int = 0, *, is_early: bool = False
+) -> Comparison:
+    """Raises if the change is one that `--freeze` or `--max_shrink` forbids.
+
+    If it `is_early`, no record has been made yet, and only what is certain by now is refused.
+    """
+    rejected, rows = set(plan.tally.rejected), history.rows()
+    now = sum(each.name not in rejected for each in plan.inputs)
+    if rows is None:
+        changes, notes = _by_numbers_alone(plan, history.manifest, now)
+    elif not history.exists:
+        changes, notes = Changes(new=now), []
+    else:
+        difference = _difference(plan, history, rows, is_early)
+        _check_guards(difference, plan, history.manifest, is_early)
+        changes = Changes(
+            new=now - difference.before + len(difference.gone),
+            changed=difference.changed,
+            gone=len(difference.gone),
+            moved=len(difference.moved),
+        )
+        notes = list(_notes(difference))
     notes += _class_notes(plan.classes, history)
     if history.fault:
         notes.append(f"{history.fault} So no record of the last run is reused.")
@@ -118,11 +266,11 @@ def compare(plan: Plan[Any], history: History, reused: int = 0) -> Comparison:
 
 
 def compare_files(plan: Plan[Any]) -> Changes:
-    """For a job that publishes file by file."""
+    """For a job that publishes file by file. Each file counts as one record."""
     known = plan.file_by_file or FileByFile()
     earlier, gone = known.earlier_outputs, known.gone
     changed = sum(each.path in earlier for each in plan.inputs)
-    check_shrink(len(gone), len(earlier) + len(gone), plan.config, gone)
+    check_shrink(len(gone), len(earlier) + len(gone), gone, plan.config, is_routine=False)
     reused = len(plan.tally.published)
     new = len(plan.inputs) - changed
     return Changes(new=new, changed=changed, gone=len(gone), moved=known.moved, reused=reused)

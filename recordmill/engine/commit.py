@@ -7,6 +7,7 @@ from typing import Any
 
 from recordmill.dataset.catalogue import GONE, REJECTED, CatalogueRow, write_catalogue
 from recordmill.dataset.commit import commit_version
+from recordmill.dataset.damage import clear_damage_mark
 from recordmill.dataset.documents import encode_rejects, read_manifest
 from recordmill.dataset.layout import block_table_path
 from recordmill.dataset.versions import digest_of, id_of_files
@@ -15,14 +16,17 @@ from recordmill.engine.books import StagedFile, Tally
 from recordmill.engine.changes import compare, stale_index_notes
 from recordmill.engine.entries import Span, image_forms
 from recordmill.engine.history import History
+from recordmill.engine.identity import content_of, digest_of_files
 from recordmill.engine.joining import empty_shards
+from recordmill.engine.kept_shards import add_kept_shards
+from recordmill.engine.kept_splits import keeps_splits
+from recordmill.engine.known_digests import save_entries
 from recordmill.engine.notes import UNPUBLISHED
 from recordmill.engine.parts import stage_file
 from recordmill.engine.plan import Plan
-from recordmill.engine.published import Place, fingerprint
+from recordmill.engine.published import Place
 from recordmill.engine.resume import reused_count
 from recordmill.engine.run import Run
-from recordmill.engine.splits import keeps_splits
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import check_unchanged
@@ -56,6 +60,7 @@ def _settle(plan: Plan[Any], run: Run) -> None:
     plan.check_rejects()
     if plan.job.review:
         plan.job.review(plan, run, books)
+    add_kept_shards(plan)
     books.files += empty_shards(books.files, plan.destination.series, run)
     books.check(plan.count)
     if plan.file_by_file:
@@ -75,17 +80,16 @@ def _rows(plan: Plan[Any], history: History | None) -> Iterator[CatalogueRow]:
         return numbers[name], first + span.first, span.records, offset + span.offset, *span[4:]
 
     for each in plan.inputs:
-        row = CatalogueRow(each.name, each.split, each.group)
-        if entry := books.entries.get(each.name):
-            spans = [placed(span) for span in entry.spans if span.file in places]
-            yield CatalogueRow(
-                *row[:4],
-                entry.fingerprint,
-                entry.records,
-                spans,
-                entry.remarks,
-                entry.facts,
-                entry.images,
+        row = CatalogueRow(each.name, each.split, each.group, content=each.content)
+        entry = books.entries.get(each.name)
+        if entry:
+            yield row._replace(
+                fingerprint=each.fingerprint(),
+                records=entry.records,
+                spans=[placed(span) for span in entry.spans if span.file in places],
+                remarks=entry.remarks,
+                facts=entry.facts,
+                images=entry.images,
             )
         elif each.name in rejected:
             yield row._replace(status=REJECTED)
@@ -95,7 +99,8 @@ def _rows(plan: Plan[Any], history: History | None) -> Iterator[CatalogueRow]:
     # An input that comes back, and any new one of its group, belongs where it was.
     for row in (history and history.rows()) or ():
         if row.name not in listed and row.split:
-            yield CatalogueRow(*row[:3], REJECTED if row.name in rejected else GONE)
+            status = REJECTED if row.name in rejected else GONE
+            yield CatalogueRow(row.name, row.split, row.group, status, content=row.content)
             listed.add(row.name)
     yield from (CatalogueRow(name, status=REJECTED) for name in sorted(rejected - listed))
 
@@ -116,9 +121,8 @@ def _leave_unpublished(plan: Plan[Any], run: Run) -> None:
 def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedFile]:
     """Returns the files of the own folder, by their documented paths."""
     destination, catalogue = plan.destination, io.BytesIO()
-    write_catalogue(
-        _header(plan), _rows(plan, history if keeps_splits(plan.config) else None), catalogue
-    )
+    remembers_splits = keeps_splits(plan.config) and history.had_splits
+    write_catalogue(_header(plan), _rows(plan, history if remembers_splits else None), catalogue)
     contents = {destination.catalogue_path: catalogue}
     if plan.tally.rejects:
         contents[destination.rejects_path] = io.BytesIO(encode_rejects(sorted(plan.tally.rejects)))
@@ -132,11 +136,34 @@ def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedF
     return own
 
 
+def _may_be_updated_in_place(plan: Plan[Any]) -> bool:
+    return hasattr(plan.config, "shards") and not isinstance(plan.config.shards, int)
+
+
+def _complete_identity(plan: Plan[Any]) -> tuple[str, bytearray]:
+    """Puts the files' digests in the place of their listings.
+
+    The workers have read most files, and the rest is read here. Returns the manifest's fingerprint,
+    and the entries for the cache.
+    """
+    digests = plan.known_digests()
+    fingerprint, entries = plan.read_fingerprint(digests)
+    plan.tally.digests.clear()
+    plan.inputs = inputs = list(plan.inputs)
+    for at, each in enumerate(inputs):
+        if not each.content:
+            inputs[at] = each._replace(content=content_of(each, digests))
+    plan.shared_digest = digest_of_files(plan.shared_files, plan.config, digests)
+    plan.sign()
+    return fingerprint, entries
+
+
 def _content_id(plan: Plan[Any]) -> str:
-    """Where the runner picks the files and the order, those are no part of the content."""
+    """Where the runner or the history picks the files and the order, those are no content."""
     books = plan.tally
     has_spans = books.entries and all(e.spans or not e.records for e in books.entries.values())
-    if not has_spans or not is_by_the_sink(plan.config.settings()):
+    has_open_layout = is_by_the_sink(plan.config.settings()) or _may_be_updated_in_place(plan)
+    if not has_spans or not has_open_layout:
         return id_of_files([staged.file for staged in books.files])
     return digest_of(
         sorted(
@@ -159,6 +186,7 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
     place, new_names = Place.of(destination), [staged.file.name for staged in books.files]
     old_names = place.names_to_replace(config.job, overwrite=config.overwrite, new=new_names)
     history = History(destination, plan.job.splits_in_records)
+    fingerprint, digest_entries = _complete_identity(plan)
     changed, notes = compare(plan, history, reused_count(books, run))
     own_files = _own_files(plan, history, run)
     manifest = Manifest(
@@ -167,7 +195,7 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         config=config.settings(),
         code=plan.code,
         inputs=plan.count,
-        fingerprint=fingerprint(plan.files),
+        fingerprint=fingerprint,
         tool_version=VERSION,
         run_id=run.id,
         features=plan.features,
@@ -194,5 +222,7 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
     sources |= {path: staged.path for path, staged in own_files.items()}
     run.require_current()
     version = commit_version(destination, manifest, sources, old_names)
+    save_entries(destination, digest_entries)
+    clear_damage_mark(destination)
     summary = summaries.of_manifest(plan, version, books.rejects, "done", notes)
     run.put("summary", summary.model_copy(update={"changes": changed}))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from recordmill.dataset.damage import is_marked_as_damaged
 from recordmill.dataset.documents import encode_rejects, read_manifest, read_rejects
 from recordmill.dataset.history import delete_old_versions
 from recordmill.dataset.versions import history_bytes
@@ -16,10 +17,13 @@ from recordmill.engine.changes import Comparison, compare, compare_files
 from recordmill.engine.collector import rarely_collecting
 from recordmill.engine.events import ProgressCallback, timed
 from recordmill.engine.history import History
+from recordmill.engine.identity import digest_of_files, digest_of_names, identify
 from recordmill.engine.inputs import may_have_passed
 from recordmill.engine.job import load_job
+from recordmill.engine.kept_shards import destination_for_update
+from recordmill.engine.known_digests import save_entries
 from recordmill.engine.plan import Plan
-from recordmill.engine.published import Place, fingerprint, protect_inputs
+from recordmill.engine.published import Place, protect_inputs
 from recordmill.engine.reuse import Reusable
 from recordmill.engine.run import require_space
 from recordmill.engine.survey import arranged_here
@@ -31,6 +35,7 @@ from recordmill.schemas.summary import Changes, Summary
 
 _LONG_RUN_BYTES = 10**9
 _LONG_RUN_INPUTS = 10_000
+_QUICKLY_READ_BYTES = 64 << 20
 
 
 def plan(config: JobConfig) -> Summary:
@@ -67,14 +72,18 @@ def _with_notes(summary: Summary, notes: Sequence[str]) -> Summary:
 def _plan(config: JobConfig) -> Summary:
     with _explained():
         found = find(config)
-        arranged, place = arranged_here(found), Place.of(found.destination)
+        place = Place.of(found.destination)
+        last = None if found.file_by_file else _current_manifest(found, place)
+        if not last:
+            found.destination = destination_for_update(found)
+        arranged = arranged_here(found)
         if found.job.forecast:
             arranged.forecast = found.job.forecast(arranged)
         _check_place(arranged)
         rejects, notes = list[Reject](), list[str]()
         if found.file_by_file:
             changes = compare_files(found)
-        elif last := _current_manifest(found, place):
+        elif last:
             changes, rejects = (
                 Changes(reused=last.inputs - last.rejects),
                 read_rejects(found.destination),
@@ -94,7 +103,7 @@ def _plan(config: JobConfig) -> Summary:
 def _changes_ahead(plan: Plan[Any]) -> Comparison:
     history = History(plan.destination, plan.job.splits_in_records)
     reused = Reusable(plan, history, workspace.local_scratch(plan.destination)).count()
-    comparison = compare(plan, history, reused)
+    comparison = compare(plan, history, reused, is_early=True)
     is_long = plan.forecast.bytes > _LONG_RUN_BYTES or plan.count > _LONG_RUN_INPUTS
     if is_long and any(series.shards == "auto" for series in plan.destination.series):
         comparison.notes.append(
@@ -141,6 +150,7 @@ def run(
                 workspace.clear(found.destination)
             else:
                 _check_place(found)
+                found.destination = destination_for_update(found)
                 summary = runners.execute(found, choice, temp_folder, progress)
             if changes and summary.status != "dry run":
                 summary = summary.model_copy(update={"changes": changes})
@@ -180,32 +190,58 @@ def find(config: JobConfig) -> Plan[Any]:
         local_rejects = (each for each in found.tally.rejects if os.path.isfile(each.path))
         rejected = filter(None, (storage.stat(each.path) for each in local_rejects))
         protect_inputs(found.destination, itertools.chain(found.files, rejected))
+        _identify(found)
+        if is_marked_as_damaged(found.destination):
+            found.config = found.config.model_copy(update={"force": True})
     return found
+
+
+def _identify(found: Plan[Any]) -> None:
+    """Enters what is known of the inputs' content, and reads what tells a change from a copy."""
+    history, digests = History(found.destination), found.known_digests()
+    found.inputs = inputs = list(found.inputs)
+    shared_bytes = sum(file.size for file in found.shared_files)
+    if history.exists or shared_bytes <= _QUICKLY_READ_BYTES:
+        digests.read(found.shared_files)
+    identify(inputs, history, digests)
+    found.shared_digest = digest_of_files(found.shared_files, found.config, digests)
+    found.names_digest = digest_of_names(inputs)
 
 
 def _check_place(plan: Plan[Any]) -> None:
     Place.of(plan.destination).names_to_replace(plan.config.job, overwrite=plan.config.overwrite)
 
 
-def _current_manifest(found: Plan[Any], place: Place) -> Manifest | None:
+def _current_manifest(
+    found: Plan[Any], place: Place, *, saves_digests: bool = False
+) -> Manifest | None:
     """Returns the last run's manifest if another run would give the same dataset."""
-    last, config, job = place.manifest, found.config, found.job
-    if config.force or not last or not config.agrees_with(last.config):
+    last, config = place.manifest, found.config
+    if config.force or getattr(config, "compact", False):
         return None
-    origin = config.job, found.code, found.count or last.inputs, fingerprint(found.files)
-    if (last.job, last.code, last.inputs, last.fingerprint) != origin or not place.is_whole():
+    if not last or not config.agrees_with(last.config):
+        return None
+    origin = config.job, found.job.revision, found.code, found.count or last.inputs
+    if (last.job, last.revision, last.code, last.inputs) != origin or not place.is_whole():
         return None
     rejects = set(read_rejects(found.destination))
     if any(map(may_have_passed, rejects.difference(found.tally.rejects))):
         return None
-    return last if last.revision == job.revision else None
+    fingerprint, entries = found.read_fingerprint(found.known_digests())
+    if fingerprint != last.fingerprint:
+        return None
+    if saves_digests and found.tally.digests:
+        # Files were copied or touched, and the next run need not read them again.
+        save_entries(found.destination, entries)
+    return last
 
 
 def _if_up_to_date(found: Plan[Any]) -> Summary | None:
     if found.file_by_file:
         has_work = found.inputs or found.file_by_file.is_unfinished
         return None if has_work else summaries.of_receipts(found, "up to date")
-    if not (manifest := _current_manifest(found, Place.of(found.destination))):
+    manifest = _current_manifest(found, Place.of(found.destination), saves_digests=True)
+    if not manifest:
         return None
     rejects = read_rejects(found.destination)
     check_rejects(rejects, manifest.inputs, found.config.max_rejects)

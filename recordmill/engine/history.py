@@ -36,6 +36,15 @@ class History:
             return self.catalogue.header.classes if self.catalogue else []
         return self.manifest.class_names
 
+    @property
+    def had_splits(self) -> bool:
+        """Tells whether the last run divided its inputs, or may have, for all that is known."""
+        if not self.manifest:
+            return self.exists
+        settings = self.manifest.config
+        others = any(map(settings.get, ("folds", "split_by", "split_column")))
+        return others or settings.get("train_size", 1) < 1
+
     def rows(self) -> Iterable[CatalogueRow] | None:
         """Returns None if there was a dataset, but nothing tells what its inputs were."""
         if self.catalogue or not self.exists:

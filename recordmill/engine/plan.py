@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 from recordmill.dataset.layout import Destination, check_count
 from recordmill.engine.books import StagedFile, Tally, check_rejects
 from recordmill.engine.filled_splits import require_splits_after_rejects
-from recordmill.engine.published import fingerprint
+from recordmill.engine.identity import digest_of_files
+from recordmill.engine.known_digests import KnownDigests
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import Reject
 from recordmill.formats.storage import FileInfo
@@ -73,6 +74,10 @@ class Plan(Generic[Settings]):
     """The most worker processes that would pay for their start."""
     shared_files: Sequence[FileInfo] = ()
     """Those of `files` that are no one input's own. The commit checks that they are unchanged."""
+    shared_digest: str = ""
+    """Of those files. Until the commit, it may stand on their listings."""
+    names_digest: str = ""
+    """Of the names of the inputs that were found."""
     file_by_file: FileByFile | None = None
     code: str = ""
     """A digest of the user's code, if that makes the records."""
@@ -137,14 +142,28 @@ class Plan(Generic[Settings]):
         plan.check_rejects()
         for series in (each for each in plan.destination.series if each.size and not each.gzip):
             check_count(plan.forecast.bytes / len(plan.destination.series) / (series.size or 1))
-        plan.signature = plan.digest(plan.config.placing, plan.conditions)
+        plan.sign()
         plan.work_key = plan.digest((), plan.conditions + VERSION)
         return plan
+
+    def sign(self) -> None:
+        self.signature = self.digest(self.config.placing, self.conditions)
+
+    def known_digests(self) -> KnownDigests:
+        return KnownDigests(self.destination, self.tally.digests)
+
+    def read_fingerprint(self, digests: KnownDigests) -> tuple[str, bytearray]:
+        """Returns the manifest's, and the entries for the cache. Reads the files not yet known."""
+        digests.read(self.files)
+        entries = bytearray()
+        of_files = digest_of_files(self.files, self.config, digests, entries)
+        return hashlib.sha256((of_files + self.names_digest).encode()).hexdigest(), entries
 
     def digest(self, but: Collection[str], more: str = "") -> str:
         """Of the settings that differ from their defaults, so that a new flag changes nothing."""
         given = self.config.model_dump(exclude_defaults=True).keys() - but
-        settings = {name: value for name, value in self.config.settings().items() if name in given}
+        portable = self.config.portable(self.config.settings())
+        settings = {name: value for name, value in portable.items() if name in given}
         job = self.config.job, self.job.revision, self.code
-        text = json.dumps([job, settings, fingerprint(self.shared_files), more], sort_keys=True)
+        text = json.dumps([job, settings, self.shared_digest, more], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()

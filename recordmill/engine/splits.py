@@ -5,9 +5,8 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from recordmill.dataset.catalogue import CONVERTED
 from recordmill.dataset.layout import Destination, Series
 from recordmill.engine import assignment
 from recordmill.engine.bonds import (
@@ -23,11 +22,20 @@ from recordmill.engine.bonds import (
 from recordmill.engine.books import Tally
 from recordmill.engine.filled_splits import lacks_splits, require_splits
 from recordmill.engine.history import History
+from recordmill.engine.identity import identify
+from recordmill.engine.kept_splits import (
+    KeptSplits,
+    how_to_split_anew,
+    keeps_splits,
+    kept_splits,
+    refuse_other_splits,
+)
+from recordmill.engine.known_digests import KnownDigests
 from recordmill.engine.plan import Plan
 from recordmill.engine.twins import Content, find_twins, own_files
 from recordmill.engine.units import Input, Unit, series_units
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError, some_of
-from recordmill.schemas.config import MAX_SHARDS, JobConfig
+from recordmill.schemas.config import MAX_SHARDS
 from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.splits import SPLITS, SplitConfig
 
@@ -57,10 +65,6 @@ def group_of(name: str, pattern: str) -> str | None:
         return None
     parts = found.groups("") or (found[0],)
     return "\0".join(parts) if any(parts) else None
-
-
-def keeps_splits(config: JobConfig) -> bool:
-    return isinstance(config, SplitConfig) and (config.split_mode == "keep" or bool(config.freeze))
 
 
 def _dictated(each: Input, path: str, config: SplitConfig) -> str:
@@ -128,38 +132,6 @@ def _one_each(claims: Iterable[tuple[str, str, str]], why: str) -> dict[str, str
     return {key: split for key, (split, _) in first.items()}
 
 
-class _Earlier(NamedTuple):
-    splits: dict[str, str]
-    """By name."""
-    of_groups: dict[str, str]
-    """By their plain spelling."""
-    frozen: set[str]
-    """The names in the frozen splits."""
-
-
-def _earlier(history: History, config: SplitConfig) -> _Earlier:
-    if (rows := history.rows()) is None:
-        raise RecordmillError(
-            f"{history.fault or 'The last run left no catalogue.'} So its splits cannot be kept. "
-            "Restore the catalogue, or run once without --freeze and --split_mode keep, which "
-            "draws the splits anew.",
-            code="damaged_output",
-        )
-    earlier, names = _Earlier({}, {}, set()), {name: name for name in config.shares}
-    for row in (row for row in rows if row.split):
-        if row.split not in names:
-            raise UsageError(
-                f"The last run had a split {row.split}, and this one has {', '.join(names)}. To "
-                "change --folds, run once without --freeze and --split_mode keep."
-            )
-        earlier.splits[row.name] = names[row.split]
-        if config.is_grouped and row.group:
-            earlier.of_groups.setdefault(plain_group(row.group, config), names[row.split])
-        if row.split in config.freeze and row.status == CONVERTED:
-            earlier.frozen.add(row.name)
-    return earlier
-
-
 def _assigned(
     inputs: Sequence[Input],
     keys: Sequence[str],
@@ -203,7 +175,7 @@ def _ordered(keys: Iterable[str], config: SplitConfig) -> list[str]:
 
 
 def _bound_splits(
-    inputs: Sequence[Input], keys: Sequence[str], earlier: _Earlier, config: SplitConfig
+    inputs: Sequence[Input], keys: Sequence[str], earlier: KeptSplits, config: SplitConfig
 ) -> dict[str, str]:
     """Returns the split of each key that has one from the table, the path or the last run."""
     given = _one_each(
@@ -216,14 +188,14 @@ def _bound_splits(
     )
     kept = _one_each(
         (
-            (key, earlier.splits[each.name], each.name)
+            (key, earlier.by_name[each.name], each.name)
             for each, key in zip(inputs, keys, strict=True)
-            if each.name in earlier.splits and given.get(key, ANY_FOLD) == ANY_FOLD
+            if each.name in earlier.by_name and given.get(key, ANY_FOLD) == ANY_FOLD
         ),
-        "The last run had them so. For new splits, run once without --freeze and keep.",
+        f"The last run had them so. For new splits, {how_to_split_anew(config)}.",
     )
-    for group in (set(keys) - kept.keys()) if earlier.of_groups else ():
-        if split := earlier.of_groups.get(plain_group(group, config)):
+    for group in (set(keys) - kept.keys()) if earlier.by_group else ():
+        if split := earlier.by_group.get(plain_group(group, config)):
             kept[group] = split
     return given | {key: kept[key] for key in kept if given.get(key, ANY_FOLD) == ANY_FOLD}
 
@@ -278,9 +250,8 @@ def _why_one_split(
             return why, "Add others, pass --duplicates ignore if their records differ"
         why = "identical inputs or lookalike spellings join all groups into one"
         return why, "Pass --duplicates drop or --literal_cells to keep the groups apart"
-    if keeps_splits(config):
-        why = "the last run put no input elsewhere"
-        return why, "Run once without --freeze and --split_mode keep"
+    if any(map(bonds.split_of, own_keys)) and keeps_splits(config):
+        return "the last run put no input elsewhere", how_to_split_anew(config).capitalize()
     if config.split_mode == "stable":
         return "the hash puts no input elsewhere", "Use --split_mode keep or another --seed"
     return "there are too few inputs or groups that differ", "Add some"
@@ -300,15 +271,18 @@ def split_inputs(
     `path_of` gives what `--group_by` and `--split_by` search. Inputs share a split if they agree in
     `content_of`. The copies that `--duplicates drop` leaves out are no longer inputs, nor rejects.
     """
+    refuse_other_splits(history, config)
     inputs = list(_with_groups(found, path_of, config, tally))
     found.clear()
+    digests = KnownDigests(history.destination, tally.digests)
+    identify(inputs, history, digests)
     inputs.sort(
         key=lambda each: assignment.draw(config.seed, each.name) if config.shuffle else each.name
     )
     keys = [each.group if config.is_grouped else each.name for each in inputs]
-    earlier = _earlier(history, config) if keeps_splits(config) else _Earlier({}, {}, set())
+    earlier = kept_splits(inputs, history, config)
     compares_content = config.is_split and config.duplicates != "ignore"
-    twins = find_twins(inputs, content_of) if compares_content else []
+    twins = find_twins(inputs, content_of, digests) if compares_content else []
     bound = _bound_splits(inputs, keys, earlier, config)
     if config.split_mode == "stable" and not config.freeze and (twins or config.is_grouped):
         bound = _stable_splits(keys, history, config) | bound
@@ -317,7 +291,7 @@ def split_inputs(
         tally.notes += join_spellings(bonds, keys, config)
     tally.notes += join_twins(bonds, twins, inputs, keys, config)
 
-    frozen = config.freeze if history.exists else ()
+    frozen = config.freeze if history.had_splits else ()
     splits = _placed(inputs, keys, bonds, frozen, config)
     frozen_twins = {at for numbers in twins for at in numbers if inputs[at].name in earlier.frozen}
     copies = copies_to_drop(twins, splits, frozen_twins, config)
@@ -343,7 +317,7 @@ def split_inputs(
             continue
         if split in frozen and each.name not in earlier.frozen:
             reason = f"it is new, and belongs in {split}, which is frozen."
-            remedy = "Move it away, or run once with --split_mode keep in place of --freeze."
+            remedy = "Move it away, or run once without --freeze."
             tally.reject(each.name, Reject(each.path, reason, remedy))
         else:
             by_split[split].append(each._replace(split=split))

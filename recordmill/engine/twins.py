@@ -6,8 +6,10 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
+from recordmill.engine.known_digests import KnownDigests
 from recordmill.engine.units import Input, spaced
 from recordmill.formats import storage
+from recordmill.formats.digests import MOST_DIGESTED_BYTES, bytes_alone, read_digest
 from recordmill.formats.files import is_folder, map_inputs
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import OWN_FOLDER
@@ -21,7 +23,6 @@ _MOST_SAMPLED_FILES = 3
 # Where the samples of each round lie, as shares of the size. Headers and margins are often alike.
 _FIRST_PLACES = (0.5, 1.0)
 _FURTHER_PLACES = (0.0, 0.19, 0.37, 0.61, 0.83)
-_READ_BYTES = 1 << 20
 
 
 def own_files(each: Input) -> Content:
@@ -68,15 +69,6 @@ def _sampled(files: Sequence[FileInfo], places: Sequence[float]) -> bytes:
     return digest.digest()
 
 
-def _digest(files: Sequence[FileInfo]) -> bytes:
-    digest = hashlib.sha256()
-    for file in files:
-        with storage.open_file(file.path) as opened:
-            while block := opened.read(_READ_BYTES):
-                digest.update(block)
-    return digest.digest()
-
-
 def _real_paths(content: Sequence[FileInfo]) -> tuple[str, ...]:
     paths = (file.path for file in content)
     return tuple(path if storage.is_url(path) else os.path.realpath(path) for path in paths)
@@ -111,11 +103,25 @@ def _still_tied(
     return _ties([number for _, number in members], keys)
 
 
-def find_twins(inputs: Sequence[Input], content_of: Callable[[Input], Content]) -> list[list[int]]:
+def _key_of_bytes(files: Sequence[FileInfo], digests: KnownDigests) -> bytes | None:
+    """Returns None if one of them cannot be read."""
+    keys = []
+    for file in (file for file in files if file.size):
+        digest = read_digest(file) if file.size > MOST_DIGESTED_BYTES else digests.get(file)
+        if digest is None:
+            return None
+        keys.append(bytes_alone(digest))
+    return b"".join(sorted(keys))
+
+
+def find_twins(
+    inputs: Sequence[Input], content_of: Callable[[Input], Content], digests: KnownDigests
+) -> list[list[int]]:
     """Returns the sets of inputs with identical content, by their places in `inputs`.
 
-    Sizes are compared first, then a few bytes of those that tie. Only what still ties is read
-    whole. An input without content has no twin.
+    Sizes are compared first. Those that tie with an earlier run's input are compared by digest.
+    Of the others a few bytes are read, and only what still ties is read whole. An input without
+    content has no twin.
     """
 
     def text_or_size(each: Input) -> str | int | None:
@@ -138,10 +144,21 @@ def find_twins(inputs: Sequence[Input], content_of: Callable[[Input], Content]) 
     if ties and all(files_of(number) == files_of(0) for number in range(len(inputs))):
         # Rows that all name one file are its parts, and not copies of each other.
         return []
-    for places in _FIRST_PLACES, _FURTHER_PLACES:
-        ties = _still_tied(ties, files_of, functools.partial(_sampled, places=places))
-    unread = list[list[int]]()
+
+    def has_digests(number: int) -> bool:
+        files = files_of(number)
+        return all(file.size <= MOST_DIGESTED_BYTES and digests.get(file) for file in files)
+
+    by_digest, unread = list[list[int]](), list[list[int]]()
     for numbers in ties:
+        is_known = not digests.is_empty and any(map(has_digests, numbers))
+        (by_digest if is_known else unread).append(numbers)
+    for places in _FIRST_PLACES, _FURTHER_PLACES:
+        unread = _still_tied(unread, files_of, functools.partial(_sampled, places=places))
+    for numbers in unread:
         # Links to one file need no reading.
-        (twins if is_one_file(numbers) else unread).append(numbers)
-    return twins + _still_tied(unread, files_of, _digest)
+        (twins if is_one_file(numbers) else by_digest).append(numbers)
+    digests.read(file for numbers in by_digest for number in numbers for file in files_of(number))
+    for numbers in by_digest:
+        twins += _ties(numbers, [_key_of_bytes(files_of(number), digests) for number in numbers])
+    return twins

@@ -10,9 +10,17 @@ from recordmill.batches import runs_of
 from recordmill.engine.entries import Entry
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
+from recordmill.schemas.volumes import Volume
 
 T = TypeVar("T")
 _INPUTS_AHEAD, _MOST_READ_AHEAD_BYTES = 4, 8 << 20
+
+
+def _without_paths(value: Any) -> Any:
+    """A volume's file is among the input's own, so only the array's name in it is news."""
+    if isinstance(value, list | tuple):
+        return [_without_paths(each) for each in value]
+    return ("volume", value.dataset) if isinstance(value, Volume) else value
 
 
 class Input(NamedTuple):
@@ -35,12 +43,24 @@ class Input(NamedTuple):
     """Its class, where classes are balanced across the splits."""
     extra: bytes = b""
     """An Example with the features that each of its records gets from the samples table."""
+    content: str = ""
+    """The size and the digest of its files' bytes. Empty until those have been read."""
 
     def fingerprint(self) -> str:
-        """Changes with anything of its own that its records may depend on."""
-        files = [tuple(file) for file in self.files]
-        text = ascii((self.name, files, self.row and sorted(self.row.items()), self.extra))
+        """Changes with anything of its own that its records may depend on.
+
+        Once its content is known, it does not depend on where its files lie or on their times.
+        """
+        files = self.content or [tuple(file) for file in self.files]
+        names = [self._own_name(file) for file in self.files]
+        row = [(key, _without_paths(value)) for key, value in sorted((self.row or {}).items())]
+        text = ascii((self.name, files, names, row, self.extra))
         return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+    def _own_name(self, file: FileInfo) -> str:
+        if self.place and file.path.startswith(self.place + "/"):
+            return file.path.removeprefix(self.place)
+        return file.path.rpartition("/")[2]
 
     @property
     def path(self) -> str:

@@ -48,17 +48,27 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path)
 
 
+def files_below(folder: str) -> Iterator[FileInfo]:
+    for file in storage.list_files(folder, recursive=True):
+        if f"/{OWN_FOLDER}/" not in file.path[len(folder) :]:
+            yield file
+
+
+def _number_for(*facts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(facts).encode(), digest_size=8).digest())
+
+
 def folder_info(path: str) -> FileInfo | None:
     """Sums up all files below a folder, of which a store may have millions, as one.
 
     In place of a time it has a digest of their names, sizes and times.
     """
-    size = digest = 0
-    for file in storage.list_files(path, recursive=True):
-        if f"/{OWN_FOLDER}/" not in file.path[len(path) :]:
-            size += file.size
-            digest += int.from_bytes(hashlib.blake2b(ascii(file).encode(), digest_size=8).digest())
-    return FileInfo(path, size, digest % 2**63) if digest else None
+    size = times = stamps = 0
+    for file in files_below(path):
+        size += file.size
+        times += _number_for(file.path[len(path) :], file.size, file.modified_ns)
+        stamps += _number_for(file.stamp)
+    return FileInfo(path, size, times % 2**63, stamps % 2**63) if times else None
 
 
 def check_unchanged(files: Iterable[FileInfo]) -> None:

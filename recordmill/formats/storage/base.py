@@ -16,6 +16,8 @@ class FileInfo(NamedTuple):
     path: str
     size: int
     modified_ns: int
+    stamp: int = 0
+    """Changes with the bytes, even if the time is put back: ctime and inode, or an object's tag."""
 
 
 @dataclass

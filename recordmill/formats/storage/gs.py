@@ -20,7 +20,8 @@ _UPLOAD_CHUNK_BYTES = 16 << 20
 
 def _info(blob: Any) -> FileInfo:
     modified_ms = round(blob.updated.timestamp() * 1000)
-    return FileInfo(f"gs://{blob.bucket.name}/{blob.name}", blob.size, modified_ms * 10**6)
+    path = f"gs://{blob.bucket.name}/{blob.name}"
+    return FileInfo(path, blob.size, modified_ms * 10**6, blob.generation or 0)
 
 
 class Store(ObjectStore):

@@ -17,6 +17,7 @@ from recordmill.formats.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt,
 
 # Linux's own ENOTSUPP. It has no name in errno, but some network disks let it through.
 _ENOTSUPP = 524
+_INODE_BITS = 56
 _NOT_SUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _ENOTSUPP)
 _DISK_FAILURES = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ESTALE, errno.ENOENT)
 
@@ -69,6 +70,16 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
 
 
+def _listed(path: str, found: os.stat_result) -> FileInfo:
+    """One number holds the ctime and the inode, since there may be millions of files."""
+    stamp = (found.st_ctime_ns << _INODE_BITS) + found.st_ino % (1 << _INODE_BITS)
+    return FileInfo(path, found.st_size, found.st_mtime_ns, stamp)
+
+
+def change_time_ns(file: FileInfo) -> int:
+    return file.stamp >> _INODE_BITS
+
+
 def _info(entry: os.DirEntry[str]) -> FileInfo | None:
     try:
         found = entry.stat()
@@ -79,7 +90,7 @@ def _info(entry: os.DirEntry[str]) -> FileInfo | None:
         if isinstance(error, FileNotFoundError):
             return None
         raise
-    return FileInfo(entry.path, found.st_size, found.st_mtime_ns)
+    return _listed(entry.path, found)
 
 
 class LocalStore:
@@ -90,7 +101,7 @@ class LocalStore:
             return None
         if stat.S_ISDIR(found.st_mode):
             return None
-        return FileInfo(path, found.st_size, found.st_mtime_ns)
+        return _listed(path, found)
 
     def list(self, folder: str, *, recursive: bool) -> Iterator[FileInfo]:
         for entry in _entries(folder):

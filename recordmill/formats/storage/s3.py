@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import urllib.parse
+import zlib
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import IO, Any, cast
@@ -31,7 +32,8 @@ def _address(path: str) -> dict[str, str]:
 
 def _info(path: str, size: int, entry: Any) -> FileInfo:
     # Whole seconds, because a listing may give more digits than a HEAD request.
-    return FileInfo(path, size, int(entry["LastModified"].timestamp()) * 10**9)
+    modified_ns = int(entry["LastModified"].timestamp()) * 10**9
+    return FileInfo(path, size, modified_ns, zlib.crc32(entry.get("ETag", "").encode()))
 
 
 def _body(data: bytes | bytearray) -> dict[str, Any]:

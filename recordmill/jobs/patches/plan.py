@@ -15,6 +15,7 @@ from recordmill.engine import shares
 from recordmill.engine.books import Tally
 from recordmill.engine.history import History
 from recordmill.engine.job import Findings, each_input
+from recordmill.engine.kept_splits import refuse_other_splits
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.samples import kept_features, refuse_kept, table_files, with_samples
@@ -85,6 +86,7 @@ def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
     folder = config.image_dir or storage.split(config.image[0].path)[0]
     found, classes, _ = with_samples(found, folder, config, history, tally)
     if config.split_axis:
+        refuse_other_splits(history, config)
         inputs = _regions(found, config)
     else:
         inputs = split_inputs(found, config, history, tally, "sources", content_of=image_files)

@@ -9,6 +9,7 @@ from recordmill.engine.entries import Entry
 from recordmill.engine.history import History
 from recordmill.engine.inputs import link_notes, quick_reject
 from recordmill.engine.job import Findings
+from recordmill.engine.kept_splits import refuse_other_splits
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.samples import refuse_kept, with_samples
@@ -122,8 +123,9 @@ def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
     if config.fasta:
         proteins = with_sequences(proteins, config, tally)
     classes = list[str]()
+    history = History(_destination(config))
+    refuse_other_splits(history, config)
     if proteins and (config.samples or config.is_split):
-        history = History(_destination(config))
         proteins, classes, _ = with_samples(proteins, "", config, history, tally)
         if config.clusters:
             proteins = with_clusters(proteins, config, tally)

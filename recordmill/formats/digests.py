@@ -1,0 +1,117 @@
+"""The digest of a file's or a folder's bytes, and the key under which it may be remembered.
+
+A digest is taken over the CRC32 and the CRC32C of each block. Together they are a 64-bit check,
+five times as fast as SHA-256 on a processor that has instructions for that. It tells apart what
+differs by chance, and is no defence against a forger.
+"""
+
+import functools
+import hashlib
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import google_crc32c
+from isal import isal_zlib
+
+from recordmill.batches import runs_of
+from recordmill.formats import storage
+from recordmill.formats.files import files_below, map_inputs
+from recordmill.formats.storage import FileInfo
+from recordmill.formats.storage.local import change_time_ns
+
+DIGEST_BYTES = 16
+KEY_BYTES = 8
+MOST_DIGESTED_BYTES = 16 << 30
+"""A larger file or folder is known by its listing, since a job may need only a corner of it."""
+_BLOCK_BYTES = 1 << 20
+_FILES_AT_ONCE = 1024
+_BLOCK_SUMS = struct.Struct("<II")
+
+
+def _hash(data: bytes, size: int = DIGEST_BYTES) -> bytes:
+    return hashlib.blake2b(data, digest_size=size).digest()
+
+
+def _listing(file: FileInfo) -> bytes:
+    """A local file's stamp has its inode, so its path is not needed, and its folder may move."""
+    needs_path = not file.stamp or not file.path.startswith("/")
+    place = file.path if needs_path else ""
+    return os.fsencode(f"{file.size} {file.modified_ns} {file.stamp} {place}")
+
+
+def listing_key(file: FileInfo) -> bytes:
+    """Stays the same only for as long as the file's bytes do."""
+    return _hash(_listing(file), KEY_BYTES)
+
+
+def listing_digest(file: FileInfo) -> bytes:
+    """Stands in for the digest of a file that was not read. It equals no other file's."""
+    return _hash(_listing(file))
+
+
+def bytes_alone(digest: bytes) -> bytes:
+    """Returns the half that the names of a folder's files do not change."""
+    return digest[: DIGEST_BYTES // 2]
+
+
+def _digest_of_blocks(blocks: Iterable[bytes]) -> bytes:
+    digest = hashlib.blake2b(digest_size=DIGEST_BYTES)
+    for block in blocks:
+        digest.update(_BLOCK_SUMS.pack(isal_zlib.crc32(block), google_crc32c.value(block)))
+    return digest.digest()
+
+
+def _blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
+    for start in range(0, size, _BLOCK_BYTES):
+        yield file.read(min(_BLOCK_BYTES, size - start))
+
+
+def _digest_of_file(file: FileInfo) -> bytes:
+    if not file.size:
+        # It may be a pipe, which has no end.
+        return _digest_of_blocks(())
+    with storage.open_file(file.path) as opened:
+        digest = _digest_of_blocks(_blocks(opened, file.size))
+        if file.stamp and not storage.is_url(file.path):
+            has_changed = os.fstat(opened.fileno()).st_ctime_ns != change_time_ns(file)
+            # The records may be of other bytes than these.
+            return listing_digest(file) if has_changed else digest
+    return digest
+
+
+def _digest_of_folder(folder: FileInfo) -> bytes:
+    """Sums, so that the files need not be held or sorted."""
+    without_names = with_names = 0
+    is_remote = storage.is_url(folder.path)
+    for files in runs_of(files_below(folder.path), lambda _: 1, _FILES_AT_ONCE):
+        digests = map_inputs(_digest_of_file, files, is_remote=is_remote)
+        for file, digest in zip(files, digests, strict=True):
+            name = os.fsencode(file.path[len(folder.path) :].lstrip("/"))
+            without_names += int.from_bytes(digest)
+            with_names += int.from_bytes(_hash(name + digest))
+    half = DIGEST_BYTES // 2
+    return b"".join((total % 256**half).to_bytes(half) for total in (without_names, with_names))
+
+
+def _digest_of(file: FileInfo) -> bytes:
+    try:
+        return _digest_of_file(file)
+    except (IsADirectoryError, FileNotFoundError):
+        if not any(files_below(file.path)):
+            raise
+        return _digest_of_folder(file)
+
+
+# A million rows of a table may name one large file.
+_remembered_digest_of = functools.lru_cache(maxsize=4096)(_digest_of)
+
+
+def read_digest(file: FileInfo) -> bytes | None:
+    """Reads a file, or a folder that is listed as one. Returns None if it cannot be read."""
+    try:
+        return _remembered_digest_of(file) if file.size > _BLOCK_BYTES else _digest_of(file)
+    except (OSError, storage.AccessDenied):
+        # Its conversion meets the same error, and makes it a reject.
+        return None
