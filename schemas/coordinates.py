@@ -102,6 +102,14 @@ def _split_boxes(value: object) -> object:
     return boxes
 
 
+def name_beside(path: str, output: str) -> str | None:
+    """Returns what the manifest of `output` calls a file, or None if it cannot list that file."""
+    folder = output.rpartition("/")[0] + "/"
+    name = path.removeprefix(folder)
+    is_too_deep = name.count("/") > 1 or ("/" in name and name.startswith("."))
+    return name if path.startswith(folder) and not is_too_deep else None
+
+
 Boxes = Annotated[tuple[NamedBox, ...], BeforeValidator(_split_boxes), Cumulative]
 NamedVolumes = Annotated[tuple[NamedVolume, ...], BeforeValidator(_split_volumes), Cumulative]
 
@@ -125,7 +133,8 @@ class CoordinatesConfig(VolumeJobConfig, NamesShards):
     holdout_boxes: Boxes = ()
     """Keep every field of view out of these, likewise."""
     validation_output: FilePath | None = None
-    """Also write the coordinates whose fields of view lie within --holdout_boxes, to this file."""
+    """Also write the coordinates whose fields of view lie within --holdout_boxes, to this file in
+    the output's folder."""
     lom_radius: Extents | None = None
     """With --segmentations: the radius of the box around each voxel, as x,y,z."""
     thresholds: Annotated[Thresholds | None, Cumulative] = None
@@ -187,6 +196,13 @@ class CoordinatesConfig(VolumeJobConfig, NamesShards):
             "", self.coordinate_output
         ):
             raise ValueError("--validation_output must differ from --coordinate_output")
+        validation = self.validation_output
+        if validation and not name_beside(validation, self.coordinate_output):
+            raise ValueError(
+                "--validation_output is one dataset with --coordinate_output, so that the two "
+                f"never overlap. Put it in {self.coordinate_output.rpartition('/')[0]}, or in a "
+                "folder directly within that"
+            )
         return self
 
     @property

@@ -1,9 +1,12 @@
 """Segmentations in any format, to partitions and to coordinates that keep to their boxes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import zarr
 
+import recordmill
 from recordmill.jobs.partitions import plan
 from recordmill.jobs.partitions.demo import make_segmentation
 from tests.array_files import SAVERS, precomputed
@@ -15,7 +18,9 @@ from tests.helpers import (
     random_partitions,
     read_coordinates,
     save_volume,
+    snapshot,
 )
+from tests.older_formats import as_format_2
 
 CELLS = np.unique(make_segmentation(40, 12), return_inverse=True)[1].astype(np.uint16)[:30, :36]
 FLAGS = "--lom_radius=3,3,2", "--thresholds=0.3,0.6", "--min_size=100"
@@ -146,6 +151,83 @@ def test_fields_of_view_keep_to_their_boxes(cli):
         usable = np.where(where, values, 255)
         most = np.bincount(usable.ravel())[:255].max()
         assert_balanced(*read_coordinates([name]), {"v": usable}, (0, 0, 0), most)
+
+
+HELD_OUT = "--holdout_boxes=0,0,0,12,12,4"
+
+
+def draw(cli, *flags, output="out/train.gz", **options):
+    if not Path("v.h5").exists():
+        save_volume("v.h5", random_partitions((12, 12, 12)), "af")
+    volumes = "--partition_volumes=v:v.h5:af", "--margin=1,1,1"
+    return cli("coordinates", *volumes, f"--coordinate_output={output}", *flags, **options)
+
+
+def depths(path):
+    return {int(each["center"][2]) for each in recordmill.RecordReader(path, decode="schema")}
+
+
+@pytest.mark.parametrize(
+    ("sharding", "validation"),
+    [
+        ("--shards=2", "out/val.gz"),
+        ("--shards=auto", "out/held/val.gz"),
+        ("--shard_size=10kB", "out/val.gz"),
+    ],
+)
+def test_validation_is_drawn_as_a_run_of_its_own_would(sharding, validation, cli):
+    summary = draw(cli, HELD_OUT, sharding, f"--validation_output={validation}", "--json").json
+    draw(cli, "--bounding_boxes=0,0,0,12,12,4", output="alone/val.gz")
+    assert Path(validation).read_bytes() == Path("alone/val.gz").read_bytes()
+    assert depths(summary["output"]) == set(range(5, 11))
+    assert depths(validation) == {1, 2}
+    cli("verify", "out")
+
+
+def test_training_and_validation_change_together(cli):
+    validation = "--validation_output=out/val.gz"
+    draw(cli, HELD_OUT, validation)
+    before = snapshot("out")
+    other_box = "--holdout_boxes=0,0,8,12,12,4"
+    draw(cli, other_box, validation, "--max_records=500", expect=1)
+    assert snapshot("out") == before
+    draw(cli, other_box)
+    assert not Path("out/val.gz").exists()
+    cli("checkout", "out", 1)
+    assert (depths("out/train.gz"), depths("out/val.gz")) == (set(range(5, 11)), {1, 2})
+    assert len(recordmill.load("out/val.gz")) == len(read_coordinates(["out/val.gz"])[0])
+    assert "Put it in" in draw(cli, HELD_OUT, "--validation_output=val.gz", expect=2).err
+
+
+@pytest.mark.parametrize("is_still_wanted", [True, False])
+def test_validation_with_a_manifest_of_its_own_is_taken_over(is_still_wanted, cli):
+    draw(cli, "--bounding_boxes=0,0,0,12,12,4", output="out/val.gz")
+    draw(cli, HELD_OUT)
+    validation = "--validation_output=out/val.gz"
+    assert "belongs to another" in draw(cli, HELD_OUT, validation, expect=1).err
+    as_format_2("out", "val.gz")
+    as_format_2("out", "train.gz", validation_output=str(Path("out/val.gz").absolute()))
+
+    flags = ["--holdout_boxes=0,0,8,12,12,4", *([validation] if is_still_wanted else [])]
+    draw(cli, *flags, "--plan")
+    draw(cli, *flags)
+    if is_still_wanted:
+        assert depths("out/val.gz") == {9, 10}
+    else:
+        assert not Path("out/val.gz").exists()
+    cli("verify", "out")
+    cli("checkout", "out", 1)
+    assert depths("out/val.gz") == {1, 2}
+    cli("verify", "out")
+
+
+def test_keep_versions_reaches_the_partitions(cli):
+    save_volume("cells.h5", CELLS[:12, :12, :12])
+    command = "coordinates", "--segmentations=v:cells.h5", *FLAGS, "--coordinate_output=o/c.gz"
+    cli(*command)
+    cli(*command, "--ignore_ids=0", "--keep_versions=1")
+    for dataset in ("o/c.gz", "o/v.partitions.h5"):
+        assert [each["version"] for each in cli("versions", dataset, "--json").json] == [2]
 
 
 @pytest.mark.parametrize(

@@ -22,14 +22,14 @@ def prepare(tmp_path, monkeypatch, volumes, block_voxels, **settings):
     monkeypatch.setattr(census, "BLOCK_VOXELS", block_voxels)
     specs = [f"{name}:{save_volume(tmp_path / 'v.h5', v, name)}" for name, v in volumes.items()]
     config = CoordinatesConfig(partition_volumes=specs, coordinate_output="unused", **settings)
-    sources = [census.check_source(volume, config) for volume in config.partition_volumes]
+    sources = [census.check_volume(volume, config)[0] for volume in config.partition_volumes]
     monkeypatch.setattr(
         census, "read_box", lambda info, box: volumes[info.volume.dataset][box.slices()]
     )
-    plan, counts = SimpleNamespace(context=shuffle.Volumes(sources)), Tally()
+    plan, counts = SimpleNamespace(context=[shuffle.Volumes(sources)]), Tally()
     for unit in census.list_blocks(plan):
         census.count_block(unit, plan, counts)
-    blocks, _ = census.settle_census(counts.findings, sources)
+    (blocks,), _ = census.settle_census(counts.findings, [sources])
     balance, run = Balance.of(blocks, config), SimpleNamespace(plan=plan)
 
     def records(seed, shards, size):

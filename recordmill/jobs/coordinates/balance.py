@@ -15,15 +15,14 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.books import Tally
 from recordmill.errors import RecordmillError
 from recordmill.jobs.coordinates.census import BlockCounts
 from recordmill.schemas.coordinates import CoordinatesConfig
 from recordmill.schemas.manifest import Row
 
+# A bucket's key is its series, its shard and its number there, from the highest bits down.
 _BUCKET_BITS = 32
-# compute_partitions is run with about a dozen thresholds.
-_SUSPICIOUS_PARTITION_COUNT = 100
+_SERIES_SHIFT = 56
 
 
 class Stream(IntEnum):
@@ -82,8 +81,8 @@ class Balance:
     def records(self) -> int:
         return self.per_partition * len(self.voxels)
 
-    def tally(self, inputs: int) -> Tally:
-        rows: list[Row] = [
+    def rows(self) -> list[Row]:
+        return [
             {
                 "partition": partition,
                 "voxels": voxels,
@@ -92,13 +91,6 @@ class Balance:
             }
             for partition, voxels in self.voxels.items()
         ]
-        notes = []
-        if len(rows) > _SUSPICIOUS_PARTITION_COUNT:
-            notes.append(
-                f"{len(rows)} partitions are unusually many. If the input is a segmentation, "
-                "run 'recordmill partitions' on it first."
-            )
-        return Tally(inputs=inputs, records=self.records, tables={"partitions": rows}, notes=notes)
 
 
 @dataclass(frozen=True)
@@ -120,14 +112,22 @@ class Draw:
 class Selection:
     """The records that one worker shuffles at a time, and how many go to which bucket."""
 
+    number: int
+    """Its place among those of its series."""
     balance: Balance
     draws: list[Draw]
     buckets: NDArray[np.int64]
     shares: NDArray[np.int64]
 
 
-def shard_of(bucket: int) -> int:
-    return bucket >> _BUCKET_BITS
+def key_of(series: int, bucket: int) -> int:
+    return series << _SERIES_SHIFT | bucket
+
+
+def place_of(key: int) -> tuple[int, int, int]:
+    """Returns a bucket's series, its shard and its number in that."""
+    series, bucket = divmod(key, 1 << _SERIES_SHIFT)
+    return series, *divmod(bucket, 1 << _BUCKET_BITS)
 
 
 def unit_size(records: int) -> int:
@@ -193,7 +193,7 @@ def plan_selections(
     bucket_sizes = _buckets(balance.records, shards, size)
     buckets = np.array(list(bucket_sizes), np.int64)
     room = np.array(list(bucket_sizes.values()), np.int64)
-    for draws in _bundle(_draws(blocks, balance, size, rng), size):
+    for number, draws in enumerate(_bundle(_draws(blocks, balance, size, rng), size)):
         shares = split_sample(room, sum(draw.stop - draw.start for draw in draws), rng)
         room -= shares
-        yield Selection(balance, draws, buckets[shares > 0], shares[shares > 0])
+        yield Selection(number, balance, draws, buckets[shares > 0], shares[shares > 0])

@@ -12,8 +12,10 @@ from recordmill.engine.plan import Plan
 from recordmill.engine.units import Unit
 from recordmill.errors import InputError, Reject
 from recordmill.formats.boxes import Box
+from recordmill.formats.byte_counts import count_values
 from recordmill.formats.files import blaming
 from recordmill.formats.volumes import VolumeInfo, inspect_volume, read_box
+from recordmill.jobs.coordinates.outputs import TRAINING, VALIDATION, configs_by_series
 from recordmill.jobs.coordinates.regions import Centres, allowed_centres
 from recordmill.schemas.coordinates import CoordinatesConfig
 from recordmill.schemas.partitions import IGNORE
@@ -49,9 +51,18 @@ class BlockCounts:
     """By partition, without the ignored one."""
 
 
-def check_source(volume: NamedVolume, config: CoordinatesConfig) -> Source:
+def sources_by_series(name: str, info: VolumeInfo, config: CoordinatesConfig) -> dict[int, Source]:
+    """Only a volume with a held-out box is a source for validation."""
+    sources = {TRAINING: Source(name, info, allowed_centres(name, info, config))}
+    if config.validation_output and any(box.name in ("", name) for box in config.holdout_boxes):
+        validation = configs_by_series(config)[VALIDATION]
+        sources[VALIDATION] = Source(name, info, allowed_centres(name, info, validation))
+    return sources
+
+
+def check_volume(volume: NamedVolume, config: CoordinatesConfig) -> dict[int, Source]:
     info = inspect_volume(volume, config, None if config.segmentations else config.axes)
-    return Source(volume.name, info, allowed_centres(volume.name, info, config))
+    return sources_by_series(volume.name, info, config)
 
 
 def read_partitions(source: Source, box: Box) -> NDArray[np.uint8]:
@@ -66,30 +77,22 @@ def read_partitions(source: Source, box: Box) -> NDArray[np.uint8]:
     return source.centres.ignore_others(values.astype(np.uint8, copy=False), box)
 
 
-def count_values(values: NDArray[np.uint8]) -> NDArray[np.int64]:
-    """Returns how often each of the 256 values occurs."""
-    flat = values.ravel()
-    even = len(flat) // 2 * 2
-    # Two voxels at a time, since bincount first widens every element to 64 bits.
-    pairs = np.bincount(flat[:even].view(np.uint16), minlength=1 << 16).reshape(256, 256)
-    counts: NDArray[np.int64] = pairs.sum(axis=0) + pairs.sum(axis=1)
-    counts[flat[even:]] += 1
-    return counts
-
-
 def usable_voxels(values: NDArray[np.uint8]) -> dict[int, int]:
     counts = count_values(values)[:IGNORE].tolist()
     return {partition: count for partition, count in enumerate(counts) if count}
 
 
 def list_blocks(plan: Plan[CoordinatesConfig]) -> Iterator[Unit]:
-    for number, source in enumerate(plan.context.sources):
-        yield from (Unit(part=(number, box), size=box.voxels) for box in source.blocks())
+    for series, volumes in enumerate(plan.context):
+        for number, source in enumerate(volumes.sources):
+            for box in source.blocks():
+                yield Unit(part=(series, number, box), size=box.voxels)
 
 
 def count_block(unit: Unit, plan: Plan[CoordinatesConfig], tally: Tally) -> None:
     """Finds the block's voxels by partition, or its volume's reject."""
-    source, box = plan.context.sources[unit.part[0]], unit.part[1]
+    series, number, box = unit.part
+    source = plan.context[series].sources[number]
     try:
         with blaming(str(source.info.volume)):
             tally.findings[unit.part] = usable_voxels(read_partitions(source, box))
@@ -98,22 +101,27 @@ def count_block(unit: Unit, plan: Plan[CoordinatesConfig], tally: Tally) -> None
 
 
 def settle_census(
-    counts: Findings, sources: Sequence[Source]
-) -> tuple[list[BlockCounts], list[Reject]]:
-    """Returns the blocks of the usable volumes in a fixed order, and a reject for each other."""
-    blocks, rejects = [], dict[int, Reject]()
-    for (number, box), found in sorted(counts.items()):
+    counts: Findings, sources: Sequence[Sequence[Source]]
+) -> tuple[list[list[BlockCounts]], dict[str, Reject]]:
+    """Returns each series' usable blocks in a fixed order, and by name each volume's reject."""
+    ordered = sorted(counts.items())
+    rejects: dict[str, Reject] = {}
+    for (series, number, _), found in ordered:
         if isinstance(found, Reject):
-            rejects.setdefault(number, found)
-        else:
-            blocks.append(BlockCounts(number, box, found))
-    blocks = [block for block in blocks if block.voxels and block.source not in rejects]
-    usable = {block.source for block in blocks}
-    for number, source in enumerate(sources):
-        if number not in usable and number not in rejects:
-            rejects[number] = source.reject(
+            rejects.setdefault(sources[series][number].name, found)
+
+    blocks: list[list[BlockCounts]] = [[] for _ in sources]
+    usable = set()
+    for (series, number, box), found in ordered:
+        name = sources[series][number].name
+        if found and name not in rejects:
+            blocks[series].append(BlockCounts(number, box, found))
+            usable.add(name)
+    for source in sources[TRAINING]:
+        if source.name not in usable and source.name not in rejects:
+            rejects[source.name] = source.reject(
                 f"with shape {source.info.shape}, from {source.region.start} to "
                 f"{source.region.stop}, every voxel is 255, which means ignore, or is held out.",
                 "Check the margin, any boxes, and the masks of the partitions job.",
             )
-    return blocks, list(rejects.values())
+    return blocks, rejects

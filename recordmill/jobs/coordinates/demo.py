@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from recordmill.jobs.partitions.demo import partition_commands
+from recordmill.jobs.demos import demo_commands
 
 
 def coordinate_commands(folder: str) -> Iterator[list[str]]:
-    yield from partition_commands(folder)
+    yield from demo_commands("partitions", folder)
     yield [
         *("coordinates", "--partition_volumes", f"cells:{os.path.join(folder, 'af.h5')}:af"),
         *("--margin", "8,8,8", "--coordinate_output", os.path.join(folder, "coords.gz")),

@@ -1,11 +1,11 @@
-"""The runs that one command makes first: partitions of segmentations, and validation's file."""
+"""The runs that one command makes first: the partitions of its segmentations."""
 
 import urllib.parse
 from collections.abc import Iterator
 
 from recordmill.formats import storage
 from recordmill.formats.volumes import inspect_volume
-from recordmill.jobs.coordinates.regions import allowed_centres
+from recordmill.jobs.coordinates.census import sources_by_series
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.coordinates import SEGMENTATION_FIELDS, CoordinatesConfig
 from recordmill.schemas.partitions import PartitionsConfig
@@ -31,8 +31,10 @@ def earlier_configs(config: CoordinatesConfig) -> Iterator[JobConfig]:
     settings = {"thresholds": FFN_THRESHOLDS} | shared
     settings |= {name: value for name, value in given.items() if value is not None}
     # So that a wrong box does not show only after all partitions are made.
-    for each in config.segmentations if config.bounding_boxes or config.holdout_boxes else ():
-        allowed_centres(each.name, inspect_volume(each, config, config.axes), config)
+    if config.bounding_boxes or config.holdout_boxes:
+        for each in config.segmentations:
+            info = inspect_volume(each, config, config.axes)
+            sources_by_series(each.name, info, config)
     for each in config.segmentations:
         source, made = (
             Volume(path=volume.path, dataset=volume.dataset)
@@ -40,21 +42,4 @@ def earlier_configs(config: CoordinatesConfig) -> Iterator[JobConfig]:
         )
         yield PartitionsConfig.model_validate(
             settings | {"input_volume": source, "output_volume": made}
-        )
-    if config.validation_output:
-        names = {box.name for box in config.holdout_boxes}
-        yield CoordinatesConfig.model_validate(
-            shared
-            | {
-                "partition_volumes": [
-                    each for each in partition_volumes(config) if names & {"", each.name}
-                ],
-                "axes": None if config.segmentations else config.axes,
-                "coordinate_output": config.validation_output,
-                "bounding_boxes": config.holdout_boxes,
-                "margin": config.margin_zyx,
-                "per_partition": config.per_partition,
-                "seed": config.seed,
-                "max_records": config.max_records,
-            }
         )

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recordmill.jobs.partitions.pictures import per_partition
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import Section, figure, heat, scaled_to
+from recordmill.report.table_bars import table_bars
 from recordmill.schemas.coordinates import Coordinate
 
 _SAMPLE = 150_000
@@ -45,5 +45,5 @@ def coordinate_sections(dataset: Dataset) -> Iterator[Section]:
                 figure("{}: {} across, {} down".format(name, *axes), scaled_to(picture, side))
             )
     yield section
-    yield per_partition(dataset, "voxels")
-    yield per_partition(dataset, "records")
+    yield table_bars(dataset, "partitions", "voxels", per="partition")
+    yield table_bars(dataset, "partitions", "records", per="partition")

@@ -3,32 +3,43 @@
 import contextlib
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from recordmill.dataset.layout import named_destination
 from recordmill.dataset.outputs import read_output
 from recordmill.engine.books import Tally
 from recordmill.engine.job import Findings
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.published import in_place
 from recordmill.engine.units import Input, Unit
-from recordmill.errors import InputError, Reject
+from recordmill.errors import InputError, RecordmillError, Reject, some_of
 from recordmill.formats import storage
+from recordmill.formats.axis_notes import in_words, swap_notes
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
 from recordmill.formats.volumes import check_voxel_limit
 from recordmill.jobs.coordinates.balance import Balance, plan_selections, unit_size
-from recordmill.jobs.coordinates.census import BlockCounts, Source, check_source, settle_census
+from recordmill.jobs.coordinates.census import BlockCounts, Source, check_volume, settle_census
 from recordmill.jobs.coordinates.earlier_jobs import partition_volumes
+from recordmill.jobs.coordinates.outputs import (
+    TRAINING,
+    VALIDATION,
+    configs_by_series,
+    destination_to_check,
+    series_of,
+    stray_validation_notes,
+)
 from recordmill.jobs.coordinates.shuffle import Volumes
-from recordmill.jobs.partitions.axis_notes import in_words, swap_notes
 from recordmill.schemas.coordinates import CoordinatesConfig
 from recordmill.schemas.manifest import Details
 
 # About a second's work, which is what a worker takes to start.
 _VOXELS_PER_WORKER = 2_000_000
 _SAMPLE_RECORDS = 4000
+# compute_partitions is run with about a dozen thresholds.
+_SUSPICIOUS_PARTITION_COUNT = 100
+_PURPOSES = {TRAINING: "training", VALIDATION: "validation"}
 
 
 def _check_whole(source: Source) -> None:
@@ -46,13 +57,7 @@ def _notes(source: Source, config: CoordinatesConfig) -> Iterator[str]:
     radius = made.config.get("lom_radius", ()) if made else ()
     if config.margin:
         yield from swap_notes("--margin", config.margin, "zyx", source.info, radius[::-1])
-    place = named_destination(config, gzip=True)
-    last = read_output(place.folder, place.name).document
-    if last and (earlier := last.config.get("validation_output")) not in (
-        None,
-        config.validation_output,
-    ):
-        yield f"{earlier} is from an earlier run, and its regions may be training data now."
+    yield from stray_validation_notes(config)
     if config.holdout_boxes and not all(config.margin_zyx):
         yield "--margin has a 0, so along that axis fields of view reach into --holdout_boxes."
 
@@ -60,13 +65,16 @@ def _notes(source: Source, config: CoordinatesConfig) -> Iterator[str]:
 def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     volumes = partition_volumes(config)
     files = list(filter(None, map(storage.stat, dict.fromkeys(each.path for each in volumes))))
-    sources, rejects = [], []
+    by_series: list[list[Source]] = [[] for _ in configs_by_series(config)]
+    sources, rejects = by_series[TRAINING], []
     for volume in volumes:
         try:
             with blaming(str(volume)):
-                _check_whole(source := check_source(volume, config))
-            sources.append(source)
-            files += source.info.files
+                checked = check_volume(volume, config)
+                _check_whole(checked[TRAINING])
+            for series, source in checked.items():
+                by_series[series].append(source)
+            files += checked[TRAINING].info.files
         except InputError as error:
             reason, remedy = error.reject.reason, error.reject.remedy
             rejects.append(Reject(f"{volume.name}:{volume}", reason, remedy))
@@ -79,7 +87,7 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     inputs = [Input(each.name, each.info.files) for each in sources]
     plan = Plan(
         config,
-        named_destination(config, gzip=True),
+        destination_to_check(config),
         files,
         inputs,
         len(volumes),
@@ -89,7 +97,8 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     plan.tally.notes += (note for each in sources for note in each.info.notes)
     with contextlib.suppress(storage.AccessDenied, PermissionError):
         plan.tally.notes += _notes(sources[0], config) if sources else ()
-    plan.context, plan.workers, plan.shared_files = Volumes(sources), workers, files
+    plan.context = [Volumes(own) for own in by_series]
+    plan.workers, plan.shared_files = workers, files
     return plan
 
 
@@ -105,18 +114,75 @@ def _forecast(volumes: Volumes, blocks: Sequence[BlockCounts], records: int) -> 
     return Forecast(records, size, records * volumes.packing.dtype.itemsize)
 
 
+def _unused_notes(
+    plan: Plan[CoordinatesConfig], series: int, blocks: Sequence[BlockCounts]
+) -> list[str]:
+    """Tells of volumes that serve only the other series. Raises if this one has none left."""
+    sources, purpose = plan.context[series].sources, _PURPOSES[series]
+    if not blocks:
+        raise RecordmillError(
+            f"No voxel is left for {purpose}: each is 255, which means ignore, or lies outside its "
+            "boxes or in a rejected volume. Check --holdout_boxes and --margin."
+        )
+    used = {sources[block.source].name for block in blocks}
+    unused = sorted({source.name for source in sources} - used - set(plan.tally.rejected))
+    return [f"No {purpose} coordinate lies in {some_of(unused)}."] if unused else []
+
+
+def _enter_balances(plan: Plan[CoordinatesConfig], balances: Sequence[Balance]) -> None:
+    tally, training = plan.tally, balances[TRAINING]
+    tally.records += sum(balance.records for balance in balances)
+    tally.tables["partitions"] = training.rows()
+    if len(training.voxels) > _SUSPICIOUS_PARTITION_COUNT:
+        tally.notes.append(
+            f"{len(training.voxels)} partitions are unusually many. If the input is a "
+            "segmentation, run 'recordmill partitions' on it first."
+        )
+    if plan.config.validation_output:
+        validation = balances[VALIDATION]
+        tally.tables["validation partitions"] = validation.rows()
+        name = storage.split(plan.config.validation_output)[1]
+        tally.notes.append(f"{validation.records:,} of the records are for validation, in {name}.")
+
+
+def _selections(
+    plan: Plan[CoordinatesConfig],
+    blocks: Sequence[Sequence[BlockCounts]],
+    balances: Sequence[Balance],
+) -> Iterator[Unit]:
+    for series, balance in enumerate(balances):
+        shards = plan.destination.series[series].file_count or 1
+        size = unit_size(balance.records)
+        for selection in plan_selections(blocks[series], balance, shards, plan.config.seed, size):
+            yield Unit(series=series, part=selection, size=int(selection.shares.sum()))
+
+
 def arrange_selections(plan: Plan[CoordinatesConfig], counts: Findings) -> None:
-    blocks, rejects = settle_census(counts, plan.context.sources)
-    usable = {plan.inputs[block.source].name for block in blocks}
-    plan.tally.rejects += rejects
-    plan.tally.rejected += [each.name for each in plan.inputs if each.name not in usable]
-    plan.conditions = repr(sorted(usable))
+    config = plan.config
+    blocks, rejects = settle_census(counts, [volumes.sources for volumes in plan.context])
+    for name, reject in rejects.items():
+        plan.tally.reject(name, reject)
+    plan.conditions = repr(sorted(each.name for each in plan.inputs if each.name not in rejects))
     plan.check_rejects()
-    records = (balance := Balance.of(blocks, plan.config)).records
-    plan.tally.add(balance.tally(len(plan.inputs) - len(rejects)))
-    note = f"--margin leaves out, at both ends, {in_words(plan.config.margin_zyx, 'zyx')}."
-    plan.forecast = _forecast(plan.context, blocks, records)._replace(details=Details(notes=[note]))
-    plan.stages = dict.fromkeys(["Shuffling", "Writing", "Joining"], (records, "records"))
-    shards = plan.destination.series[0].file_count or 1
-    selections = plan_selections(blocks, balance, shards, plan.config.seed, unit_size(records))
-    plan.units = (Unit(part=each, size=int(each.shares.sum())) for each in selections)
+    for series, own in enumerate(blocks):
+        plan.tally.notes += _unused_notes(plan, series, own)
+    balances = [Balance.of(own, config) for own in blocks]
+    plan.tally.inputs += len(plan.inputs) - len(rejects)
+    _enter_balances(plan, balances)
+
+    # The engine gives --shard_size to every series, but it is meant for training alone.
+    plan.destination = replace(plan.destination, series=series_of(config))
+    forecasts = [
+        _forecast(volumes, own, balance.records)
+        for volumes, own, balance in zip(plan.context, blocks, balances, strict=True)
+    ]
+    note = f"--margin leaves out, at both ends, {in_words(config.margin_zyx, 'zyx')}."
+    plan.forecast = Forecast(
+        records=plan.tally.records,
+        bytes=sum(each.bytes for each in forecasts),
+        scratch_bytes=sum(each.scratch_bytes for each in forecasts),
+        details=Details(notes=[note]),
+    )
+    stages = ["Shuffling", "Writing", "Joining"]
+    plan.stages = dict.fromkeys(stages, (plan.tally.records, "records"))
+    plan.units = _selections(plan, blocks, balances)

@@ -15,7 +15,7 @@ from recordmill.engine.run import Run
 from recordmill.engine.units import Unit
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.boxes import Box
-from recordmill.jobs.coordinates.balance import Balance, Draw, Stream, generator, shard_of
+from recordmill.jobs.coordinates.balance import Balance, Draw, Stream, generator, key_of, place_of
 from recordmill.jobs.coordinates.census import Source, read_partitions, usable_voxels
 from recordmill.jobs.coordinates.frames import CoordinateFramer
 from recordmill.jobs.coordinates.permuting import shuffled
@@ -63,7 +63,7 @@ class Packing:
 
 @dataclass
 class Volumes:
-    """What every worker knows."""
+    """What every worker knows of one series."""
 
     sources: list[Source]
 
@@ -110,7 +110,7 @@ def _draw_records(
 
 def deal_selection(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     """Yields each bucket's share of a selection, as packed voxels."""
-    selection, volumes, seed = unit.part, run.plan.context, run.plan.config.seed
+    selection, volumes, seed = unit.part, run.plan.context[unit.series], run.plan.config.seed
     records = np.concatenate(
         [
             stretch
@@ -120,19 +120,22 @@ def deal_selection(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
             )
         ]
     )
-    records = shuffled(records, generator(seed, Stream.SELECTION, unit.order))
+    records = shuffled(records, generator(seed, Stream.SELECTION, selection.number))
     shares = np.split(records, selection.shares.cumsum()[:-1])
     for bucket, share in zip(selection.buckets.tolist(), shares, strict=True):
-        yield bucket, share.tobytes()
+        yield key_of(unit.series, bucket), share.tobytes()
+
+
+def series_of_bucket(unit: Unit) -> int:
+    return place_of(unit.order)[0]
 
 
 def frame_bucket(unit: Unit, run: Run, _: Tally) -> Iterator[Batch]:
     """Shuffles a bucket and yields its records."""
-    volumes, bucket = run.plan.context, unit.order
+    series, shard, number = place_of(unit.order)
+    volumes = run.plan.context[series]
     records = np.frombuffer(read_pieces(unit), volumes.packing.dtype)
-    records = shuffled(
-        records, generator(run.plan.config.seed, Stream.BUCKET, *divmod(bucket, 1 << 32))
-    )
+    records = shuffled(records, generator(run.plan.config.seed, Stream.BUCKET, shard, number))
     for start in range(0, len(records), _RECORDS_PER_BATCH):
         *center_xyz, source = volumes.packing.unpack(records[start : start + _RECORDS_PER_BATCH])
-        yield Batch(0, shard_of(bucket), volumes.framer.frame(center_xyz, source))
+        yield Batch(series, shard, volumes.framer.frame(center_xyz, source))

@@ -19,9 +19,9 @@ from recordmill.engine.units import Unit
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.boxes import Box
+from recordmill.formats.byte_counts import count_values
 from recordmill.formats.tfrecord.gzip_blocks import FINAL_BLOCK, deflate_block
 from recordmill.formats.volumes import read_slabs
-from recordmill.jobs.coordinates.census import count_values
 from recordmill.jobs.partitions import zarr_output
 from recordmill.jobs.partitions.fractions import ignore_masked, ignore_spheres, partition_labels
 from recordmill.jobs.partitions.plan import Task

@@ -8,25 +8,13 @@ from PIL import Image
 from recordmill.formats import storage
 from recordmill.formats.arrays import open_array
 from recordmill.report.datasets import Dataset
-from recordmill.report.figures import Section, bars, figure, heat, scaled_to
+from recordmill.report.figures import Section, figure, heat, scaled_to
+from recordmill.report.table_bars import table_bars
 from recordmill.schemas.partitions import IGNORE
 from recordmill.schemas.volumes import Volume
 
 _SIDE = 340
 _SLICE_SIDE = 512
-
-
-def per_partition(dataset: Dataset, column: str) -> Section:
-    rows = dataset.details.tables.get("partitions", [])
-    counts = [int(row[column]) for row in rows]
-    labels = [f"partition {row['partition']}" for row in rows]
-    section = Section(
-        f"{column.capitalize()} per partition",
-        "Counted over the whole dataset when it was written.",
-        table="partitions",
-    )
-    section.bars = bars(labels, counts, [f"{count:,}" for count in counts])
-    return section
 
 
 def partition_sections(dataset: Dataset) -> Iterator[Section]:
@@ -48,4 +36,4 @@ def partition_sections(dataset: Dataset) -> Iterator[Section]:
         "ignored."
     )
     yield Section("Three slices", note, [figures])
-    yield per_partition(dataset, "voxels")
+    yield table_bars(dataset, "partitions", "voxels", per="partition")

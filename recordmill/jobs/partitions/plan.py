@@ -14,10 +14,10 @@ from recordmill.errors import InputError, RecordmillError, UsageError
 from recordmill.formats import storage
 from recordmill.formats.arrays.chunked import import_tensorstore
 from recordmill.formats.arrays.hdf5 import list_datasets, open_hdf5
+from recordmill.formats.axis_notes import in_words, swap_notes
 from recordmill.formats.boxes import Box, Zyx, zyx
 from recordmill.formats.files import blaming
 from recordmill.formats.volumes import VolumeInfo, check_voxel_limit, inspect_volume, laid_on
-from recordmill.jobs.partitions.axis_notes import in_words, swap_notes
 from recordmill.schemas.manifest import Details
 from recordmill.schemas.partitions import PartitionsConfig
 from recordmill.schemas.volumes import Volume
