@@ -34,6 +34,9 @@ class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
     """The share of the records for training, such as 0.8. At 1 the inputs keep their splits."""
     validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share for validation. The rest is the test set."""
+    split_mode: Annotated[Literal["keep", "exact"], BeforeValidator(lower_case)] = "keep"
+    """keep leaves each key or group where the last run put it; exact draws the splits anew, to
+    meet the ratios."""
     key: str | None = None
     """Keep records in one split if they agree in this feature, such as a patient. Without it,
     those of one source or group stay together; with none, only identical ones do."""

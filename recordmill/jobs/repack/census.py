@@ -44,6 +44,7 @@ class Stretch(NamedTuple):
     """Records in a row. In gzip the offsets are those of the inflated stream."""
 
     path: str
+    """Where they are stored."""
     start: int
     end: int
     records: int
@@ -69,7 +70,7 @@ def _ranges(source: Input) -> list[Range]:
         return [Range(source)]
     try:
         with blaming(source.path):
-            is_gzip = is_gzip_file(source.path)
+            is_gzip = is_gzip_file(source.files[0].path)
     except InputError:
         return [Range(source)]
     edges = [*range(0, source.size, RANGE_BYTES), source.size]
@@ -91,8 +92,9 @@ def _scanned(
 ) -> Stretch:
     """`before` are the file's earlier records. Without it, the range's first is searched for."""
     config, naming, path, records = plan.config, plan.context, span.source.path, 0
+    stored = span.source.files[0].path
     groups = Counter[int]() if config.splits else None
-    with blaming(path, span.source.files), storage.open_file(path) as file:
+    with blaming(path, span.source.files), storage.open_file(stored) as file:
         is_known = before is not None or not span.start or span.stop is None
         start = end = span.start if is_known else next_header(file, span.start, span.stop or 0)
         scanner = Scanner(path, file, config)
@@ -105,7 +107,7 @@ def _scanned(
                     groups.update(numbers)
                     groups = groups if len(groups) <= most_groups else None
             records, end = records + len(frames.ends), end + int(frames.ends[-1])
-    return Stretch(path, start, end, records, groups)
+    return Stretch(stored, start, end, records, groups)
 
 
 def count_ranges(unit: Unit, plan: Plan[RepackConfig], tally: Tally) -> None:

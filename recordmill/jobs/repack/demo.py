@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from recordmill.jobs.tiles.demo import slide_commands
+from recordmill.jobs.demos import demo_commands
 
 
 def repack_commands(folder: str) -> Iterator[list[str]]:
-    yield from slide_commands(folder)
+    yield from demo_commands("tiles", folder)
     output = os.path.join(folder, "mixed", "train@4")
     yield ["repack", os.path.join(folder, "tiles"), "--shuffle", "--output", output]

@@ -1,29 +1,38 @@
 """From files to units of work, and from the results to the manifest."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from recordmill.batches import runs_of
 from recordmill.dataset.layout import named_destination
-from recordmill.dataset.outputs import owners_of, read_output
+from recordmill.dataset.outputs import Output, owners_of, read_output
 from recordmill.engine import mixing
 from recordmill.engine.books import Tally
 from recordmill.engine.filled_splits import require_splits
 from recordmill.engine.job import Findings
 from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.published import protect_inputs
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
+from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
 from recordmill.jobs.repack import refusals
 from recordmill.jobs.repack.census import BYTES_PER_FILE, Stretch, settle_census
 from recordmill.jobs.repack.choosing import Fates, Totals
+from recordmill.jobs.repack.earlier_splits import (
+    encode_placement,
+    last_placement,
+    refuse_other_splits,
+)
 from recordmill.jobs.repack.groups import Division, divide
 from recordmill.jobs.repack.keeping import destination_for, kept_splits, series_order
 from recordmill.jobs.repack.sources import Sources, find_sources
-from recordmill.reading.contents import Contents
+from recordmill.reading.contents import Contents, RecordFile
 from recordmill.reading.described import described_features
 from recordmill.reading.discord import merged_mask_mapping, refuse_discord
 from recordmill.reading.paths import Found, shard_problems
@@ -34,6 +43,20 @@ from recordmill.schemas.repack import NO_KEY, RepackConfig
 
 _BYTES_PER_WORKER = 100 << 20
 _SAMPLED_STRETCHES = 8
+
+
+class _Listing(NamedTuple):
+    """What `find_files` hands on. The files' owners are the versions that were current then."""
+
+    files: list[RecordFile]
+    kept_splits: list[str]
+
+
+def _stored(file: FileInfo, owner: Output | None, config: RepackConfig) -> FileInfo:
+    """Returns the shard behind a file of one of our datasets, which no update of that touches."""
+    if not (owner and config.check_manifest):
+        return file
+    return storage.stat(owner.stored_path(file.path)) or file
 
 
 def _sources(contents: Contents, config: RepackConfig) -> Sources | None:
@@ -91,15 +114,25 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
         )
     splits = kept_splits(contents, config)
     kept = series_order(splits)
+    naming = _naming(contents, config)
+    refuse_other_splits(place, naming, config)
+    stored = [
+        _stored(file, each.owner, config) for file, each in zip(once, contents.files, strict=True)
+    ]
     # The records of a split then have numbers in a row.
-    ordered = sorted(zip(once, splits, strict=True), key=lambda each: kept.index(each[1]))
-    inputs = [Input(file.path, (file,), at, split) for at, (file, split) in enumerate(ordered)]
+    ordered = sorted(zip(once, stored, splits, strict=True), key=lambda each: kept.index(each[2]))
+    inputs = [
+        Input(file.path, (shard,), number, split, place=file.path)
+        for number, (file, shard, split) in enumerate(ordered)
+    ]
     destination = destination_for(config, kept)
-    plan = Plan(config, destination, once, inputs, len(once) + len(rejects), tally)
+    # The engine sees only the shards, which in a bucket are other files than these.
+    protect_inputs(destination, once)
+    plan = Plan(config, destination, stored, inputs, len(once) + len(rejects), tally)
     is_slow = config.is_gzip or config.chooses or any(each.path.endswith(".gz") for each in once)
     plan.workers = sum(each.size for each in once) * (4 if is_slow else 1) // _BYTES_PER_WORKER
-    plan.shared_files = once
-    plan.context, plan.for_review = _naming(contents, config), kept
+    plan.shared_files = stored
+    plan.context, plan.for_review = naming, _Listing(contents.files, kept)
     return plan
 
 
@@ -112,14 +145,14 @@ def units_of(plan: Plan[RepackConfig]) -> Iterator[Unit]:
 
 def _usable_contents(plan: Plan[RepackConfig]) -> Contents:
     rejected = set(plan.tally.rejected)
-    files = [each for each in plan.files if each.path not in rejected]
-    return Contents.of_files(some_of(plan.config.paths), files, plan.config)
+    files = [each for each in plan.for_review.files if each.path not in rejected]
+    return Contents(some_of(plan.config.paths), files, plan.config)
 
 
 def _remember(plan: Plan[RepackConfig], contents: Contents, sources: Sources | None) -> None:
     """Keeps what a later merge or split of the copy must know, and the records do not tell."""
     mappings = [each.mask_mapping for each in contents.datasets()]
-    plan.memo = {
+    plan.memo = plan.memo | {
         "sources": sources and sources.model_dump(),
         "sampled_by": refusals.sampled_by(contents),
         "mask_mapping": merged_mask_mapping(mappings),
@@ -146,8 +179,13 @@ def _gzip_share(stretches: list[Stretch], config: RepackConfig) -> float:
     return stored / size
 
 
-def _new_splits(stretches: list[Stretch], sources: Sources, config: RepackConfig) -> Division:
-    division = divide((each.groups for each in stretches), sources, config)
+def _new_splits(plan: Plan[RepackConfig], stretches: list[Stretch], sources: Sources) -> Division:
+    config = plan.config
+    placement = last_placement(plan.destination, sources, config)
+    division = divide((each.groups for each in stretches), sources, placement, config)
+    plan.memo = {"placement": encode_placement(placement, sources.naming)}
+    # A stopped run's work is of no use once the sources lie elsewhere.
+    plan.conditions = hashlib.sha256(repr(plan.memo).encode()).hexdigest()
     if division.groups:
         filled = [name for name, count in zip(config.splits, division.groups, strict=True) if count]
         if sources.key:
@@ -166,14 +204,19 @@ def arrange_stretches(plan: Plan[RepackConfig], findings: Findings) -> None:
     size = sum(each.end - each.start for each in stretches)
     contents = _usable_contents(plan)
     sources = _sources(contents, config)
-    division = _new_splits(stretches, sources or Sources(), config) if config.splits else None
-    by_split = dict.fromkeys(plan.for_review, 0)
+    division = None
+    if config.splits:
+        # The first pass went by this key, whatever has been rejected since.
+        groups = sources.groups if sources else {}
+        division = _new_splits(plan, stretches, Sources(**plan.context.model_dump(), groups=groups))
+    by_split = dict.fromkeys(plan.for_review.kept_splits, 0)
     for each in stretches:
         by_split[each.split] += each.records
     edges = [0, *itertools.accumulate(by_split.values())]
     plan.context = Totals(records, size, edges, division, naming=plan.context)
     plan.for_review = [each._replace(groups=None) for each in stretches]
-    plan.units, plan.conditions = units_of(plan), repr(sorted(plan.tally.rejected))
+    plan.units = units_of(plan)
+    plan.conditions += repr(sorted(plan.tally.rejected))
     _carry_description(plan, contents)
     _remember(plan, contents, sources)
     stages = ["Comparing"] * config.chooses + ["Shuffling"] * config.shuffle

@@ -75,8 +75,9 @@ def _inputs(dataset: Contents) -> Iterator[_Listed]:
 
 def _first_features(dataset: Contents) -> Any:
     for file in dataset.files:
+        path = file.owner.stored_path(file.path) if file.owner else file.path
         try:
-            for payload in payloads_of(file.path, dataset.config):
+            for payload in payloads_of(path, dataset.config):
                 return parse_message(payload)[0]
         except (InputError, OSError):
             # The first pass makes a reject of it.
