@@ -278,12 +278,14 @@ def compare_files(plan: Plan[Any]) -> Changes:
 
 def stale_index_notes(place: Place, now: Manifest) -> list[str]:
     stat, before = stat_by_listing(), place.last.files
+    own = {place.destination.path(file.name) for file in now.files}
     stale = [
         index
         for file in now.files
         if (path := place.destination.path(file.name)) in before
         and before[path].crc32 != file.crc32
         for index in existing_indexes(path, stat=stat)
+        if index not in own
     ]
     note = f"These indexes are stale now: {some_of(stale)}. Run 'recordmill index'."
     return [note] if stale else []

@@ -31,7 +31,7 @@ from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import check_unchanged
 from recordmill.schemas.config import is_by_the_sink
-from recordmill.schemas.manifest import CatalogueHeader, Manifest
+from recordmill.schemas.manifest import OWN_FOLDER, CatalogueHeader, Manifest
 from recordmill.version import VERSION
 
 
@@ -60,8 +60,8 @@ def _settle(plan: Plan[Any], run: Run) -> None:
     plan.check_rejects()
     if plan.job.review:
         plan.job.review(plan, run, books)
-    add_kept_shards(plan)
     books.files += empty_shards(books.files, plan.destination.series, run)
+    add_kept_shards(plan)
     books.check(plan.count)
     if plan.file_by_file:
         run.put("summary", summaries.of_receipts(plan, "done"))
@@ -133,6 +133,8 @@ def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedF
     for each in plan.tally.files:
         if each.block_table:
             own[block_table_path(destination.path(each.file.name))] = each.block_table
+    for each in plan.own_files:
+        own[storage.join(destination.folder, OWN_FOLDER, each.file.name)] = each
     return own
 
 

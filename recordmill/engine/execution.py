@@ -217,7 +217,7 @@ def _current_manifest(
 ) -> Manifest | None:
     """Returns the last run's manifest if another run would give the same dataset."""
     last, config = place.manifest, found.config
-    if config.force or getattr(config, "compact", False):
+    if config.force or found.is_outdated or getattr(config, "compact", False):
         return None
     if not last or not config.agrees_with(last.config):
         return None

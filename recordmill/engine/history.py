@@ -42,6 +42,9 @@ class History:
         if not self.manifest:
             return self.exists
         settings = self.manifest.config
+        if "train_size" not in settings:
+            # The tiles of format versions 1 and 2 have a catalogue only if they have splits.
+            return bool(self.catalogue or self.fault)
         others = any(map(settings.get, ("folds", "split_by", "split_column")))
         return others or settings.get("train_size", 1) < 1
 

@@ -15,6 +15,7 @@ from recordmill.formats.storage import FileInfo, Tree
 
 T = TypeVar("T")
 U = TypeVar("U")
+TRIED_AGAIN = "The next run tries it again."
 
 
 def link_notes(tree: Tree) -> list[str]:
@@ -83,6 +84,8 @@ def quick_reject(file: FileInfo, most_bytes: int | None = None) -> Reject | None
 
 def may_have_passed(reject: Reject) -> bool:
     """Tells whether an earlier run's reject deserves another try although no listing changed."""
+    if reject.remedy.endswith(TRIED_AGAIN):
+        return True
     if reject.remedy != TRY_AGAIN:
         return reject.reason.endswith(OUT_OF_MEMORY)
     try:

@@ -78,6 +78,10 @@ class Job:
     """Finds the splits of a dataset that has no readable catalogue."""
     split_names: Mapping[str, str] = field(default_factory=dict)
     """What the starts of its files' names stand for, if they are not the splits' own names."""
+    is_stale: Callable[[Plan[Any], Any], bool] | None = None
+    """From an entry's facts, whether something else that its records came from has changed."""
+    before_workers: Callable[[], object] | None = None
+    """Called on a local run before its workers start, to get ready while Beam is imported."""
     copies_records: bool = True
     """False if an input's records depend on the other inputs."""
 

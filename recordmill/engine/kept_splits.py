@@ -34,6 +34,13 @@ def refuse_other_splits(history: History, config: SplitConfig) -> None:
     if not (history.manifest and history.had_splits and keeps_splits(config)):
         return
     before, now = history.manifest.config, config.settings()
+    if "train_size" not in before:
+        if config.is_split:
+            return
+        raise UsageError(
+            f"The dataset in {history.destination.folder} has splits, and this run asks for none. "
+            f"Give the flags for the splits again, or {how_to_split_anew(config)} to drop them."
+        )
     is_all_given = config.shares.get("train") == 1
     is_drawn = not (is_all_given or now.get("split_axis"))
     defaults = type(config).model_fields

@@ -101,6 +101,10 @@ class Plan(Generic[Settings]):
     """Tells this plan's finished units from any other's."""
     signature: str = ""
     """Tells whether an input's records from another run are those that this one would make."""
+    is_outdated: bool = False
+    """Set by `find` if the last dataset is out of date although no input or setting changed."""
+    own_files: list[StagedFile] = field(default_factory=list)
+    """The job's own, for `.recordmill/`."""
     resumes: bool = False
     kept_files: Sequence[tuple[int, StagedFile]] = ()
     """Files of the last run that stay as they are, each with its series."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from recordmill.errors import InputError, Reject, UsageError, some_of
 from recordmill.formats import storage
 from recordmill.formats.class_names import class_name, class_order, refuse_lookalike_classes
 from recordmill.formats.files import map_inputs, stat_input
+from recordmill.formats.folders import files_below
 from recordmill.formats.marks import is_missing, literal_flag, marks_in
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tables import Line, Table
@@ -22,7 +24,7 @@ from recordmill.schemas.description import CLASS_ID_SUFFIX, Feature, Features
 from recordmill.schemas.example import encode_example
 from recordmill.schemas.splits import SplitConfig
 
-_PROBED_ROWS = 20
+_PROBED_CELLS = 20
 
 
 def _heading_names(table: Table, headings: Line) -> list[str]:
@@ -119,24 +121,20 @@ class Samples:
             with contextlib.suppress(OSError, ValueError):
                 if cell.strip("./\\"):
                     file = storage.stat(path)
-                    return path, [file] if file else sorted(
-                        storage.list_files(path, recursive=True)
-                    )
+                    return path, [file] if file else files_below(path)
             return path, []
 
-        # A class may be the name of a folder, but not a different one in every row.
-        probed = [
-            list(dict.fromkeys(samples.value(line, at) for line in lines[:_PROBED_ROWS]))
-            for at in columns
-        ]
-        file_columns = [
-            at
-            for at, cells in enumerate(probed)
-            if any(
-                found and (found[0].path == path or len(cells) == len(lines[:_PROBED_ROWS]))
-                for path, found in map(files_at, cells)
+        def names_files(column: int) -> bool:
+            values = filter(None, (samples.value(line, column) for line in lines))
+            cells = list(itertools.islice(values, _PROBED_CELLS))
+            # A class may be the name of a folder, but not a different one in every row.
+            all_differ = len(set(cells)) == len(cells)
+            return any(
+                found and (found[0].path == path or all_differ)
+                for path, found in map(files_at, dict.fromkeys(cells))
             )
-        ]
+
+        file_columns = list(filter(names_files, columns))
         key = next(iter(file_columns), next(at for at, cell in enumerate(headings.cells) if cell))
         key = table.column(headings, config.name_column) if config.name_column else key
         found = map_inputs(
