@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from recordmill.jobs.tiles.demo import slide_commands
+from recordmill.jobs.demos import demo_commands
 
 
 def index_commands(folder: str) -> Iterator[list[str]]:
-    yield from slide_commands(folder)
+    yield from demo_commands("tiles", folder)
     yield ["index", os.path.join(folder, "tiles")]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from recordmill.formats.slide import import_openslide
-from recordmill.jobs.pairs.demo import make_cells
+from recordmill.jobs.made_up_cells import make_cells
 
 _TILE = 256
 _PERIOD = 1024
