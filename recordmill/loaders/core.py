@@ -23,6 +23,7 @@ from recordmill.loaders.streams import (
     end_of_data,
     read_ahead,
 )
+from recordmill.reading.stored import StoredFile, common_version, content_digest, way_back
 from recordmill.schemas.pyramids import is_side
 
 _STATE_VERSION = 1
@@ -91,6 +92,12 @@ class Loader(abc.ABC):
         self._iterated: Position | None = None
         self._to_resume: Position | None = None
         self._streams: dict[str, Stream] = {}
+        self._stored: list[StoredFile] = []
+
+    @property
+    def version(self) -> int | None:
+        """That of the dataset, which the loader stays with. None for other tools' files."""
+        return common_version(self._stored)
 
     @abc.abstractmethod
     def _images(self, lod: int, draw: Draw) -> NDArray[Any]:
@@ -149,12 +156,18 @@ class Loader(abc.ABC):
         sizes = {"items": len(self._labels), "shape": list(self.shape)}
         return {"loader": type(self).__name__, **sizes, **dataclasses.asdict(self._order)}
 
+    def _data(self) -> dict[str, str] | None:
+        if not self.version:
+            return None
+        return {"content": content_digest(self._stored), "way_back": way_back(self._stored)}
+
     def get_state(self) -> dict[str, Any]:
         """Returns the loader's place in the data, as plain values that JSON can hold."""
         iterated = self._to_resume or self._iterated
         return {
             "version": _STATE_VERSION,
             "of": self._identity(),
+            "data": self._data(),
             "starts": self._starts,
             "configured": self._configured and dataclasses.asdict(self._configured),
             "iterated": iterated and dataclasses.asdict(iterated),
@@ -166,6 +179,9 @@ class Loader(abc.ABC):
         """Goes on from where `get_state` was called, in a loader with the same arguments."""
         if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
             raise ValueError("this is not a state from get_state, or is from a newer recordmill")
+        saved, data = state.get("data"), self._data()
+        if saved and data and saved["content"] != data["content"]:
+            raise ValueError(f"The state is of other data. {saved['way_back']}")
         for name, ours in self._identity().items():
             if (its := state["of"].get(name)) != ours:
                 raise ValueError(f"the state's {name} is {its}, but this loader's is {ours}")

@@ -1,5 +1,6 @@
 """A dataset's files, by whichever tool: finding its levels and labels, and reading them."""
 
+import copy
 import glob
 import io
 import os
@@ -13,6 +14,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from recordmill.dataset.outputs import Output, outputs_around
 from recordmill.errors import InputError, RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
@@ -21,10 +23,13 @@ from recordmill.formats.tfrecord.arrays import wrappings
 from recordmill.formats.tfrecord.framing import FOOTER, HEADER, crc32c, extend_crc32c, mask_crc
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import checked_payload
+from recordmill.reading.opening import at_version, despite_a_commit, has_no_versions
 from recordmill.reading.paths import Found
-from recordmill.reading.promises import Promises, foreign, refuse_broken
+from recordmill.reading.promises import Promises, foreign, heed_manifest, refuse_broken
+from recordmill.reading.stored import StoredFile, checked_version
 from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
+from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.pyramids import LEVEL_ENDING, Level
 from recordmill.schemas.reading import ReadLimits
 
@@ -42,9 +47,16 @@ def resolved(path: PathLike) -> str:
 class ArrayFile:
     """A file of arrays of one shape. Its records have one size, so it needs no index."""
 
-    def __init__(self, file: FileInfo) -> None:
-        self._file, self.path = file, file.path
-        with storage.open_file(file.path) as opened:
+    def __init__(self, stored: StoredFile) -> None:
+        self.stored, self.path = stored, stored.named.path
+        self._whole: NDArray[Any] | None = None
+        try:
+            self._open(stored.named, stored.locate())
+        except FileNotFoundError as error:
+            raise stored.explain_absence(error) from None
+
+    def _open(self, file: FileInfo, source: str) -> None:
+        with storage.open_file(source) as opened:
             scanner = Scanner(file.path, opened, ReadLimits())
             frames = next((stretch.frames for stretch in scanner), None)
             if frames is None or scanner.compression:
@@ -58,15 +70,14 @@ class ArrayFile:
             reason = "it is cut off, or its records differ in size."
             raise InputError(file.path, reason, "Check it with 'recordmill verify'.")
         self._array_bytes, self._wrappings = first.nbytes, wrappings(first.shape, first.nbytes)
-        self._read_at = storage.open_at_random(file.path)
-        self._descriptor = -1 if storage.is_url(file.path) else os.open(file.path, os.O_RDONLY)
+        self._read_at = storage.open_at_random(source)
+        self._descriptor = -1 if storage.is_url(source) else os.open(source, os.O_RDONLY)
         if self._descriptor >= 0:
             weakref.finalize(self, os.close, self._descriptor)
-        self._whole: NDArray[Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process must open it for itself."""
-        return type(self), (self._file,)
+        return type(self), (self.stored,)
 
     def _decoded(self, payload: bytes, row: int) -> NDArray[Any]:
         try:
@@ -97,8 +108,12 @@ class ArrayFile:
     def _filled(self, rows: Sequence[int], fill: Callable[[memoryview, int], None]) -> NDArray[Any]:
         spare = np.empty(len(rows) * (size := self._array_bytes) + _ALIGNMENT, np.uint8)
         target = spare[-spare.ctypes.data % _ALIGNMENT :][: len(rows) * size].data
-        for place, row in enumerate(rows):
-            fill(target[place * size : (place + 1) * size], row)
+        try:
+            for place, row in enumerate(rows):
+                fill(target[place * size : (place + 1) * size], row)
+        except FileNotFoundError as error:
+            # In a bucket, an open file does not outlive its removal.
+            raise self.stored.explain_absence(error) from None
         return np.frombuffer(target, self.dtype).reshape(len(rows), *self.shape)
 
     def _copy(self, target: memoryview, row: int) -> None:
@@ -143,16 +158,80 @@ class ArrayFile:
 
 
 class Folder:
-    """The files of one dataset in a folder that may hold others."""
+    """The files of one dataset in a folder that may hold others, as one version has them."""
 
-    def __init__(self, path: PathLike, name: str | None = None) -> None:
-        self.path = resolved(path)
-        listed = {storage.split(file.path)[1]: file for file in storage.list_files(self.path)}
-        self.files = {key: listed[key] for key in sorted(listed) if not key.startswith(".")}
+    def __init__(
+        self,
+        path: PathLike,
+        name: str | None = None,
+        *,
+        version: int | None = None,
+        check_manifest: bool = False,
+    ) -> None:
+        self.path, self._check_manifest = resolved(path), check_manifest
+        self._listed = {file.path: file for file in storage.list_files(self.path)}
+        self._outputs = outputs_around([self.path], lambda _: False)
+        self._gather(self._outputs)
+        self._choose(name)
+        if version:
+            self._go_to(version)
+        owners = {path: output for output in self._outputs for path in output.files}
+        self._stored = {
+            file.path: StoredFile.of(file, owners.get(file.path), check_manifest=check_manifest)
+            for file in self.files.values()
+        }
+
+    @classmethod
+    def open(
+        cls,
+        path: PathLike,
+        name: str | None,
+        label_file: PathLike | None,
+        *,
+        version: int | None,
+        check_manifest: bool,
+        allow_missing_levels: bool = False,
+    ) -> "Folder":
+        """With `check_manifest`, refuses unless all that a loader would read is as promised."""
+        number = checked_version(version)
+
+        def attempt() -> Folder:
+            folder = cls(path, name, version=number, check_manifest=check_manifest)
+            folder._heed_manifest(label_file, allow_missing_levels, with_names=True)
+            return folder
+
+        return despite_a_commit(attempt)
+
+    def _gather(self, current: Sequence[Output]) -> None:
+        """Takes a version's files from its manifest, if the documented names do not hold them."""
+        listed = dict(self._listed)
+        for now, output in zip(current, self._outputs, strict=True):
+            if output.is_linked or output.fault:
+                continue
+            for path in now.paths:
+                listed.pop(path, None)
+            for path, file in output.files.items():
+                if storage.split(path)[0] == self.path:
+                    listed[path] = FileInfo(path, file.bytes, 0)
+        by_name = {storage.split(path)[1]: listed[path] for path in sorted(listed)}
+        self.files = {key: file for key, file in by_name.items() if not key.startswith(".")}
         self._pyramids: dict[str, list[FileInfo]] = defaultdict(list)
         for key, file in self.files.items():
-            if found := LEVEL_ENDING.search(key):
+            found = LEVEL_ENDING.search(key)
+            if found:
                 self._pyramids[key[: found.start()]].append(file)
+
+    def _go_to(self, version: int) -> None:
+        levels = {file.path for file in self._level_files()}
+        current = list(self._outputs)
+        for place, output in enumerate(current):
+            if isinstance(output.document, Manifest) and not levels.isdisjoint(output.paths):
+                self._outputs[place] = at_version(output, version)
+                self._gather(current)
+                return
+        raise has_no_versions(self.path)
+
+    def _choose(self, name: str | None) -> None:
         names = [each for each in self._pyramids if not f"{each}-".startswith(VALIDATION)]
         own = storage.split(self.path)[1]
         self.name = name if name is not None else own if own in names else next(iter(names), "")
@@ -178,10 +257,27 @@ class Folder:
         )
         return VALIDATION + self.name if VALIDATION + self.name in names else next(spare, None)
 
-    def heed_manifest(
-        self, label_file: PathLike | None, *, allow_missing_levels: bool = False
+    def validation_set(self, name: str) -> "Folder":
+        """Returns it as it was when this was opened, whatever the names hold by now."""
+        folder = copy.copy(self)
+        folder.name = name
+        folder._heed_manifest(None, allow_missing_levels=True, with_names=False)
+        return folder
+
+    def stored(self, path: str | None) -> StoredFile | None:
+        """Returns None unless it is one of this folder's files."""
+        return self._stored.get(path or "")
+
+    def source(self, path: str | None) -> str | None:
+        """Returns where the bytes of a file are, which may be one of the user's elsewhere."""
+        stored = self.stored(path)
+        return stored.locate() if stored else path
+
+    def _heed_manifest(
+        self, label_file: PathLike | None, allow_missing_levels: bool, *, with_names: bool
     ) -> None:
-        """Refuses unless all that a loader would read is as any manifest says."""
+        if not self._check_manifest:
+            return
         companions = (self.files.get(self.name + end) for end in (MAPS_SUFFIX, WELLS_SUFFIX))
         used = [*self._level_files(), *filter(None, companions)]
         # Labels that the user names need not be the dataset's own.
@@ -190,17 +286,33 @@ class Folder:
             *(file.path for file in used),
             *filter(None, [labels, self.label_file(label_file)]),
         }
-        used += filter(None, [storage.stat(labels) if labels else None])
+        if labels:
+            used.append(self._stored[labels].named)
         own_files = self.path, [glob.escape(self.name) + "-*"]
-        promises = Promises.about(Found(used, named=paths, globs=[own_files], is_a_list=True))
+        found = Found(used, named=paths, globs=[own_files], is_a_list=True)
+        promises = Promises.of(found, self._outputs)
         owners = [promises.owners[file.path] for file in used if file.path in promises.owners]
         paths.update(path for owner in owners for path in owner.files)
         if allow_missing_levels:
-            paths = {path for path in paths if not LEVEL_ENDING.search(path) or storage.stat(path)}
+            paths = {
+                path for path in paths if not LEVEL_ENDING.search(path) or path in self._stored
+            }
         # Another tool's pyramid may share the folder with one of ours.
-        refuse_broken(
-            [each for each in promises.broken(paths) if owners or each != foreign(each.path)]
-        )
+        problems = [each for each in promises.faults if owners or each != foreign(each.path)]
+        problems += promises.broken_names(paths if with_names else paths - self._stored.keys())
+        refuse_broken(problems)
+
+        promised = sorted(paths & promises.files.keys())
+        if any(path not in self._stored and self._holds(path) for path in promised):
+            raise RecordmillError(f"{self.path} changed while it was being opened. Open it again.")
+        stored = [self._stored[path] for path in promised if path in self._stored]
+        refuse_broken(list(filter(None, (each.problem() for each in stored))))
+        given = self.label_file(label_file)
+        if given and not self._holds(given):
+            heed_manifest(given)
+
+    def _holds(self, path: str) -> bool:
+        return storage.split(path)[0] == self.path
 
     def _level_files(self) -> list[FileInfo]:
         return self._pyramids.get(self.name) or [
@@ -214,7 +326,8 @@ class Folder:
     def levels(self) -> dict[int, ArrayFile]:
         """Returns the files by their side, which is read from their first record."""
         levels: dict[int, ArrayFile] = {}
-        for level in map(ArrayFile, self._level_files()):
+        for file in self._level_files():
+            level = ArrayFile(self._stored[file.path])
             channels, height, side = level.shape
             first = next(iter(levels.values()), level)
             if (twin := levels.setdefault(side, level)) is not level:
@@ -238,12 +351,13 @@ class Folder:
 
     def companion(self, suffix: str) -> ArrayFile | None:
         file = self.files.get(self.name + suffix)
-        return ArrayFile(file) if file else None
+        return ArrayFile(self._stored[file.path]) if file else None
 
     def label_file(self, given: PathLike | None) -> str | None:
         if given is not None:
             places = resolved(given), storage.join(self.path, os.fspath(given))
-            return next(filter(storage.stat, places), places[0])
+            present = (path for path in places if path in self._stored or storage.stat(path))
+            return next(present, places[0])
         own = [
             key for key in self.files if re.fullmatch(re.escape(self.name) + r"-4?rxx\.labels", key)
         ]

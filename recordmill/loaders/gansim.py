@@ -51,18 +51,19 @@ class GANSimDataset(FileLoader):
         *,
         paired: bool = False,
         prefix: str | None = None,
+        version: int | None = None,
         check_manifest: bool = True,
         seed: int = 0,
         worker_index: int = 0,
         worker_count: int = 1,
     ) -> None:
-        folder = Folder(tfrecord_dir, prefix)
-        if check_manifest:
-            folder.heed_manifest(label_file)
+        folder = Folder.open(
+            tfrecord_dir, prefix, label_file, version=version, check_manifest=check_manifest
+        )
         files = files_by_lod(folder, resolution, allow_missing_levels=False)
         self.tfrecord_dir, self.label_file = tfrecord_dir, folder.label_file(label_file)
         columns = None if labeltypes is None else list(labeltypes)
-        labels = load_labels(self.label_file, columns, files[0].count, folder.path)
+        labels = load_labels(folder.source(self.label_file), columns, files[0].count, folder.path)
         order = Order(shuffle_mb > 0, repeat, seed, worker_index, worker_count)
         super().__init__(
             files,
@@ -75,6 +76,8 @@ class GANSimDataset(FileLoader):
         self.well_enlarge, self.paired = well_enlarge, paired
         self._maps, self._wells = folder.companion(MAPS_SUFFIX), folder.companion(WELLS_SUFFIX)
         present = [file for file in (self._maps, self._wells) if file]
+        self._stored += [file.stored for file in present]
+        self._stay_with_labels(folder.stored(self.label_file))
         self._map_count = present[0].count if present else 0
         for file in present:
             if file.count != self._map_count or (paired and file.count % len(labels)):

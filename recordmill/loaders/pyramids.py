@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
+from recordmill.formats.storage import FileInfo
 from recordmill.loaders.core import Loader, check_resolution
 from recordmill.loaders.files import (
     ArrayFile,
@@ -17,7 +18,10 @@ from recordmill.loaders.files import (
     resolved,
 )
 from recordmill.loaders.streams import Arrays, Draw, Order, Position, Stream
-from recordmill.reading.promises import heed_manifest
+from recordmill.reading.opening import open_files
+from recordmill.reading.paths import Found
+from recordmill.reading.promises import Promises, heed_manifest, refuse_broken
+from recordmill.reading.stored import StoredFile
 from recordmill.schemas.config import PathLike
 from recordmill.schemas.pyramids import level_sides
 
@@ -39,6 +43,12 @@ class FileLoader(Loader):
         super().__init__(files[0].shape, files, labels, order, dtype=files[0].dtype.name, **options)
         self._files, self._buffer_bytes = files, min(buffer_mb, _MOST_BUFFER_MB) * 2**20
         self.num_images = len(labels)
+        self._stored = [file.stored for file in files.values()]
+
+    def _stay_with_labels(self, labels: StoredFile | None) -> None:
+        """A state then tells versions apart that differ only in their labels."""
+        if labels and labels.version == self._stored[0].version and self.label_size:
+            self._stored.append(labels)
 
     def _open_streams(self, at: Position) -> dict[str, Stream]:
         for each in sorted(self._files, key=lambda each: each == at.lod):
@@ -93,18 +103,26 @@ class TFRecordDataset(FileLoader):
         mirror_augment: bool = False,
         prefix: str | None = None,
         allow_missing_levels: bool = False,
+        version: int | None = None,
         check_manifest: bool = True,
         seed: int = 0,
         worker_index: int = 0,
         worker_count: int = 1,
     ) -> None:
-        folder = Folder(tfrecord_dir, prefix)
-        if check_manifest:
-            folder.heed_manifest(label_file, allow_missing_levels=allow_missing_levels)
+        folder = Folder.open(
+            tfrecord_dir,
+            prefix,
+            label_file,
+            version=version,
+            check_manifest=check_manifest,
+            allow_missing_levels=allow_missing_levels,
+        )
         files = files_by_lod(folder, resolution, allow_missing_levels)
         self.tfrecord_dir, self.label_file = tfrecord_dir, folder.label_file(label_file)
         self._columns = first_columns(max_label_size)
-        labels = load_labels(self.label_file, self._columns, files[0].count, folder.path)
+        labels = load_labels(
+            folder.source(self.label_file), self._columns, files[0].count, folder.path
+        )
         order = Order(shuffle and shuffle_mb > 0, repeat, seed, worker_index, worker_count)
         super().__init__(
             files,
@@ -115,7 +133,8 @@ class TFRecordDataset(FileLoader):
             prefetch_mb=prefetch_mb,
         )
         self.mirror_augment, self.max_validation = mirror_augment, max_validation
-        self._validation_name, self._check_manifest = folder.validation_name, check_manifest
+        self._stay_with_labels(folder.stored(self.label_file))
+        self._folder, self._validation_name = folder, folder.validation_name
         self.has_validation_set = self._validation_name is not None
 
     def _images(self, lod: int, draw: Draw) -> NDArray[Any]:
@@ -129,15 +148,37 @@ class TFRecordDataset(FileLoader):
         """Returns the first `max_validation` images and labels of the files named validation-*."""
         if not self._validation_name:
             raise RecordmillError(f"{self.tfrecord_dir} has no files named validation-*.")
-        folder = Folder(self.tfrecord_dir, self._validation_name)
-        if self._check_manifest:
-            folder.heed_manifest(None, allow_missing_levels=True)
+        folder = self._folder.validation_set(self._validation_name)
         file = files_by_lod(folder, self.resolution, allow_missing_levels=True)[0]
-        path = storage.join(folder.path, f"{folder.name}-rxx.labels")
+        path = folder.source(storage.join(folder.path, f"{folder.name}-rxx.labels"))
         rows = np.arange(file.count)[: self.max_validation]
         return file.read(rows), np.asarray(
             load_labels(path, self._columns, file.count, file.path)[rows]
         )
+
+
+def _open_with_labels(
+    path: str, label_path: str | None, version: int | None, check_manifest: bool
+) -> tuple[StoredFile, StoredFile | None]:
+    """Returns both from one version. The labels are None unless they are the dataset's own."""
+    if not version:
+        stat_input(path)
+    opened = open_files([path], check_manifest=check_manifest, version=version)
+    if [each.path for each in opened.found.files] != [path]:
+        raise InputError(path, "it is not one file.", "Name the file of one level.")
+    (records,) = opened.stored(opened.found.files)
+    owner = opened.promises.owners.get(path)
+    if not label_path:
+        return records, None
+    if not (owner and label_path in owner.files):
+        if check_manifest:
+            heed_manifest(label_path)
+        return records, None
+    if check_manifest:
+        promises = Promises.of(Found(named={label_path}), [owner])
+        refuse_broken(promises.broken_names([label_path]))
+    named = storage.stat(label_path) or FileInfo(label_path, 0, 0)
+    return records, opened.stored([named])[0]
 
 
 class SingleFileDataset(FileLoader):
@@ -152,19 +193,20 @@ class SingleFileDataset(FileLoader):
         buffer_mb: float = 256,
         num_threads: int = 2,
         *,
+        version: int | None = None,
         check_manifest: bool = True,
     ) -> None:
-        for each in filter(None, (tfrecord_file, label_file)) if check_manifest else ():
-            heed_manifest(resolved(each))
-        file = ArrayFile(stat_input(path := resolved(tfrecord_file)))
+        path, label_path = resolved(tfrecord_file), resolved(label_file) if label_file else None
+        stored, own_labels = _open_with_labels(path, label_path, version, check_manifest)
+        file = ArrayFile(stored)
         if resolution not in (None, file.shape[-1]):
             raise InputError(
                 path, f"its side is {file.shape[-1]}, not {resolution}.", "Leave out resolution."
             )
-        self.tfrecord_file, self.label_file = tfrecord_file, label_file and resolved(label_file)
-        labels = load_labels(
-            self.label_file or None, first_columns(max_label_size), file.count, path
-        )
+        self.tfrecord_file, self.label_file = tfrecord_file, label_path
+        source = own_labels.source if own_labels else label_path
+        labels = load_labels(source, first_columns(max_label_size), file.count, path)
         super().__init__(
             {0: file}, labels, Order(), 0, num_threads=num_threads, prefetch_mb=buffer_mb
         )
+        self._stay_with_labels(own_labels)

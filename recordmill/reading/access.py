@@ -14,7 +14,6 @@ from google_crc32c import value as crc32c
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from recordmill.dataset.layout import block_table_path
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
@@ -30,6 +29,7 @@ from recordmill.formats.tfrecord.streams import (
     Inflater,
     is_gzip_file,
 )
+from recordmill.reading.stored import StoredFile
 from recordmill.schemas.reading import ReadLimits
 
 _LOG = logging.getLogger(__name__)
@@ -41,13 +41,16 @@ Fetch = Callable[[int], bytes]
 
 
 class Access(Protocol):
-    """Picklable. The function from `open` holds one open file, until it is dropped."""
+    """Picklable. The function from `open` holds one open file, until it is dropped.
+
+    `open` takes where the bytes are, if that is not `data.path`, by which errors name the file.
+    """
 
     data: FileInfo
 
     def __len__(self) -> int: ...
 
-    def open(self) -> Fetch: ...
+    def open(self, source: str = "") -> Fetch: ...
 
 
 def checked_payload(frame: bytes, size: int, path: str, record: int, offset: int) -> bytes:
@@ -72,8 +75,8 @@ class _Indexed:
 class PlainAccess(_Indexed):
     """One read per record."""
 
-    def open(self) -> Fetch:
-        path, read_at = self.data.path, storage.open_at_random(self.data.path)
+    def open(self, source: str = "") -> Fetch:
+        path, read_at = self.data.path, storage.open_at_random(source or self.data.path)
         edges = self._edges.data
 
         def fetch(record: int) -> bytes:
@@ -97,8 +100,8 @@ class _Cursor(io.RawIOBase):
 class GzipAccess(_Indexed):
     """Inflates from the last record read if that lies on the way, else from the member's start."""
 
-    def open(self) -> Fetch:
-        path, read_at = self.data.path, storage.open_at_random(self.data.path)
+    def open(self, source: str = "") -> Fetch:
+        path, read_at = self.data.path, storage.open_at_random(source or self.data.path)
         piece_bytes = 1 << (20 if storage.is_url(path) else 16)
         idle: dict[None, Inflater] = {}
 
@@ -133,8 +136,8 @@ class BlockAccess:
     def __len__(self) -> int:
         return int(self._table[-1, 2])
 
-    def open(self) -> Fetch:
-        read_at = storage.open_at_random(self.data.path)
+    def open(self, source: str = "") -> Fetch:
+        read_at = storage.open_at_random(source or self.data.path)
         firsts = np.ascontiguousarray(self._table[:, 2]).data
         last: list[tuple[int, bytes, Any]] = [(-1, b"", None)]
 
@@ -169,16 +172,17 @@ class BlockAccess:
         return data, edges
 
 
-def block_table(data: FileInfo, stat: Stat) -> NDArray[np.int64] | None:
+def block_table(file: StoredFile, stat: Stat) -> NDArray[np.int64] | None:
     """Returns the ordered writer's table, if there is one and it fits the file."""
-    if not stat(path := block_table_path(data.path)):
+    data, path = file.named, file.block_table
+    if not stat(path):
         return None
     try:
         table: NDArray[np.int64] = np.load(io.BytesIO(storage.read_bytes(path)))
         (start, *_), *_, (stop, size, _) = table[[0, -1]].tolist()
     except NPY_ERRORS:
         return None
-    trailer = storage.read_bytes(data.path, max(data.size - _TRAILER_BYTES, 0))
+    trailer = storage.read_bytes(file.source, max(data.size - _TRAILER_BYTES, 0))
     fits = (
         table.dtype == np.int64
         and not table[0, 1:].any()
@@ -190,18 +194,35 @@ def block_table(data: FileInfo, stat: Stat) -> NDArray[np.int64] | None:
     return table if fits else None
 
 
+def _scanned(file: StoredFile, limits: ReadLimits) -> Index:
+    try:
+        return build_index(file.source, limits)
+    except DamageError as error:
+        at = error.record, error.offset
+        raise DamageError(file.named.path, *at, error.cause, error.reject.remedy) from None
+    except InputError as error:
+        raise InputError(file.named.path, error.reject.reason, error.reject.remedy) from None
+
+
 def access_file(
-    data: FileInfo, limits: ReadLimits, index_dir: str | None = None, stat: Stat = storage.stat
+    file: FileInfo | StoredFile,
+    limits: ReadLimits,
+    index_dir: str | None = None,
+    stat: Stat = storage.stat,
 ) -> Access:
     """Uses a block table or an index that fits the file, and otherwise scans it."""
-    is_gzip = is_gzip_file(data.path)
-    if is_gzip and (table := block_table(data, stat)) is not None:
+    stored = file if isinstance(file, StoredFile) else StoredFile.plain(file)
+    data = stored.named
+    is_gzip = is_gzip_file(stored.source)
+    table = block_table(stored, stat) if is_gzip else None
+    if table is not None:
         return BlockAccess(data, table)
     paths = existing_indexes(data.path, index_dir, stat)
-    found = matching_index(paths, data)
-    if paths and not found:
+    found = matching_index(paths, data._replace(path=stored.source))
+    # An index may well be of another version than the one that is read.
+    if paths and not found and stat(data.path) == data:
         _LOG.warning("%s does not fit %s, which is scanned instead.", paths[0], data.path)
-    index = found[1] if found else build_index(data.path, limits)
+    index = found[1] if found else _scanned(stored, limits)
     if len(index) and np.diff(index.edges).max() - OVERHEAD > limits.max_record_mb * 10**6:
         reason = f"it has a record of over {limits.max_record_mb:,} MB."
         raise InputError(data.path, reason, "If you trust the file, raise --max_record_mb.")

@@ -42,7 +42,8 @@ def _member(contents: Contents, name: str) -> Member:
 
 
 def _census(contents: Contents, member: Member, stretch: Stretch) -> Counter[Any]:
-    payloads = payloads_of(stretch.path, contents.config)
+    path = stretch.file.named.path
+    payloads = payloads_of(path, contents.config, stretch.file.source)
     values = (feature_values(parse_message(each)[0][member.key]).tolist()[0] for each in payloads)
     if member.is_per_file:
         return Counter({next(values): stretch.records})
@@ -51,7 +52,7 @@ def _census(contents: Contents, member: Member, stretch: Stretch) -> Counter[Any
         counts.update(some)
         if len(counts) > _MOST_VALUES:
             raise RecordmillError(
-                f"{stretch.path}: '{member.key}' has over {_MOST_VALUES:,} values, too many to "
+                f"{path}: '{member.key}' has over {_MOST_VALUES:,} values, too many to "
                 "balance. Name a class or a group."
             )
     return counts
@@ -94,7 +95,7 @@ def balancer(
     """Returns a function from a seed to shuffled payloads without end."""
     tf, member = import_tensorflow(), _member(contents, name)
     count = functools.partial(_census, contents, member)
-    counts = map_inputs(count, files, is_remote=storage.is_url(files[0].path))
+    counts = map_inputs(count, files, is_remote=storage.is_url(files[0].file.source))
     totals, holders = Counter[Any](), defaultdict(list)
     for at, own in enumerate(counts):
         totals.update(own)

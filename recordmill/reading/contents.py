@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,9 +20,11 @@ from recordmill.formats.tfrecord.streams import is_gzip_file
 from recordmill.reading.access import access_file
 from recordmill.reading.described import described_features
 from recordmill.reading.inference import inferred_members
+from recordmill.reading.opening import open_files
 from recordmill.reading.paths import shard_problems
-from recordmill.reading.promises import UNCHECKED, find_checked, refuse_broken
+from recordmill.reading.promises import UNCHECKED, refuse_broken
 from recordmill.reading.splits import of_splits, split_order, splits_of
+from recordmill.reading.stored import StoredFile
 from recordmill.schemas.description import (
     CLASS_ID_SUFFIX,
     Feature,
@@ -38,8 +40,9 @@ from recordmill.schemas.manifest import Manifest, Receipt
 from recordmill.schemas.reading import HeedsManifests, ReadLimits
 
 
-def payloads_of(path: str, limits: ReadLimits) -> Iterator[bytes]:
-    with storage.open_file(path) as file:
+def payloads_of(path: str, limits: ReadLimits, source: str = "") -> Iterator[bytes]:
+    """`source` is where the bytes are, if not at `path`, by which errors name the file."""
+    with storage.open_file(source or path) as file:
         for _, frames in Scanner(path, file, limits):
             yield from frames.payloads()
 
@@ -51,10 +54,21 @@ def job_of(outputs: Iterable[Output]) -> Job | None:
 
 
 class RecordFile(NamedTuple):
-    path: str
-    size: int
+    stored: StoredFile
     split: str
     owner: Output | None
+
+    @property
+    def path(self) -> str:
+        """Its documented name."""
+        return self.stored.named.path
+
+    @property
+    def size(self) -> int:
+        return self.stored.named.size
+
+    def payloads(self, limits: ReadLimits) -> Iterator[bytes]:
+        return payloads_of(self.path, limits, self.stored.source)
 
 
 class Count(NamedTuple):
@@ -73,11 +87,18 @@ class Contents:
 
     @classmethod
     def of(
-        cls, paths: Sequence[str], config: HeedsManifests, splits: Sequence[str] | None = None
+        cls,
+        paths: Sequence[str],
+        config: HeedsManifests,
+        splits: Sequence[str] | None = None,
+        version: int | None = None,
     ) -> "Contents":
-        found = find_checked(paths, check_manifest=config.check_manifest)[0]
-        files = found.files if splits is None else of_splits(found.files, splits)
-        contents = cls.of_files(some_of(paths), list(dict.fromkeys(files)), config)
+        """It stays with the version that is current now, or with the one asked for."""
+        opened = open_files(paths, check_manifest=config.check_manifest, version=version)
+        found, owners = opened.found, opened.promises.owners
+        files = found.files if splits is None else of_splits(found.files, splits, owners)
+        stored = opened.stored(list(dict.fromkeys(files)))
+        contents = cls.of_stored(some_of(paths), stored, owners, config)
         if config.check_manifest:
             unlisted = (each.path for each in contents.files if not each.owner)
             refuse_broken(list(shard_problems(unlisted, found)), UNCHECKED)
@@ -85,10 +106,22 @@ class Contents:
 
     @classmethod
     def of_files(cls, name: str, found: Sequence[FileInfo], config: HeedsManifests) -> "Contents":
-        owners = owners_of(names := [each.path for each in found])
+        """For a job, which reads its inputs by their names."""
+        owners = owners_of(each.path for each in found)
+        return cls.of_stored(name, list(map(StoredFile.plain, found)), owners, config)
+
+    @classmethod
+    def of_stored(
+        cls,
+        name: str,
+        stored: Sequence[StoredFile],
+        owners: Mapping[str, Output],
+        config: HeedsManifests,
+    ) -> "Contents":
+        paths = [each.named.path for each in stored]
         files = [
-            RecordFile(each.path, each.size, split, owners.get(each.path))
-            for each, split in zip(found, splits_of(names, owners), strict=True)
+            RecordFile(each, split, owners.get(each.named.path))
+            for each, split in zip(stored, splits_of(paths, owners), strict=True)
         ]
         return cls(name, files, config)
 
@@ -216,13 +249,15 @@ class Contents:
             if self.config.check_manifest and file.owner:
                 promised = file.owner.files[file.path]
                 return Count(promised.records, promised.format.endswith("gzip"))
-            data = storage.stat(file.path) or FileInfo(file.path, file.size, 0)
-            return Count(len(access_file(data, self.config)), is_gzip_file(data.path))
+            stored = file.stored
+            if not stored.is_in_a_store:
+                stored = stored._replace(named=storage.stat(file.path) or stored.named)
+            return Count(len(access_file(stored, self.config)), is_gzip_file(stored.source))
 
         return map_inputs(count, self.files, is_remote=storage.is_url(self.files[0].path))
 
     def payloads(self) -> Iterator[bytes]:
-        return (each for file in self.files for each in payloads_of(file.path, self.config))
+        return (each for file in self.files for each in file.payloads(self.config))
 
     @functools.cached_property
     def first(self) -> bytes:
@@ -261,7 +296,7 @@ class Contents:
 
     def _read_images(self, keys: Sequence[str]) -> ImageForms:
         def forms(file: RecordFile) -> Iterator[ImageForms]:
-            payloads = payloads_of(file.path, self.config)
+            payloads = file.payloads(self.config)
             # A file of one input, such as a slide, has images of one form.
             is_alike = file.owner and isinstance(file.owner.document, Receipt)
             for number, payload in enumerate(itertools.islice(payloads, 1 if is_alike else None)):

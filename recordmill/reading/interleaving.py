@@ -1,10 +1,13 @@
 """Stretches of files as one stream of payloads, in TensorFlow's own ops."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from recordmill.errors import import_tensorflow
 from recordmill.reading.contents import Contents
+from recordmill.reading.guards import FileGuard, assert_readable
+from recordmill.reading.stored import StoredFile
 
 _OPEN_FILES = 32
 _BUFFER_BYTES = 256 << 10
@@ -16,7 +19,7 @@ _SEEDS = 2**31 - 1
 
 
 class Stretch(NamedTuple):
-    path: str
+    file: StoredFile
     compression: str
     first: int
     records: int
@@ -32,22 +35,49 @@ def stretches(contents: Contents, share: range) -> Iterator[Stretch]:
     for file, (records, is_gzip) in zip(contents.files, contents.counts, strict=True):
         own = range(max(start, share.start), min(start + records, share.stop))
         if own:
-            yield Stretch(file.path, "GZIP" * is_gzip, own.start - start, len(own))
+            yield Stretch(file.stored, "GZIP" if is_gzip else "", own.start - start, len(own))
         start += records
 
 
-def _columns(some: Sequence[Stretch]) -> Any:
+def _places(some: Sequence[Stretch]) -> Any:
+    """A checkpoint keeps these. If they were paths, it would not outlive a move of the folder."""
+    return import_tensorflow().data.Dataset.range(len(some))
+
+
+def _payloads_of(path: Any, compression: Any) -> Any:
+    """`tf.data.TFRecordDataset` would leave the path in a checkpoint."""
     tf = import_tensorflow()
-    columns = zip(zip(*some, strict=True), (tf.string, tf.string, tf.int64, tf.int64), strict=True)
-    return tf.data.Dataset.from_tensor_slices(tuple(tf.constant(*each) for each in columns))
+    variant = tf.raw_ops.TFRecordDataset(
+        filenames=path, compression_type=compression, buffer_size=_BUFFER_BYTES
+    )
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.string))
 
 
-def _reader(some: Sequence[Stretch]) -> Callable[..., Any]:
+def _reader(some: Sequence[Stretch]) -> Callable[[Any], Any]:
+    """Returns a function from a place in `some` to that stretch's payloads."""
     tf, skips = import_tensorflow(), any(each.first for each in some)
+    guards = [FileGuard.of(each.file) for each in some]
 
-    def read(path: Any, compression: Any, first: Any, records: Any) -> Any:
-        payloads = tf.data.TFRecordDataset(path, compression, _BUFFER_BYTES)
-        return (payloads.skip(first) if skips else payloads).take(records)
+    def read(place: Any) -> Any:
+        # One table for each: TensorFlow's optimiser crashes on a count that comes from `unstack`.
+        def text(values: Iterable[str]) -> Any:
+            return tf.gather(tf.constant(list(map(os.fsencode, values))), place)
+
+        def number(values: Iterable[int]) -> Any:
+            return tf.gather(tf.constant(list(values), tf.int64), place)
+
+        is_readable = assert_readable(
+            text(guard.pattern for guard in guards),
+            number(guard.matches for guard in guards),
+            text(guard.message for guard in guards),
+        )
+        with tf.control_dependencies([is_readable]):
+            path = text(each.file.source for each in some)
+        compression = text(each.compression for each in some)
+        payloads = _payloads_of(path, compression)
+        if skips:
+            payloads = payloads.skip(number(each.first for each in some))
+        return payloads.take(number(each.records for each in some))
 
     return read
 
@@ -90,7 +120,7 @@ def seeds_for_each_pass(seed: int) -> Any:
 
 
 def in_order(some: Sequence[Stretch]) -> Any:
-    return _columns(some).flat_map(_reader(some))
+    return _places(some).flat_map(_reader(some))
 
 
 def interleaved(
@@ -102,9 +132,9 @@ def interleaved(
     """The files come in a random order. `then` gets each one's payloads, and a seed for it."""
     tf, read = import_tensorflow(), _reader(some)
     return tf.data.Dataset.zip(
-        shuffled(_columns(some), len(some), seed), seeds_from(seed)
+        shuffled(_places(some), len(some), seed), seeds_from(seed)
     ).interleave(
-        lambda stretch, own_seed: then(read(*stretch), own_seed),
+        lambda place, own_seed: then(read(place), own_seed),
         cycle_length=min(len(some), _OPEN_FILES),
         num_parallel_calls=tf.data.AUTOTUNE if record_bytes > _LEAST_THREADED_BYTES else None,
         deterministic=True if record_bytes > _LEAST_THREADED_BYTES else None,

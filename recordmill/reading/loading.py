@@ -10,6 +10,7 @@ from recordmill.errors import RecordmillError, import_tensorflow, some_of
 from recordmill.reading.balancing import balancer
 from recordmill.reading.contents import Contents
 from recordmill.reading.discord import refuse_discord
+from recordmill.reading.guards import CheckpointGuard
 from recordmill.reading.interleaving import (
     in_order,
     interleaved,
@@ -19,6 +20,7 @@ from recordmill.reading.interleaving import (
     stretches,
 )
 from recordmill.reading.splits import ALL, is_held_out, is_training, wanted_splits
+from recordmill.reading.stored import common_version
 from recordmill.reading.tensors import TENSORFLOWS_FORMATS, parser, parses_batches
 from recordmill.reading.workers import Epoch
 from recordmill.schemas.config import PathLike, absolute_path
@@ -93,6 +95,7 @@ def load(
     path: PathLike | Iterable[PathLike],
     split: str | None = None,
     *,
+    version: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
     folds: Iterable[int] | int | None = None,
@@ -112,6 +115,9 @@ def load(
     Keys and values are those of `RecordReader(decode="schema")`. Records that no manifest describes
     are read once, here, to find their features. A dataset with several splits needs `split`, which
     may be "all", or `folds`. With `epochs=None` it has no end.
+
+    It stays with the dataset's current version, or with `version`, through any update, and its
+    attribute `version` says which that is.
 
     `balance` names a feature, such as "slide" or a class, whose values are then drawn equally
     often. Workers that pass their own `worker_index` get disjoint shares, and take the same number
@@ -135,6 +141,7 @@ def load(
         [str(absolute_path(each)) for each in named],
         HeedsManifests(check_manifest=check_manifest),
         wanted_splits(split, folds),
+        version,
     )
     if split is None and folds is None and len(splits := contents.splits) > 1:
         names = some_of([each or "files in none" for each in splits], 12)
@@ -170,6 +177,14 @@ def load(
     def filled_up(payloads: Any) -> Any:
         return payloads.repeat(2).take(served) if own_epoch.repeats_one else payloads
 
+    stored = [each.stored for each in contents.files]
+    guard = CheckpointGuard(stored)
+
+    def guarded_epoch(own_seed: Any, stamp: Any) -> Any:
+        with tf.control_dependencies([guard.assert_fits(stamp)]):
+            checked_seed = tf.identity(own_seed)
+        return epoch(checked_seed)
+
     def epoch(own_seed: Any) -> Any:
         if balanced:
             payloads = balanced(own_seed).shard(worker_count, worker_index).take(served)
@@ -183,11 +198,14 @@ def load(
     # A checkpoint forgets the chance of any step that has ended. This one outlasts each epoch.
     seeds = seeds_for_each_pass(int(seed) * int(worker_count) + int(worker_index) + 1)
     # Nothing here needs AutoGraph, which would take seconds to rewrite it.
-    records = seeds.take(epochs or -1).flat_map(tf.autograph.experimental.do_not_convert(epoch))
+    unconverted = tf.autograph.experimental.do_not_convert(guarded_epoch)
+    records = guard.stamped(seeds.take(epochs or -1)).flat_map(unconverted)
     count = own_epoch.steps * epochs if epochs else tf.data.INFINITE_CARDINALITY
     options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     # A strategy would share out by file, which fails where there are fewer files than workers.
     policy = policies.OFF if worker_count > 1 else policies.DATA
     options.experimental_distribute.auto_shard_policy = policy
     records = records.apply(tf.data.experimental.assert_cardinality(count))
-    return records.with_options(options)
+    records = records.with_options(options)
+    records.version = common_version(stored)
+    return records

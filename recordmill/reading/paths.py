@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from recordmill.dataset.outputs import read_output
@@ -13,7 +13,7 @@ from recordmill.formats import storage
 from recordmill.formats.files import is_folder
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.streams import SNIFF_BYTES, starts_with_a_record
-from recordmill.schemas.config import SHARD_COUNT
+from recordmill.schemas.config import MAX_SHARDS, SHARD_COUNT
 
 _NOT_DATA = re.compile(
     r"(\.(index|index\.np[yz]|tfindex|idx|unfinished)|^manifest\.json|-index\.parquet)$", re.I
@@ -118,6 +118,27 @@ def _add_folder(folder: str, found: Found) -> bool:
     return bool(data)
 
 
+def _numbered_shards(path: str) -> list[str]:
+    """Returns the names that NAME@N stands for, and none for any other path."""
+    at = SHARD_COUNT.search(path)
+    count = int(at[1]) if at else 0
+    if not at or count > MAX_SHARDS:
+        return []
+    stem, suffix = path[: at.start()], path[at.end() :]
+    return [f"{stem}-{number:05d}-of-{count:05d}{suffix}" for number in range(count)]
+
+
+def select(path: str, names: Collection[str]) -> list[str]:
+    """Returns what `path` would find if `names` were the files there are. NAME@N gives all N."""
+    if path in names:
+        return [path]
+    folder = storage.join(path, "")
+    chosen = sorted(name for name in names if name.startswith(folder)) or _numbered_shards(path)
+    if chosen or not glob.has_magic(path):
+        return chosen
+    return sorted(filter(Found(globs=[split_glob(path)]).sweeps, names))
+
+
 def find_records(paths: Sequence[str]) -> Found:
     """Keeps the order of `paths`, and sorts within a folder or a glob."""
     found = Found(is_a_list=len(paths) > 1)
@@ -132,9 +153,8 @@ def find_records(paths: Sequence[str]) -> Found:
             # An output that is a folder of other files than records, such as Zarr.
             found.files += filter(None, map(storage.stat, sorted(store)))
             found.named |= store
-        elif (at := SHARD_COUNT.search(path)) and 0 < (count := int(at[1])) < 100_000:
-            stem, suffix = path[: at.start()], path[at.end() :]
-            for shard in (f"{stem}-{n:05d}-of-{count:05d}{suffix}" for n in range(count)):
+        elif shards := _numbered_shards(path):
+            for shard in shards:
                 found.named.add(shard)
                 if file := storage.stat(shard):
                     found.files.append(file)

@@ -17,11 +17,25 @@ from recordmill.schemas.reading import HeedsManifests
 REBUILD = "Restore it, or run the job again."
 UNCHECKED = "pass check_manifest=False or --no-check_manifest"
 _FOREIGN = "it is not in the manifest, but a trainer would read it with the dataset."
+_HALF_LINKED = "a run stopped while it was publishing, so old and new files may be mixed."
 _SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+|\.tfrecord(\.gz)?$)")
 
 
 def foreign(path: str) -> Reject:
     return Reject(path, _FOREIGN, "Move it away.")
+
+
+def outputs_by(
+    found: Found, more_folders: Iterable[str] = (), *, with_indexes: bool = False
+) -> list[Output]:
+    """Returns the current version of each output that may own one of the named files."""
+
+    def is_wanted(path: str) -> bool:
+        return (with_indexes or not is_side_file(path)) and found.covers(path)
+
+    paths = {file.path for file in found.files} | found.named
+    folders = {storage.split(path)[0] for path in paths}
+    return outputs_around([*folders, *found.folders, *more_folders], is_wanted)
 
 
 @dataclass
@@ -39,12 +53,11 @@ class Promises:
     def about(
         cls, found: Found, more_folders: Iterable[str] = (), *, with_indexes: bool = False
     ) -> "Promises":
-        def is_wanted(path: str) -> bool:
-            return (with_indexes or not is_side_file(path)) and found.covers(path)
+        return cls.of(found, outputs_by(found, more_folders, with_indexes=with_indexes))
 
+    @classmethod
+    def of(cls, found: Found, near: Sequence[Output]) -> "Promises":
         present = {file.path for file in found.files}
-        folders = {storage.split(path)[0] for path in present | found.named}
-        near = outputs_around([*folders, *found.folders, *more_folders], is_wanted)
         promises = cls(owners={path: output for output in near for path in output.paths})
         strays = sorted(present - promises.owners.keys())
         # A list of shards has most likely come from a glob, which hides a missing one.
@@ -65,28 +78,43 @@ class Promises:
                 promises.outputs.append(output)
                 promises.faults += filter(None, [output.fault])
             if not output.fault:
-                promises.files |= {path: output.files[path] for path in wanted}
+                promises.files |= {
+                    path: output.files[path] for path in wanted & output.files.keys()
+                }
                 promises.faults += [
                     foreign(path) for path in claimed if found.is_a_list or found.sweeps(path)
                 ]
         return promises
 
+    def of_records(self) -> set[str]:
+        return {path for path, file in self.files.items() if file.format.startswith("tfrecord")}
+
+    def half_linked(self) -> list[Reject]:
+        """Returns a fault for each dataset whose documented names are of two versions."""
+        return [
+            Reject(each.destination.path(each.destination.name), _HALF_LINKED, "Run the job again.")
+            for each in self.outputs
+            if not each.is_linked and not each.fault
+        ]
+
     def broken(self, paths: Iterable[str] | None = None) -> list[Reject]:
-        """Returns the faults, and each of these files that is missing, cut or another one.
+        """Returns all that is in the way of a program that reads by the documented names."""
+        return [*self.faults, *self.half_linked(), *self.broken_names(paths)]
+
+    def broken_names(self, paths: Iterable[str] | None = None) -> list[Reject]:
+        """Returns each of these names that should hold its file, but is missing, cut or another.
 
         By default it looks at the files of records.
         """
-        of_records = (
-            path for path, file in self.files.items() if file.format.startswith("tfrecord")
-        )
-        wanted = sorted(of_records if paths is None else self.files.keys() & paths)
+        named = self.of_records() if paths is None else self.files.keys() & paths
+        wanted = sorted(path for path in named if self.owners[path].is_linked)
 
         def check(path: str) -> Reject | None:
             reason = mismatch(path, (file := storage.stat(path)) and file.size, self.files[path])
             return Reject(path, reason, REBUILD) if reason else None
 
         is_remote = any(map(storage.is_url, wanted[:1]))
-        return [*self.faults, *filter(None, map_inputs(check, wanted, is_remote=is_remote))]
+        return list(filter(None, map_inputs(check, wanted, is_remote=is_remote)))
 
 
 def refuse_broken(problems: Sequence[Reject], way_out: str = "pass check_manifest=False") -> None:
@@ -106,7 +134,7 @@ def heed_manifest(path: str, way_out: str = "pass check_manifest=False") -> None
 def find_checked(
     paths: Sequence[str], *, check_manifest: bool, is_a_list: bool = False
 ) -> tuple[Found, Promises]:
-    """Returns the files at `paths`. Raises unless all are there, and as their manifests say."""
+    """For reading by name. Raises unless all files are there, and as their manifests say."""
     found = find_records(paths)
     found.is_a_list |= is_a_list
     if found.missing or not found.files:

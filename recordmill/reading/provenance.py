@@ -1,6 +1,5 @@
 """Which input gave which records, from the catalogue or the receipts."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,11 +12,10 @@ from recordmill.dataset.catalogue import (
 )
 from recordmill.dataset.documents import read_rejects
 from recordmill.dataset.outputs import Output, outputs_in, owners_of
-from recordmill.engine.mixing import KeyRange
+from recordmill.engine.mixes import input_of_record
 from recordmill.errors import InputError, RecordmillError, UsageError
 from recordmill.formats import storage
-from recordmill.schemas.config import is_by_the_sink
-from recordmill.schemas.manifest import OWN_FOLDER, Receipt
+from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt
 from recordmill.schemas.reading import InputsConfig
 
 
@@ -67,15 +65,12 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
 
 def _mixed_origin(output: Output, name: str, record: int) -> Origin | None:
     """Draws the keys again by which the records were shuffled."""
-    config = output.document.config if output.document else {}
-    found = re.match(r"(.*)-(\d+)-of-\d+", name)
-    if not found or config.get("shuffle") != "records" or is_by_the_sink(config):
+    if not isinstance(output.document, Manifest):
         return None
-    rows = [row._replace(facts=None) for row in _catalogue(output).rows() if row.split == found[1]]
-    counts = ((row.name, row.records or 0) for row in rows)
-    files = [each for each in output.files.values() if each.name.startswith(f"{found[1]}-")]
-    keys = KeyRange.of(int(found[2]), [each.records for each in files], config)
-    row = rows[keys.owners(counts, config["seed"])[1][record]]
+    file = output.files[output.destination.path(name)]
+    row = input_of_record(output.document, _catalogue(output), file, record)
+    if row is None:
+        return None
     return Origin(
         row.name, row.group.replace("\0", ", "), row.split, CONVERTED, name, record, record
     )

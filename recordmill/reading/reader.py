@@ -5,32 +5,37 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self, SupportsIndex
 
-from recordmill.dataset.outputs import owners_of
+from recordmill.dataset.outputs import Output
 from recordmill.engine.job import Decoder
 from recordmill.errors import RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.tfrecord.index_files import stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.reading.access import Fetch, access_file
+from recordmill.reading.access import Access, Fetch, access_file
 from recordmill.reading.contents import Contents, job_of
 from recordmill.reading.described import decode_described, described_features
 from recordmill.reading.discord import class_conflicts, refuse_first
-from recordmill.reading.promises import REBUILD, find_checked, refuse_broken
+from recordmill.reading.opening import open_files
+from recordmill.reading.promises import REBUILD, refuse_broken
 from recordmill.reading.splits import of_splits, wanted_splits
+from recordmill.reading.stored import StoredFile, common_version, content_digest
 from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.features import decode_features
+from recordmill.schemas.manifest import OutputFile
 from recordmill.schemas.reading import HeedsManifests, ReadLimits
 
 _DEFAULTS = ReadLimits()
 
 
-def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
+def _schema_decoder(
+    paths: Sequence[str], near: Mapping[str, Output], check_manifest: bool
+) -> Decoder:
     """Returns the decoder that, by their manifests, suits all these files."""
-    owners = owners_of(paths)
+    owners = {path: near[path] for path in paths if path in near}
     if len(owners) == len(set(paths)) or not check_manifest:
         if features := described_features(owners.values()):
             return functools.partial(decode_described, features)
@@ -40,6 +45,22 @@ def _schema_decoder(paths: Sequence[str], check_manifest: bool) -> Decoder:
         f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic' or a "
         "function. If recordmill wrote them, copy the .recordmill folder along with them."
     )
+
+
+def _refuse_other_counts(files: Sequence[Access], promised: Mapping[str, OutputFile]) -> None:
+    problems = []
+    for file in files:
+        path = file.data.path
+        if path in promised and promised[path].records != len(file):
+            expected = promised[path].records
+            reason = f"it has {len(file):,} records, but the manifest says {expected:,}."
+            problems.append(Reject(path, reason, REBUILD))
+    refuse_broken(problems)
+
+
+def _name_in_a_checkpoint(file: StoredFile) -> str:
+    """A dataset's files are known by their content, so its folder may move."""
+    return file.promised.name if file.promised else file.named.path
 
 
 class RecordReader:
@@ -54,8 +75,9 @@ class RecordReader:
     function of the payload. `split` and `folds` take the files that `load` would. `index_dir` is
     where `recordmill index --output_dir` wrote.
 
-    Where a manifest describes the files, a missing, cut, foreign or half-published one is an error,
-    unless `check_manifest` is off.
+    It stays with the dataset's current version, or with `version`, through any update. Where a
+    manifest describes the files, a missing, cut or foreign one is an error, unless
+    `check_manifest` is off.
 
     A reader holds 8 bytes per record. It can be pickled, shared by threads and inherited by forks.
     """
@@ -65,6 +87,7 @@ class RecordReader:
         paths: PathLike | Iterable[PathLike],
         *,
         decode: Literal["schema", "generic"] | Decoder | None = None,
+        version: int | None = None,
         split: str | None = None,
         folds: Iterable[int] | int | None = None,
         index_dir: PathLike | None = None,
@@ -79,21 +102,24 @@ class RecordReader:
         if max_open_files < 1:
             raise ValueError("max_open_files must be at least 1")
         named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-        found, promises = find_checked(
+        opened = open_files(
             [str(absolute_path(path)) for path in named],
             check_manifest=check_manifest,
             is_a_list=not isinstance(paths, str | os.PathLike),
+            version=version,
         )
-        if (wanted := wanted_splits(split, folds)) is not None:
-            found.files = of_splits(found.files, wanted)
+        files, promises = opened.found.files, opened.promises
+        wanted = wanted_splits(split, folds)
+        if wanted is not None:
+            files = of_splits(files, wanted, promises.owners)
+        self._stored = opened.stored(files)
         if split or wanted:
-            contents = Contents.of_files("", found.files, HeedsManifests()).main()
-            main = {each.path for each in contents.files}
-            found.files = [each for each in found.files if each.path in main]
+            contents = Contents.of_stored("", self._stored, promises.owners, HeedsManifests())
+            self._stored = [each.stored for each in contents.main().files]
         datasets = {output.destination.manifest_path for output in promises.outputs}
-        if decode == "schema" and len(datasets) > 1:
+        if decode == "schema" and check_manifest and len(datasets) > 1:
             shown = some_of(list(map(str, named)))
-            contents = Contents.of_files(shown, found.files, HeedsManifests())
+            contents = Contents.of_stored(shown, self._stored, promises.owners, HeedsManifests())
             refuse_first(contents, class_conflicts(contents))
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
@@ -102,29 +128,19 @@ class RecordReader:
             index_dir=(index_dir and str(absolute_path(index_dir))) or None,
             stat=stat_by_listing(),
         )
-        is_remote = storage.is_url(found.files[0].path)
+        is_remote = storage.is_url(files[0].path)
         with ThreadPoolExecutor(
             min(storage.PARALLEL_REQUESTS, max_open_files) if is_remote else 1
         ) as pool:
-            self._files = list(pool.map(access, found.files))
-        refuse_broken(
-            [
-                Reject(
-                    path,
-                    f"it has {len(file):,} records, but the manifest says {promised.records:,}.",
-                    REBUILD,
-                )
-                for file in self._files
-                if (promised := promises.files.get(path := file.data.path))
-                and promised.records != len(file)
-            ]
-        )
+            self._files = list(pool.map(access, self._stored))
+        if check_manifest:
+            _refuse_other_counts(self._files, promises.files)
         self._firsts = [0, *itertools.accumulate(map(len, self._files))]
         self._count = self._firsts[-1]
         self._max_open_files = max_open_files
         if isinstance(decode, str):
             decode = (
-                _schema_decoder(self.paths, check_manifest)
+                _schema_decoder(self.paths, promises.owners, check_manifest)
                 if decode == "schema"
                 else decode_features
             )
@@ -132,8 +148,13 @@ class RecordReader:
 
     @property
     def paths(self) -> list[str]:
-        """The files, in the order in which their records are numbered."""
+        """The files' documented names, in the order in which their records are numbered."""
         return [file.data.path for file in self._files]
+
+    @property
+    def version(self) -> int | None:
+        """None for other tools' files, and for several datasets that are at different versions."""
+        return common_version(self._stored)
 
     def __len__(self) -> int:
         return self._count
@@ -145,7 +166,10 @@ class RecordReader:
         if not 0 <= number < self._count:
             number = self._from_the_end(number)
         file = bisect.bisect(self._firsts, number) - 1
-        payload = (self._open.get(file) or self._open_file(file))(number - self._firsts[file])
+        try:
+            payload = (self._open.get(file) or self._open_file(file))(number - self._firsts[file])
+        except FileNotFoundError as error:
+            raise self._stored[file].explain_absence(error) from None
         return payload if self._decode is None else self._decode(payload)
 
     def read(self, indices: Iterable[SupportsIndex]) -> list[Any]:
@@ -160,18 +184,24 @@ class RecordReader:
     __getitems__ = _getitems = read
 
     def __iter__(self) -> Iterator[Any]:
-        for access in self._files:
-            path = access.data.path
-            with storage.open_file(path) as file:
+        for stored, access in zip(self._stored, self._files, strict=True):
+            payloads = self._payloads(stored, len(access))
+            yield from payloads if self._decode is None else map(self._decode, payloads)
+
+    def _payloads(self, stored: StoredFile, expected: int) -> Iterator[bytes]:
+        path = stored.named.path
+        try:
+            with storage.open_file(stored.locate()) as file:
                 scanner = Scanner(path, file, self._limits)
                 for _, frames in scanner:
-                    payloads = frames.payloads()
-                    yield from payloads if self._decode is None else map(self._decode, payloads)
-            if scanner.records != len(access):
-                raise RecordmillError(
-                    f"{path} has {scanner.records:,} records, but {len(access):,} were expected. "
-                    "It has changed: index it again, and make a new reader."
-                )
+                    yield from frames.payloads()
+        except FileNotFoundError as error:
+            raise stored.explain_absence(error) from None
+        if scanner.records != expected:
+            raise RecordmillError(
+                f"{path} has {scanner.records:,} records, but {expected:,} were expected. "
+                "It has changed: index it again, and make a new reader."
+            )
 
     def _from_the_end(self, number: int) -> int:
         if not -self._count <= number < 0:
@@ -182,7 +212,7 @@ class RecordReader:
         # A file closes when its last user lets go of it, so dropping one that is in use is safe.
         for oldest in list(self._open)[: max(len(self._open) + 1 - self._max_open_files, 0)]:
             self._open.pop(oldest, None)
-        fetch = self._open[file] = self._files[file].open()
+        fetch = self._open[file] = self._files[file].open(self._stored[file].locate())
         return fetch
 
     def close(self) -> None:
@@ -199,5 +229,11 @@ class RecordReader:
         return vars(self) | {"_open": {}}
 
     def __repr__(self) -> str:
-        # Grain compares this when it restores a checkpoint.
-        return f"RecordReader({self.paths!r}, records={self._count})"
+        # Grain compares this when it restores a checkpoint, and shows both if they differ.
+        names = list(map(_name_in_a_checkpoint, self._stored))
+        facts = f"records={self._count}"
+        versions = dict.fromkeys(file.version for file in self._stored if file.version)
+        if versions:
+            numbers = self.version or [each.number for each in versions]
+            facts += f", version={numbers}, content={content_digest(self._stored)!r}"
+        return f"RecordReader({names!r}, {facts})"

@@ -29,6 +29,7 @@ from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import Stat, existing_indexes, read_index
 from recordmill.reading.access import BlockAccess, block_table
 from recordmill.reading.promises import REBUILD
+from recordmill.reading.stored import StoredFile
 from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt, Stored
 from recordmill.schemas.reading import ReadLimits
 
@@ -62,7 +63,7 @@ def block_table_problems(data: FileInfo, stat: Stat) -> Iterator[Reject]:
     """For a table whose checksum no manifest has."""
     if stat(path := block_table_path(data.path)):
         try:
-            if (table := block_table(data, stat)) is not None:
+            if (table := block_table(StoredFile.plain(data), stat)) is not None:
                 BlockAccess(data, table).check()
                 return
         except InputError:
@@ -71,7 +72,8 @@ def block_table_problems(data: FileInfo, stat: Stat) -> Iterator[Reject]:
 
 
 def own_file_problems(output: Output) -> Iterator[Reject]:
-    if not isinstance(manifest := output.document, Manifest) or output.fault:
+    manifest = output.document
+    if not isinstance(manifest, Manifest) or output.fault or not output.is_linked:
         return
     for file in manifest.own_files:
         path = storage.join(output.destination.folder, OWN_FOLDER, file.name)

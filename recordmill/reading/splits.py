@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from recordmill.dataset.catalogue import lone_header
-from recordmill.dataset.outputs import Output, owners_of
+from recordmill.dataset.outputs import Output
 from recordmill.engine.job import job_names, load_job
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
@@ -139,9 +139,11 @@ def wanted_splits(split: str | None, folds: Iterable[int] | int | None) -> list[
     return [*filter(None, [split]), *(f"fold{number}" for number in numbers)]
 
 
-def of_splits(files: Sequence[FileInfo], wanted: Sequence[str]) -> list[FileInfo]:
+def of_splits(
+    files: Sequence[FileInfo], wanted: Sequence[str], owners: Mapping[str, Output]
+) -> list[FileInfo]:
     paths = [file.path for file in files]
-    splits = splits_of(paths, owners_of(paths))
+    splits = splits_of(paths, owners)
     present = set(map(short_spelling, splits))
     absent = [name for name in wanted if short_spelling(name) not in present]
     if absent or not wanted:

@@ -4,11 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from recordmill.dataset.outputs import owners_of
 from recordmill.errors import RecordmillError, import_tensorflow
 from recordmill.reading.described import described_features
 from recordmill.reading.inference import WHOLE_PAYLOAD
-from recordmill.reading.promises import find_checked
+from recordmill.reading.opening import open_files
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.description import Feature, ImageForm, Member, Members, is_fixed, members_of
 
@@ -168,15 +167,17 @@ def parser(members: Members, image_dtype: str | None = None) -> Parser:
 
 
 def record_parser(
-    path: str | os.PathLike[str], *, image_dtype: str = "uint8"
+    path: str | os.PathLike[str], *, image_dtype: str = "uint8", version: int | None = None
 ) -> Callable[[Any], dict[str, Any]]:
     """For `tf.data.Dataset.map`: parses a dataset whose manifest describes its features.
 
     Each feature becomes a tensor of its own type and shape, and a feature list a ragged one. An
     image is decoded to (H, W, C), and never rescaled. A list of images stays encoded.
     """
-    found, _ = find_checked([str(absolute_path(path))], check_manifest=True)
-    if not (features := described_features(owners_of(each.path for each in found.files).values())):
+    opened = open_files([str(absolute_path(path))], check_manifest=True, version=version)
+    owners = opened.promises.owners
+    features = described_features(owners[e.path] for e in opened.found.files if e.path in owners)
+    if not features:
         raise RecordmillError(
             f"{path}: no manifest describes one set of features for it. Give one dataset, or "
             "use recordmill.load."

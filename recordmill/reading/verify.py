@@ -1,6 +1,7 @@
 """Proving a dataset whole: every checksum, and all that its manifest promises."""
 
 import itertools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,14 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from recordmill.dataset.checksums import TRUSTED, check_file, checksum_file
-from recordmill.dataset.outputs import owners_of
+from recordmill.dataset.damage import mark_as_damaged
+from recordmill.dataset.outputs import Output, owners_of
 from recordmill.engine.published import sizes_in_folder
-from recordmill.errors import InputError, Reject
+from recordmill.errors import InputError, Reject, as_text
 from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.index_files import Stat, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.reading import side_files
+from recordmill.reading import side_files, store_checks
 from recordmill.reading.described import described_arrays, described_features
 from recordmill.reading.paths import find_records, shard_problems
 from recordmill.reading.promises import REBUILD, Promises, foreign
@@ -68,6 +70,21 @@ def _feature_problems(path: str, features: Features) -> Iterator[Reject]:
                 return
 
 
+def _is_one_file(path: str, other: str) -> bool:
+    return path == other or (not storage.is_url(path) and os.path.samefile(path, other))
+
+
+def _check_shard(path: str, owner: Output) -> int:
+    """Returns its records. Raises InputError under the documented name."""
+    shard = owner.stored_path(path)
+    try:
+        with blaming(shard):
+            return _checked_records(shard, owner.files[path], TRUSTED)
+    except InputError as error:
+        reason = f"its shard is {shard}, and {error.reject.reason}"
+        raise InputError(path, reason, error.reject.remedy) from error
+
+
 def _check(
     path: str, promises: Promises, limits: ReadLimits, stat: Stat
 ) -> tuple[int | None, list[Reject]]:
@@ -75,7 +92,12 @@ def _check(
     promised, owner = promises.files.get(path), promises.owners.get(path)
     try:
         with blaming(path):
+            if promised and owner and not owner.is_linked:
+                return _check_shard(path, owner), []
             records = _checked_records(path, promised, limits)
+            # In a bucket, or after a copy, our readers and other people's read different files.
+            if promised and owner and not _is_one_file(path, owner.stored_path(path)):
+                _check_shard(path, owner)
             if not (data := storage.stat(path)) or (
                 promised and not promised.format.startswith("tfrecord")
             ):
@@ -102,7 +124,8 @@ def _dataset_problems(promises: Promises) -> Iterator[Reject]:
     """Looks at all of each dataset that was touched, as far as that needs no reading."""
     for output in promises.outputs:
         yield from side_files.own_file_problems(output)
-        if output.destination.globs and not output.fault:
+        yield from store_checks.store_problems(output)
+        if output.destination.globs and output.is_linked and not output.fault:
             present = set(map(output.destination.path, sizes_in_folder(output.destination)))
             strays = {path for path in present - promises.owners.keys() if output.claims(path)}
             yield from map(foreign, strays - owners_of(strays).keys())
@@ -114,6 +137,19 @@ def _holds_a_dataset(path: str, promises: Promises) -> bool:
     """Our own folder does not show that, since a failed run leaves its lock there."""
     folder = storage.join(path, "")
     return any(output.destination.path("").startswith(folder) for output in promises.outputs)
+
+
+def _leave_word(output: Output, problems: Mapping[str, Reject]) -> Iterator[str]:
+    """Marks a dataset whose own files are damaged, and says what mends it."""
+    if not isinstance(output.document, Manifest):
+        return
+    destination = output.destination
+    if problems.keys().isdisjoint(map(as_text, destination.files_of(output.document))):
+        return
+    if mark_as_damaged(destination):
+        yield f"The next run of its job mends the dataset in {destination.folder}."
+    else:
+        yield f"To mend the dataset in {destination.folder}, run its job with --force."
 
 
 def verify(config: VerifyConfig, threads: int) -> Verdict:
@@ -132,7 +168,15 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
     ]
     folders = (storage.split(own)[0] for own in own_folders)
     promises = Promises.about(found, folders, with_indexes=True)
-    paths, stat = sorted({*(file.path for file in found.files), *promises.files}), stat_by_listing()
+    # What a stopped run had yet to unlink is no file of the version.
+    stale = {
+        path
+        for output in promises.outputs
+        if not output.is_linked and not output.fault
+        for path in output.paths - output.files.keys()
+    }
+    paths = sorted({*(file.path for file in found.files), *promises.files} - stale)
+    stat = stat_by_listing()
     with ThreadPoolExecutor(threads) as pool:
         results = list(pool.map(lambda path: _check(path, promises, config, stat), paths))
 
@@ -143,6 +187,7 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
     problems = [
         *(problem for _, some in results for problem in some),
         *promises.faults,
+        *promises.half_linked(),
         *_dataset_problems(promises),
         *(reject for reject in found.missing if not _holds_a_dataset(reject.path, promises)),
         *side_files.leftover_problems(everything),
@@ -161,10 +206,14 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
             folder, counts, promises.owners, is_whole=is_whole
         )
     first_problems = {problem.path: problem for problem in reversed(problems)}
+    notes = list(found.notes)
+    for output in promises.outputs:
+        notes += _leave_word(output, first_problems)
+        notes += store_checks.history_notes(output)
     return Verdict(
         len(paths),
         sum(records.values()),
         len(promises.files),
         sorted(first_problems.values()),
-        found.notes,
+        notes,
     )

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recordmill.dataset.documents import read_rejects
+from recordmill.dataset.history import describe_versions
+from recordmill.dataset.versions import id_of
 from recordmill.engine.units import spaced
-from recordmill.errors import InputError, Reject
+from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.scan import Scanner
@@ -36,6 +38,10 @@ class Dataset:
     details: Details = field(default_factory=Details)
     features: Features | None = None
     rejects: list[Reject] = field(default_factory=list)
+    version: int | None = None
+    id: str = ""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """As `recordmill versions` lists it, the oldest first."""
     problems: list[str] = field(default_factory=list)
     """What making the report found to be wrong."""
 
@@ -85,7 +91,10 @@ def sort_into_datasets(
             dataset.features = described_features([owner])
             try:
                 dataset.rejects = read_rejects(destination)
-            except InputError as error:
+                if isinstance(document, Manifest):
+                    dataset.version, dataset.id = document.dataset_version, id_of(document)
+                    dataset.history = describe_versions(destination)
+            except RecordmillError as error:
                 dataset.problems.append(str(error))
         datasets[key].files.append(file)
         if file.path in owner.files:

@@ -14,6 +14,7 @@ from recordmill.report.described import described_sections
 from recordmill.report.figures import Section, bars
 from recordmill.report.plain import plain_sections
 from recordmill.report.writing import MOST_ROWS, check_page_path, write_page
+from recordmill.schemas.manifest import Row
 from recordmill.schemas.report import ReportConfig
 
 _MOST_DATASETS = 12
@@ -34,6 +35,21 @@ def _files_section(dataset: Dataset) -> Section:
         note,
         bars=bars(list(map(dataset.name, files)), [file.size for file in files], texts),
     )
+
+
+def _history_row(version: dict[str, Any]) -> Row:
+    changes = [f"{count:,} {kind}" for kind, count in version["changes"].items() if count]
+    if version["restores"]:
+        changes.insert(0, f"checkout of version {version['restores']}")
+    return {
+        "version": version["version"],
+        "id": version["id"],
+        "created": version["created"],
+        "inputs": version["inputs"],
+        "records": version["records"],
+        "disk of its own": filesize.decimal(version["own_bytes"]),
+        "changes": ", ".join(changes),
+    }
 
 
 def _view(dataset: Dataset) -> dict[str, Any]:
@@ -64,6 +80,7 @@ def _view(dataset: Dataset) -> dict[str, Any]:
     sections.append(_files_section(dataset))
     drawn = {section.table for section in sections}
     tables = {title: rows for title, rows in dataset.details.tables.items() if title not in drawn}
+    tables["history"] = list(map(_history_row, reversed(dataset.history)))
     return {
         "dataset": dataset,
         "tables": tables,

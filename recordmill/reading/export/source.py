@@ -14,7 +14,7 @@ from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
 from recordmill.reading.contents import Contents, Count, RecordFile
 from recordmill.reading.discord import refuse_discord
-from recordmill.reading.promises import REBUILD, heed_manifest
+from recordmill.reading.promises import REBUILD, Promises, heed_manifest, refuse_broken
 from recordmill.schemas.description import Members
 from recordmill.schemas.reading import ExportConfig
 
@@ -44,6 +44,9 @@ class Source:
     @classmethod
     def of(cls, config: ExportConfig) -> "Source":
         contents = Contents.of([config.path], config)
+        # An export refers to the files by their documented names.
+        outputs = [file.owner for file in contents.files if file.owner]
+        refuse_broken(Promises(outputs).half_linked()[:1], "use recordmill.load")
         refuse_discord(contents, with_tables=True)
         first = contents.files[0].path
         is_a_folder = first.startswith(storage.join(config.path, ""))

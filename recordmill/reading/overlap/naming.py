@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from recordmill.reading.contents import payloads_of
 from recordmill.reading.keys import as_words
 from recordmill.reading.overlap.survey import Survey
 from recordmill.schemas.features import parse_message
@@ -64,8 +63,9 @@ def fetch(
         at = bisect.bisect(survey.firsts, number) - 1
         by_file[at].add(number - survey.firsts[at])
     for at, wanted in sorted(by_file.items()):
-        path = survey.contents.files[at].path
-        for record, payload in zip(range(max(wanted) + 1), payloads_of(path, config), strict=False):
+        file = survey.contents.files[at]
+        path = file.path
+        for record, payload in zip(range(max(wanted) + 1), file.payloads(config), strict=False):
             if record in wanted:
                 found = Record(survey.name, path, record, stored_name(payload))
                 yield survey.firsts[at] + record, found, payload

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from recordmill.batches import runs_of
 from recordmill.errors import InputError, RecordmillError
-from recordmill.reading.contents import Contents, payloads_of
+from recordmill.reading.contents import Contents
 from recordmill.reading.described import described_features
 from recordmill.reading.keys import key_of
 from recordmill.reading.overlap.likeness import OUTLINE_LENGTH, sketched, thumbnail
@@ -91,7 +91,7 @@ def _sketch(
 
 def _batches(survey: Survey, config: OverlapConfig) -> Iterator[tuple[Any, ...]]:
     for file in survey.contents.files:
-        numbered, first = enumerate(payloads_of(file.path, config)), survey.firsts[-1]
+        numbered, first = enumerate(file.payloads(config)), survey.firsts[-1]
         for records in runs_of(numbered, lambda e: len(e[1]) + _BYTES_PER_RECORD, _BATCH_BYTES):
             survey.digests += b"".join([_digest(payload) for _, payload in records])
             for record, payload in records if config.key else ():
