@@ -38,6 +38,12 @@ class OutputFile(Stored):
     """Of its first and last 4 KiB, by which a reader tells it from another of its size."""
     shard: Annotated[str, Field(pattern=r"^([^/.][^/]*)?$")] = ""
     """Its name in the dataset's shard store, where it never changes. Empty if it is not there."""
+    input: str = ""
+    """The one input whose records it holds, in a job that writes a file for each."""
+    split: str = ""
+    """That input's, which the file's name does not tell."""
+    mix: int = 0
+    """Where records are shuffled singly: which of its split's mixes it belongs to."""
 
 
 class Details(Stored):
@@ -75,7 +81,7 @@ class Manifest(Stored):
     """A digest of the user's converter, if there is one."""
     inputs: int
     fingerprint: str
-    """SHA-256 over the input files' paths, sizes and modification times."""
+    """A digest of the input files' relative names and their bytes."""
     tool_version: str
     run_id: str
     features: dict[str, Feature] | None = None
@@ -162,8 +168,7 @@ class CatalogueHeader(Stored):
     memo: dict[str, Any] = {}
     """What the job wants to know again in its next run."""
     classes: list[str] = []
-    """What each class number stands for, in a job that has no manifest to say so."""
+    """This and the next two are only in format version 2, where tiles had no manifest."""
     details: Details = Details()
-    """Likewise."""
     places: dict[str, tuple[str, str]] = {}
-    """Likewise: by its name, each file's split and group."""
+    """By its name, each file's split and group."""

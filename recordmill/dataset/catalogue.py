@@ -8,18 +8,20 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from isal import igzip, isal_zlib
 
 from recordmill.batches import runs_of
 from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.layout import Destination
-from recordmill.dataset.outputs import Output
 from recordmill.errors import InputError
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import FORMAT_VERSION, CatalogueHeader, Manifest
+
+if TYPE_CHECKING:
+    from recordmill.dataset.outputs import Output
 
 CONVERTED, REJECTED, GONE = "converted", "rejected", "gone"
 _DAMAGE: Any = OSError, EOFError, ValueError, isal_zlib.error
@@ -40,6 +42,8 @@ class CatalogueRow(NamedTuple):
     images: str = ""
     content: str = ""
     """A digest of the input's bytes alone, by which a renamed one is known. It may be empty."""
+    mix: int = 0
+    """Where records are shuffled singly: the mix whose files hold them."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,10 @@ def write_catalogue(header: CatalogueHeader, rows: Iterable[CatalogueRow], file:
             packed.write("\n".join([*lines, ""]).encode())
 
 
-def vouched_catalogue(output: Output) -> Catalogue | None:
+def vouched_catalogue(output: "Output") -> Catalogue | None:
     """Returns None if the output never had one. Raises InputError unless it is the manifest's."""
+    if output.catalogue:
+        return output.catalogue
     path = output.destination.catalogue_path
     # While a run publishes, or once the manifest is lost, it has only its own checksum.
     if output.fault or not isinstance(output.document, Manifest):

@@ -10,6 +10,7 @@ from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.documents import encode_document, read_document, read_manifest
 from recordmill.dataset.layout import Destination, block_table_path
 from recordmill.dataset.store import remove_unused_shards, store_files
+from recordmill.dataset.upgrade import replace_tile_receipts
 from recordmill.dataset.versions import id_of, read_version, stored_numbers
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
@@ -74,7 +75,9 @@ def _holds_the_same(version: Manifest, parent: Manifest) -> bool:
 def link_names(destination: Destination, version: Manifest, old_names: Collection[str]) -> None:
     """Gives the documented names the version's files. The manifest comes last."""
     journal = read_document(destination.journal_path, Journal)
-    linked = None if journal else read_manifest(destination)
+    earlier = read_manifest(destination)
+    before = destination.files_of(earlier) if earlier else {}
+    is_as_before = journal is None
     names = {*old_names, *(journal.names if journal else ()), *(e.name for e in version.files)}
     journal = Journal(
         run_id=version.run_id, names=sorted(names), dataset_version=version.dataset_version
@@ -82,13 +85,13 @@ def link_names(destination: Destination, version: Manifest, old_names: Collectio
     storage.write_bytes(destination.journal_path, encode_document(journal), durable=True)
     storage.sync(storage.split(destination.journal_path)[0])
 
-    files, before = destination.files_of(version), destination.files_of(linked) if linked else {}
-    paths = [destination.path(name) for name in names]
-    stale = {*paths, *map(block_table_path, paths), destination.rejects_path} - files.keys()
+    files, paths = destination.files_of(version), [destination.path(name) for name in names]
+    stale = {*paths, *map(block_table_path, paths), *before, destination.rejects_path}
+    stale -= files.keys()
 
     def link(path: str) -> None:
         # Linking again costs nothing on a disk, but is a copy in a bucket.
-        if storage.is_url(path) and before.get(path) == files[path]:
+        if storage.is_url(path) and is_as_before and before.get(path) == files[path]:
             present = storage.stat(path)
             if not mismatch(path, present and present.size, files[path]):
                 return
@@ -137,6 +140,7 @@ def commit_version(
 
 def finish_commit(destination: Destination) -> None:
     """Does what a run left undone if it was killed in its commit. The caller holds the lock."""
+    replace_tile_receipts(destination)
     numbers = stored_numbers(destination)
     if numbers:
         latest, manifest = read_version(destination, numbers[-1]), read_manifest(destination)

@@ -58,6 +58,8 @@ def find_dataset(path: str) -> Destination:
 def describe_versions(destination: Destination) -> list[dict[str, Any]]:
     """`own_bytes` is the disk that no other version shares."""
     versions = all_versions(destination)
+    if not versions:
+        versions = [_version_of(read_output(destination.folder, destination.name))]
     users = Counter(shard for version in versions for shard in shards_of(version))
     rows = []
     for version in versions:

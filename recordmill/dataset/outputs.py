@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from recordmill.dataset.catalogue import Catalogue
 from recordmill.dataset.documents import read_document
 from recordmill.dataset.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, RECEIPT_SUFFIX, Destination
+from recordmill.dataset.upgrade import TILE_RECEIPT_SUFFIX, TILES, tiles_from_receipts
 from recordmill.dataset.versions import read_version
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats import storage
@@ -29,6 +31,8 @@ class Output:
     """Why none of its files can be trusted."""
     is_linked: bool = True
     """Whether the documented names hold these very files, as those of an earlier version do not."""
+    catalogue: Catalogue | None = None
+    """Where an earlier release left no such file."""
 
     @functools.cached_property
     def _shards(self) -> dict[str, str]:
@@ -65,6 +69,9 @@ def read_output(folder: str, name: str, version: int | None = None) -> Output:
         # The journal first: a commit removes it only after the manifest has taken over its names.
         journal = read_document(destination.journal_path, Journal)
         manifest = read_document(destination.manifest_path, Manifest)
+        upgraded = None if manifest or journal else tiles_from_receipts(destination)
+        if upgraded:
+            manifest = upgraded.manifest
         if journal and manifest and journal.run_id == manifest.run_id:
             journal = None
         is_linked = not journal and (
@@ -77,6 +84,8 @@ def read_output(folder: str, name: str, version: int | None = None) -> Output:
         return Output(destination, fault=error.reject)
     globs = tuple(manifest.globs if manifest else ())
     output = Output(Destination(folder, name, (), globs, name), manifest, is_linked=is_linked)
+    if upgraded and is_linked:
+        output.catalogue = upgraded.catalogue
     if manifest:
         output.files = {destination.path(file.name): file for file in manifest.files}
     output.paths = set(output.files)
@@ -111,17 +120,22 @@ def outputs_in(folder: str, is_wanted: Callable[[str], bool]) -> list[Output]:
             {each.removesuffix(end) for each in own for end in suffixes if each.endswith(end)}
         )
 
-    # An index that lies in the own folder is nobody's data.
-    singles = [
-        name
-        for name in names(RECEIPT_SUFFIX)
-        if name not in own and is_wanted(storage.join(folder, name))
-    ]
-    return [
-        read_output(folder, name) for name in names(MANIFEST_SUFFIX, JOURNAL_SUFFIX)
-    ] + map_inputs(
-        lambda name: _read_single(folder, name), singles, is_remote=storage.is_url(folder)
-    )
+    datasets = names(MANIFEST_SUFFIX, JOURNAL_SUFFIX)
+    outputs = [read_output(folder, name) for name in datasets]
+    if TILES not in datasets and names(TILE_RECEIPT_SUFFIX):
+        tiles = read_output(folder, TILES)
+        if tiles.document or tiles.fault:
+            outputs.append(tiles)
+    listed = {path for output in outputs for path in output.paths}
+
+    def is_single(name: str) -> bool:
+        path = storage.join(folder, name)
+        # An index that lies in the own folder is nobody's data.
+        return name not in own and path not in listed and is_wanted(path)
+
+    singles = filter(is_single, names(RECEIPT_SUFFIX))
+    is_remote = storage.is_url(folder)
+    return outputs + map_inputs(lambda e: _read_single(folder, e), singles, is_remote=is_remote)
 
 
 def outputs_around(folders: Iterable[str], is_wanted: Callable[[str], bool]) -> list[Output]:

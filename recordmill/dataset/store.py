@@ -48,7 +48,7 @@ def _restrict(path: str, access: _Access) -> None:
 
 
 def _have_the_same_bytes(one: str, other: str) -> bool:
-    if not storage.is_url(one) and os.path.samefile(one, other):
+    if not storage.is_url(one) and not storage.is_url(other) and os.path.samefile(one, other):
         return True
     with storage.open_file(one) as first, storage.open_file(other) as second:
         while piece := first.read(_COMPARED_BYTES):

@@ -22,7 +22,7 @@ def digest_of(facts: Iterable[object]) -> str:
 
 
 def id_of_files(files: Sequence[OutputFile]) -> str:
-    return digest_of(sorted((file.name, file.bytes, file.crc32) for file in files))
+    return digest_of(sorted((file.name, file.split, file.bytes, file.crc32) for file in files))
 
 
 def id_of(version: Manifest) -> str:

@@ -33,10 +33,9 @@ from recordmill.dataset.rewriting import (
 from recordmill.dataset.store import store_files
 from recordmill.dataset.versions import digest_of, id_of, version_numbers
 from recordmill.engine import workspace
-from recordmill.engine.mixing import KeyRange
+from recordmill.engine.mixes import records_of_input
 from recordmill.errors import RecordmillError, did_you_mean
 from recordmill.formats import storage
-from recordmill.schemas.config import is_by_the_sink
 from recordmill.schemas.manifest import Manifest, OutputFile
 
 
@@ -58,33 +57,14 @@ def _cannot_tell(version: Manifest, name: str, why: str) -> RecordmillError:
     )
 
 
-def _shuffled_places(
-    version: Manifest, catalogue: Catalogue, row: CatalogueRow
-) -> dict[str, Numbers]:
-    """Draws the keys again by which the records were shuffled."""
-    counts = [
-        (each.name, each.records or 0) for each in catalogue.rows() if each.split == row.split
-    ]
-    own = counts.index((row.name, row.records or 0))
-    files = [file for file in version.files if file.name.startswith(f"{row.split}-")]
-    places = {}
-    for number, file in enumerate(files):
-        keys = KeyRange.of(number, [each.records for each in files], version.config)
-        _, owners = keys.owners(counts, version.config["seed"])
-        if len(owners) != file.records:
-            return {}
-        places[file.name] = np.flatnonzero(owners == own)
-    return {name: numbers for name, numbers in places.items() if len(numbers)}
-
-
 def _places(version: Manifest, catalogue: Catalogue, row: CatalogueRow) -> dict[str, Numbers]:
+    if any(file.input for file in version.files):
+        raise _cannot_tell(version, row.name, "each of its inputs has files of its own")
     ranges = defaultdict(list)
     for file, first, records, *_ in row.spans:
         ranges[catalogue.header.files[file].name].append(np.arange(first, first + records))
     places = {name: np.concatenate(own) for name, own in ranges.items()}
-    is_shuffled = version.config.get("shuffle") == "records" and not is_by_the_sink(version.config)
-    if row.records and not places and is_shuffled:
-        places = _shuffled_places(version, catalogue, row)
+    places = places or records_of_input(version, catalogue, row)
     if row.records is None or sum(map(len, places.values())) < row.records:
         raise _cannot_tell(version, row.name, "it does not say which records are that input's")
     for file in version.files:
@@ -172,7 +152,8 @@ class _Rewriter:
             file, table = files[path], block_table_path(path)
             sources[path], table_source = self._copy(sources[path], file, dropped)
             records = max(file.records - len(dropped), 0)
-            files[path] = described(sources[path], name, file.format, records)
+            rewritten = described(sources[path], name, file.format, records)
+            files[path] = rewritten.model_copy(update={"mix": file.mix})
             if table in files and table_source:
                 sources[table] = table_source
                 files[table] = described(table_source, files[table].name, "npy")
