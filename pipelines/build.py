@@ -8,7 +8,7 @@ from typing import Any
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.jobs.build.convert import convert_samples, load_converter
+from recordmill.jobs.build.convert import convert_samples, load_converter, prepare_processes
 from recordmill.jobs.build.demo import build_commands
 from recordmill.jobs.build.pictures import sections_with
 from recordmill.jobs.build.plan import (
@@ -21,6 +21,7 @@ from recordmill.jobs.build.plan import (
     try_converter,
 )
 from recordmill.jobs.build.samples import Sample
+from recordmill.jobs.build.staleness import is_stale
 from recordmill.report.described import described_sections
 from recordmill.schemas.build import BuildConfig, DatasetConfig
 
@@ -36,7 +37,9 @@ JOB = Job(
     config=BuildConfig,
     revision=REVISION,
     find=find_with_code,
+    before_workers=prepare_processes,
     load_on_worker=load_converter,
+    is_stale=is_stale,
     inspections=trials,
     inspect=try_converter,
     arrange=arrange_inputs,

@@ -19,6 +19,7 @@ from recordmill.schemas.config import (
     AnyPath,
     Cumulative,
     ImageJobConfig,
+    Operational,
     SeveralPaths,
     Shards,
     SizesShards,
@@ -95,7 +96,9 @@ class DatasetConfig(SplitConfig, ImageJobConfig, SizesShards):
     """Turn images upright by their EXIF tags, or not. Without it, an EncodedImage is turned if
     nothing else in its record can depend on that, or as the size of its mask demands."""
     revision: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
-    """Any text. Change it to rebuild, as when a table that the converter reads has changed."""
+    """Any text. Change it to rebuild, as when a program that the converter runs has changed."""
+    max_seconds: Annotated[float, Field(gt=0), Operational] = 21_600
+    """Stop the converter, and reject the input, if one input takes longer than this."""
 
     @field_validator("*", mode="before")
     @classmethod
@@ -133,3 +136,11 @@ class BuildConfig(DatasetConfig):
         PlainSerializer(converter_name, when_used="json"),
     ]
     """The function from a sample to its records, as FILE.py:FUNCTION or MODULE:FUNCTION."""
+
+    @classmethod
+    def portable(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The converter is known by its code, wherever its file lies."""
+        portable = super().portable(settings)
+        if "convert" in portable:
+            portable["convert"] = portable["convert"].rpartition("/")[2]
+        return portable

@@ -1,5 +1,6 @@
 """A converter reaches the workers, and a changed one rebuilds."""
 
+import functools
 import linecache
 import sys
 import threading
@@ -157,11 +158,22 @@ run()
     assert shown.splitlines() == ["done 2", "up to date 2", "done 30", "done 130"]
 
 
-def test_a_crash_names_the_inputs_in_hand(lab, cli):
-    for name in "cdefghij":
-        Path(f"in/{name}").write_text("1")
-    Path("mine.py").write_text(
-        "import os\ndef convert(s):\n    yield {'n': s.name == 'd' and os.abort()}"
-    )
-    command = ["build", "--inputs=in", "--convert=mine.py:convert", "--output_dir=out"]
-    assert "in/d" in cli(*command, "--threads=2", expect=1).err
+def test_a_converters_own_state_counts():
+    class Scaled:
+        def __init__(self, function, gain):
+            functools.update_wrapper(self, function)
+            self.gain = gain
+
+        def __call__(self, sample):
+            return self.__wrapped__(sample) * self.gain
+
+    def with_attribute(gain):
+        def convert(sample):
+            return convert.gain
+
+        convert.gain = gain
+        return convert
+
+    for make in (lambda gain: Scaled(len, gain), with_attribute):
+        first, same, other = (copy_function(make(gain)).digest for gain in (1, 1, 2))
+        assert first == same != other

@@ -1,30 +1,36 @@
 """All the files of a folder that is one input."""
 
 import os
+from collections.abc import Iterator
 
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
 
 
 def files_below(folder: str) -> list[FileInfo]:
-    """Returns them sorted, with hidden files and those below linked folders."""
+    return sorted(each_file_below(folder))
+
+
+def each_file_below(folder: str) -> Iterator[FileInfo]:
+    """Yields them in any order, with hidden files and those below linked folders."""
     if storage.is_url(folder):
-        return sorted(storage.list_files(folder, recursive=True))
-    files: list[FileInfo] = []
-    entered: set[str] = set()
-    for parent, subfolders, _ in os.walk(folder, followlinks=True):
-        real = os.path.join(os.path.realpath(parent), "")
-        # A link to a folder above would list files from outside, and never end.
-        if real in entered or _leads_upwards(parent, real):
-            subfolders.clear()
-            continue
-        entered.add(real)
-        subfolders.sort()
-        files += storage.list_files(parent)
-    return sorted(files)
+        return storage.list_files(folder, recursive=True)
+    return _local_files(folder, ())
 
 
-def _leads_upwards(path: str, real: str) -> bool:
-    if not os.path.islink(path):
-        return False
-    return os.path.join(os.path.realpath(os.path.dirname(path)), "").startswith(real)
+def _local_files(folder: str, way: tuple[str, ...]) -> Iterator[FileInfo]:
+    """`way` has the real paths of the folders that led here."""
+    real = os.path.join(os.path.realpath(folder), "")
+    # A link to one of those, or above one, would list files from outside and never end.
+    if not os.path.isdir(folder) or any(earlier.startswith(real) for earlier in way):
+        return
+    yield from storage.list_files(folder)
+    with os.scandir(folder) as entries:
+        subfolders = [entry.path for entry in entries if _is_a_folder(entry)]
+    for subfolder in subfolders:
+        yield from _local_files(subfolder, (*way, real))
+
+
+def _is_a_folder(entry: os.DirEntry[str]) -> bool:
+    # Unlike the entry's own method, isdir takes a loop of links for no folder.
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()

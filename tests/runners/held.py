@@ -6,7 +6,7 @@ from tests.cases import comparable
 from tests.helpers import snapshot
 from tests.runners.servers import wait_until
 
-# Its paths are relative, and so the driver's.
+# Its paths are relative, and so the driver's. What os.access finds counts as no dependency.
 CONVERTER = """
 import os, socket, time
 import numpy as np
@@ -15,12 +15,12 @@ def convert(sample):
     with open("calls", "a") as calls:
         print(socket.gethostname(), os.environ.get("SLURM_JOB_ID"), file=calls)
     # The trials pass, and so do the first inputs.
-    if os.path.exists("hold") and len(open("calls").readlines()) > 25:
+    if os.access("hold", os.F_OK) and len(open("calls").readlines()) > 25:
         with open("held", "a") as held:
             held.write("x")
-        while os.path.exists("hold"):
+        while os.access("hold", os.F_OK):
             time.sleep(0.05)
-    time.sleep(0.2 * os.path.exists("slow"))
+    time.sleep(0.2 * os.access("slow", os.F_OK))
     yield {"values": np.load(sample.path), "name": sample.name}
 """
 INPUTS = 120

@@ -177,9 +177,18 @@ def test_an_unfit_worker_that_joins_late_and_a_lost_scheduler(network, cli, tmp_
     assert "Cannot connect to the Dask scheduler" in again.stderr
 
 
+# The converter's parent is the server that forked it, and that one's is the worker.
+KILLS_ITS_WORKER = """
+import psutil, time
+def convert(sample):
+    psutil.Process().parent().parent().kill()
+    time.sleep(60)
+"""
+
+
 def test_an_input_that_kills_every_worker_is_named(network, tmp_path):
     (tmp_path / "bomb.txt").write_text("1")
-    (tmp_path / "mine.py").write_text("import os\ndef convert(sample):\n    os._exit(1)")
+    (tmp_path / "mine.py").write_text(KILLS_ITS_WORKER)
     dask = Dask(network, DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES=1)
     dask.start_workers("node1", "node2")
     command = ["build", "--inputs=*.txt", "--convert=mine.py:convert", "--output_dir=out", "--json"]

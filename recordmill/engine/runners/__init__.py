@@ -12,7 +12,7 @@ from recordmill.engine import summaries, workspace
 from recordmill.engine.collector import lasting_imports
 from recordmill.engine.events import ProgressCallback, following, timed
 from recordmill.engine.plan import Plan
-from recordmill.engine.run import Run
+from recordmill.engine.run import Run, forget_handoffs
 from recordmill.engine.runners.dask.settings import DaskSettings
 from recordmill.engine.runners.launcher import drop_launcher, take_launcher
 from recordmill.errors import RecordmillError, import_extra
@@ -93,11 +93,15 @@ def execute(
             stack.callback(launcher.stop)
         elif not is_local:
             drop_launcher(found.config.job)
+        elif found.job.before_workers:
+            found.job.before_workers()
         with lasting_imports():
             import apache_beam as beam
 
             from recordmill.engine.runners import cluster, local, options, same_code
         stack.callback(gc.unfreeze)
+        # A plan that stayed in the cache would keep a converter's process alive.
+        stack.callback(forget_handoffs)
         parsed, is_ours = options.pipeline_options(beam_args), is_local or bool(dask)
         if not is_ours:
             cluster.prepare(parsed, _paths_for_workers(found), temp_folder)

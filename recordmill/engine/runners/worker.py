@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from recordmill.engine.collector import lasting_imports
 from recordmill.engine.events import Events
+from recordmill.engine.isolation import stop_servers
 from recordmill.engine.job import load_job
 from recordmill.engine.runners.launcher import WorkerRequest
 from recordmill.errors import explain
@@ -77,9 +78,11 @@ def main(job: str, verbose: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     logging.basicConfig(level=logging.INFO if verbose else logging.ERROR)
     with lasting_imports():
-        load_job(job)
+        before_workers = load_job(job).before_workers
         if not os.read(sys.stdin.fileno(), 1):
             return
+        if before_workers:
+            before_workers()
         importlib.import_module("apache_beam.runners.worker.sdk_worker")
         importlib.import_module("recordmill.transforms.write")
     workers: set[int] = set()
@@ -90,6 +93,7 @@ def main(job: str, verbose: str) -> None:
             os.kill(worker, signal.SIGKILL)
         for worker in workers:
             os.waitpid(worker, 0)
+        stop_servers()
     os._exit(0)
 
 

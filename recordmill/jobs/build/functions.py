@@ -45,6 +45,24 @@ def _imported(code: types.CodeType, package: str) -> Iterator[str]:
             yield from _imported(constant, package)
 
 
+def _library_wrapper(thing: Any) -> list[Any] | None:
+    """Returns what counts of a function under `functools.cache` or the like.
+
+    For anything else it returns None, and all of that object's state counts.
+    """
+    if not callable(thing) or isinstance(thing, types.MethodType | functools.partial):
+        return None
+    if not hasattr(thing, "__wrapped__") or _is_users_module(type(thing).__module__):
+        return None
+    # The rest is the library's caches, which differ from one call to the next.
+    settings = {
+        name: value
+        for name, value in getattr(thing, "__dict__", {}).items()
+        if not name.startswith("_") and isinstance(value, int | float | str | bytes | tuple)
+    }
+    return [thing.__wrapped__, settings]
+
+
 class _Digester(pickle.Pickler):
     """Sums up the user's code and the values that it uses. Nothing ever loads this pickle.
 
@@ -75,11 +93,16 @@ class _Digester(pickle.Pickler):
         if isinstance(thing, property):
             return [thing.fget]
         if not isinstance(thing, types.FunctionType | type):
-            # Such as a function under functools.cache.
-            is_wrapped = callable(thing) and hasattr(thing, "__wrapped__")
-            return [thing.__wrapped__] if is_wrapped else None
-        if id(thing) in self._seen or not _is_users_module(thing.__module__):
-            return f"{thing.__module__}.{thing.__qualname__}"
+            return _library_wrapper(thing)
+        name = f"{thing.__module__}.{thing.__qualname__}"
+        if id(thing) in self._seen:
+            return name
+        if not _is_users_module(thing.__module__):
+            if not isinstance(thing, types.FunctionType) or "<locals>" not in name:
+                return name
+            # A library made it from the user's arguments, as a decorator does.
+            self._seen[id(thing)] = thing
+            return name, [cell.cell_contents for cell in thing.__closure__ or ()]
         self._seen[id(thing)] = thing
         if isinstance(thing, type):
             own = vars(thing).items()
@@ -95,7 +118,7 @@ class _Digester(pickle.Pickler):
         names = dict.fromkeys(_names_used(thing.__code__))
         used = {name: thing.__globals__[name] for name in names if name in thing.__globals__}
         cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        return thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, used
+        return thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, used, vars(thing)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from recordmill.jobs.build.convert import told
+from recordmill.jobs.build.tracebacks import told
 from recordmill.reading.described import decode_described
 from recordmill.report.datasets import Dataset
 from recordmill.report.described import described_sections

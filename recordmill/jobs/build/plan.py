@@ -1,16 +1,15 @@
 """From a user's inputs and converter to units of work, and from the results to the manifest."""
 
-import contextlib
 import heapq
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
 
 from recordmill.dataset.layout import Series
 from recordmill.engine.assignment import draw
 from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.history import History
+from recordmill.engine.identity import content_of
 from recordmill.engine.job import Findings
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
@@ -32,38 +31,21 @@ from recordmill.engine.splits import (
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError
 from recordmill.formats import storage
-from recordmill.jobs.build.convert import Convert, UserCode, records_of
-from recordmill.jobs.build.features import (
-    Described,
-    Seen,
-    check_names,
-    describe,
-    infer,
-    record_bytes,
-)
-from recordmill.jobs.build.functions import copy_function
+from recordmill.jobs.build.convert import Convert, Converter, try_on
+from recordmill.jobs.build.dependencies import Checker
+from recordmill.jobs.build.features import Seen, check_names, infer
+from recordmill.jobs.build.functions import FunctionCode, copy_function
 from recordmill.jobs.build.images import check_palettes
 from recordmill.jobs.build.samples import find_samples
-from recordmill.jobs.build.sources import read_source_code
+from recordmill.jobs.build.sources import SourceCode, read_source_code
+from recordmill.jobs.build.staleness import move_shared_to_memo, own_files_changed, shared_changed
+from recordmill.jobs.build.trials import Trial
 from recordmill.schemas.build import BuildConfig, DatasetConfig, converter_name
 from recordmill.schemas.description import Feature, Shape, feature_rows, merged_shape
 from recordmill.schemas.manifest import Details
 
-REVISION = 2
+REVISION = 3
 _SAMPLED_INPUTS = 5
-_DESCRIBED_RECORDS = 100
-_DESCRIBED_BYTES = 32 << 20
-_COUNTED_RECORDS = 10_000
-_COUNTED_BYTES = 256 << 20
-
-
-class Trial(NamedTuple):
-    """What the converter gave for one input, as far as it was let run."""
-
-    records: list[Described]
-    bytes_each: float
-    counted: int
-    is_whole: bool
 
 
 def _series(split: str, inputs: Sequence[Input], config: DatasetConfig) -> Series:
@@ -74,12 +56,15 @@ def _series(split: str, inputs: Sequence[Input], config: DatasetConfig) -> Serie
     return Series(split, ".gz" * gzip, config.shards or min(shards, most), gzip)
 
 
-def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
+def find_inputs(
+    config: DatasetConfig, convert: SourceCode | FunctionCode | Convert
+) -> Plan[DatasetConfig]:
     tally, history = Tally(), History(split_destination(config.output_dir, config, ()))
     if config.inputs:
         folder, listed = find_samples(config, tally)
         found, classes, samples = with_samples(listed, folder, config, history, tally)
     else:
+        folder = storage.split(str(config.samples))[0]
         table, listed = Samples.alone(config, tally)
         found, classes, samples = with_columns(listed, table, config, history, tally)
     files = [*(file for each in listed for file in each.files), *table_files(config)]
@@ -97,10 +82,20 @@ def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
     destination = split_destination(config.output_dir, config, series)
     named = (os.path.abspath(value) for _, value in config if isinstance(value, os.PathLike))
     shared = list(filter(None, map(storage.stat, named)))
-    plan = Plan(config, destination, files + shared, inputs, count, tally, convert, classes=classes)
+    plan = Plan(config, destination, files + shared, inputs, count, tally, classes=classes)
     # Nothing tells how long a converter takes, so every input is taken to be worth a worker.
     plan.workers, plan.shared_files = len(inputs), shared
-    plan.memo = history.catalogue.header.memo if history.catalogue and not config.force else {}
+    last = None if config.force else history.catalogue
+    local_folder = "" if storage.is_url(folder) else folder
+    checker = Checker(local_folder)
+    has_shared_changed = shared_changed(last, checker)
+    plan.context = Converter(convert, local_folder, checker, has_shared_changed)
+    plan.is_outdated = has_shared_changed or own_files_changed(last, checker)
+    if last and not has_shared_changed:
+        plan.memo = {"shared": last.header.memo["shared"]}
+        # A changed file may change the features, so the converter is then tried again.
+        if not plan.is_outdated:
+            plan.memo["trials"] = last.header.memo["trials"]
     # Another package's job states its own revision, but its records depend on ours too.
     plan.code = f"build {REVISION}"
     return plan
@@ -109,7 +104,7 @@ def find_inputs(config: DatasetConfig, convert: Convert) -> Plan[DatasetConfig]:
 def find_with_code(config: BuildConfig) -> Plan[DatasetConfig]:
     given = config.convert
     code = read_source_code(given) if isinstance(given, str) else copy_function(given)
-    plan = find_inputs(config.model_copy(update={"convert": converter_name(given)}), UserCode(code))
+    plan = find_inputs(config.model_copy(update={"convert": converter_name(given)}), code)
     plan.code = code.digest
     return plan
 
@@ -118,43 +113,37 @@ def _to_try(plan: Plan[DatasetConfig]) -> dict[str, Input]:
     """By hash, so that an update mostly finds their trials in the catalogue, under these keys."""
     code = plan.digest(plan.config.placing)
     chosen = heapq.nsmallest(_SAMPLED_INPUTS, plan.inputs, lambda each: draw(0, each.name))
+    if not all(each.content for each in chosen):
+        digests = plan.known_digests()
+        digests.read(file for each in chosen for file in each.files)
+        chosen = [each._replace(content=content_of(each, digests)) for each in chosen]
     return {f"{code}:{each.fingerprint()}": each for each in chosen}
 
 
 def trials(plan: Plan[DatasetConfig]) -> Iterator[Unit]:
-    return (Unit([each], size=1) for key, each in _to_try(plan).items() if key not in plan.memo)
+    known = plan.memo.get("trials", {})
+    return (Unit([each], size=1) for key, each in _to_try(plan).items() if key not in known)
 
 
 def _with_earlier_trials(plan: Plan[DatasetConfig], findings: Findings) -> Findings:
     everything, memo = {}, dict[str, Trial]()
     for key, each in _to_try(plan).items():
         if each.number not in findings:
-            records, *sizes = plan.memo[key]
+            records, *sizes = plan.memo["trials"][key]
             seen = [{name: Seen(*facts) for name, facts in record.items()} for record in records]
             findings[each.number] = Trial(seen, *sizes)
         everything[each.number] = found = findings[each.number]
-        memo |= {key: found} if isinstance(found, Trial) else {}
-    plan.memo = json.loads(json.dumps(memo))
+        if isinstance(found, Trial):
+            memo[key] = found
+    plan.memo = plan.memo | {"trials": json.loads(json.dumps(memo))}
     return everything
-
-
-def _trial(each: Input, plan: Plan[DatasetConfig]) -> Trial:
-    described, size, count = list[Described](), 0, 0
-    with contextlib.closing(cast(Any, records_of(each, plan))) as records:
-        for count, record in enumerate(records, 1):
-            if count <= _DESCRIBED_RECORDS and size < _DESCRIBED_BYTES:
-                described.append(describe(record, each.path))
-                size += record_bytes(record)
-            if count >= _COUNTED_RECORDS or count * size > _COUNTED_BYTES * len(described):
-                return Trial(described, size / len(described), count, False)
-    return Trial(described, size / (len(described) or 1), count, True)
 
 
 def try_converter(unit: Unit, plan: Plan[DatasetConfig], tally: Tally) -> None:
     """A reject is only a finding here, since the run itself will meet it and count it."""
     (each,), seen = unit.inputs, Tally()
     with seen.attempt(each):
-        tally.findings[each.number] = _trial(each, plan)
+        tally.findings[each.number] = try_on(each, plan)
     if seen.rejects:
         tally.findings[each.number] = seen.rejects[0]
 
@@ -218,6 +207,7 @@ def review_records(plan: Plan[DatasetConfig], run: Run, books: Tally) -> None:
     """Narrows each feature's shape to what all records had."""
     if not books.records:
         raise RecordmillError("No input gave a record. Nothing was written.", sorted(books.rejects))
+    move_shared_to_memo(plan, books)
     inputs = [each for each in plan.inputs if each.name in books.entries]
     check_palettes((each.path, books.entries[each.name].facts["colours"]) for each in inputs)
     shapes = dict[str, Shape]()

@@ -25,7 +25,7 @@ _OURS = __name__.partition(".")[0]
 
 
 @functools.cache
-def _library_folders() -> tuple[str, ...]:
+def library_folders() -> tuple[str, ...]:
     paths = [*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *site.getsitepackages()]
     return tuple(os.path.join(path, "") for path in [*paths, site.getusersitepackages()])
 
@@ -34,7 +34,7 @@ def is_users(module: str, path: str | None) -> bool:
     """Tells whether code is the user's own, and not Python's, ours or an installed package's."""
     top = module.partition(".")[0]
     is_known = top == _OURS or top in sys.stdlib_module_names
-    return not is_known and not (path or "").startswith(_library_folders())
+    return not is_known and not (path or "").startswith(library_folders())
 
 
 class Source(NamedTuple):
@@ -103,6 +103,11 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
     def get_data(self, path: str) -> bytes:
         return self.source.text if path == self.path else super().get_data(path)
+
+
+def is_sent_with_the_run(loader: object) -> bool:
+    """Tells whether a module with this loader is part of the converter's digest."""
+    return isinstance(loader, _Loader)
 
 
 class _Finder(dict[str, Source]):
