@@ -46,6 +46,10 @@ def every_hundredth(inputs: Path) -> list[Path]:
     return [path for path in files if stems[path] in chosen]
 
 
+def stored_sizes(output: Path) -> dict[Path, int]:
+    return {path: path.stat().st_size for path in output.glob("**/.recordmill/*/shards/*")}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", default=[case.__name__ for case in CASES])
@@ -62,12 +66,17 @@ def main() -> None:
                 full = measure([*command, *flags])
                 for path in late:
                     path.with_name(f".{path.name}").rename(path)
+                before = stored_sizes(output)
                 update = measure([*command, *flags])
-                copy = measure(["sh", "-c", 'cp -r "$0" "$1" && sync', output, folder / "copy"])
+                added = sum(
+                    size for path, size in stored_sizes(output).items() if path not in before
+                )
+                copy = measure(["sh", "-c", 'cp -a "$0" "$1" && sync', output, folder / "copy"])
                 summary = json.loads(update.stdout)
                 print(
                     f"{case.__name__} {' '.join(flags)}, {summary['bytes'] / 1e9:.1f} GB: "
                     f"full {full}; update {update}, {update.seconds / full.seconds:.2f} of it; "
+                    f"new shards {added / 1e6:,.0f} MB, {added / summary['bytes']:.1%} of it; "
                     f"copy {copy.seconds:.1f} s; {summary['changes']}"
                 )
                 for each in (output, folder / "copy"):

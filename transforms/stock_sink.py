@@ -11,7 +11,7 @@ from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.pvalue import PCollection
 from apache_beam.transforms.window import TimestampedValue
 
-from recordmill.engine.books import StagedFile, Tally
+from recordmill.engine.books import Tally
 from recordmill.engine.run import Run
 from recordmill.engine.runners.sink_path import SinkPath
 from recordmill.engine.spans import sizes_by_first_frame
@@ -100,12 +100,10 @@ def sink_files(folder: str) -> list[FileInfo]:
 
 
 def files_to_audit(tallies: Iterable[Tally], run: Run) -> Iterator[Unit]:
-    """Gives final names to the files that are kept and to the sink's, but for its empty ones."""
+    """Gives final names to the sink's files, but for its empty ones."""
     run.put("sizes", sizes_by_first_frame(tallies))
-    kept = run.get("kept")
     for number, series in enumerate(run.destination.series):
         written = sink_files(_folder(run, number))
-        files: list[StagedFile | str] = [staged for of, staged in kept if of == number]
-        files += [file.path for file in written if file.size > _EMPTY_GZIP_BYTES * series.gzip]
+        files = [file.path for file in written if file.size > _EMPTY_GZIP_BYTES * series.gzip]
         for shard, file in enumerate(files):
             yield Unit(series=number, part=(file, series.file_name(shard, len(files))))

@@ -1,7 +1,6 @@
 """Reading back what Beam's sink wrote, since it neither counts, checksums nor syncs its files."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from recordmill.dataset.checksums import TRUSTED, check_file
 from recordmill.engine.books import StagedFile, Tally
@@ -13,12 +12,8 @@ from recordmill.formats import storage
 
 
 def audit_file(unit: Unit, run: Run, tally: Tally) -> None:
-    """The unit's part is a path or a file that was checked already, and its final name."""
+    """The unit's part is the file's path and its final name."""
     (file, name), gzip = unit.part, run.destination.series[unit.series].gzip
-    if isinstance(file, StagedFile):
-        tally.files.append(replace(file, file=file.file.model_copy(update={"name": name})))
-        tally.places[file.path] = [(name, 0, 0)]
-        return
     sizes = run.get("sizes", keep=True)
     with ThreadPoolExecutor(1) as pool:
         synced = pool.submit(storage.sync, file)

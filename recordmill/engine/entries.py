@@ -33,7 +33,9 @@ class Source(NamedTuple):
     start: int = 0
     """Where in the file offset 0 lies, for a part that was joined to others."""
     blocks: tuple[tuple[int, ...], ...] = ()
-    """As a part's. Without them, a gzip file may have a block table beside it."""
+    """As a part's."""
+    block_table: str = ""
+    """The path of a published gzip file's table of blocks, if it has one."""
 
 
 class Span(NamedTuple):
@@ -62,6 +64,10 @@ class Entry:
     is_reused: bool = False
     images: str = ""
     """The forms of its image files, as JSON. Many inputs share one such text."""
+    is_kept: bool = False
+    """Whether its records stay where they are, in shards of the parent version."""
+    mix: int = 0
+    """Where records are shuffled singly: the mix whose files hold them."""
 
     def saw_images(self, forms: ImageForms) -> None:
         self.images = _with_forms(self.images, tuple(forms.items()))

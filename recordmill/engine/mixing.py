@@ -4,12 +4,11 @@ Each record gets a random key, and the output is in the order of the keys. Worke
 stretches of records; then each bucket, a range of keys, reads its part of every spill.
 """
 
-import array
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +19,7 @@ from recordmill.dataset.checksums import TRUSTED
 from recordmill.dataset.layout import Series
 from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.converting import copy_or_convert
+from recordmill.engine.mixes import KEY_BYTES, Window, record_keys
 from recordmill.engine.parts import Batch, MakeBatches
 from recordmill.engine.run import Run
 from recordmill.engine.spills import (
@@ -39,8 +39,6 @@ HELD_BYTES = 32 << 20
 # Every bucket reads from every spill, so a large dataset needs large ones.
 _MOST_HELD_BYTES = 80 << 20
 _FEWEST_LARGE_BUCKETS = 64
-_KEY_BYTES = 8
-_KEYS_PER_BLOCK = 64
 _MOST_SHARDS_PER_BUCKET = 32
 _BATCH_BYTES = 1 << 20
 
@@ -50,18 +48,6 @@ Keyed = Iterable[tuple[int, Bytes]]
 def held_bytes(total: int) -> int:
     """Returns how much a worker sorts at once, of a dataset of this size."""
     return max(HELD_BYTES, min(total // _FEWEST_LARGE_BUCKETS, _MOST_HELD_BYTES))
-
-
-def _key_block(seed: int, name: str, block: int) -> bytes:
-    """Nothing but the seed and the input's name has a say in its records' keys."""
-    return hashlib.shake_128(f"{seed}:{block}:{name}".encode()).digest(_KEYS_PER_BLOCK * _KEY_BYTES)
-
-
-def record_keys(seed: int, name: str, count: int, first: int = 0) -> NDArray[np.uint64]:
-    start, skipped = divmod(first, _KEYS_PER_BLOCK)
-    stop = -(-(first + count) // _KEYS_PER_BLOCK)
-    blocks = b"".join(_key_block(seed, name, at) for at in range(start, stop))
-    return np.frombuffer(blocks, ">u8", count, skipped * _KEY_BYTES).astype(np.uint64)
 
 
 def framed(keyed: Keyed) -> Iterator[KeyedFrames]:
@@ -77,36 +63,7 @@ def unframed(batches: Iterable[KeyedFrames]) -> Keyed:
 
 def _least_key(shard: int, shards: int) -> int:
     """Each shard is a range of keys."""
-    return -(-(shard << 8 * _KEY_BYTES) // shards)
-
-
-class KeyRange(NamedTuple):
-    """Which of a split's keys one file has."""
-
-    shard: int
-    shards: int
-    window: slice = slice(None)
-
-    @classmethod
-    def of(cls, at: int, records: Sequence[int], config: Mapping[str, Any]) -> "KeyRange":
-        """`records` are those of each of the split's files."""
-        if not config.get("shard_size"):
-            return cls(at, len(records))
-        return cls(0, 1, slice(first := sum(records[:at]), first + records[at]))
-
-    def owners(
-        self, inputs: Iterable[tuple[str, int]], seed: int
-    ) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-        """From the split's names and record counts, returns each record's key and input."""
-        least, most = (_least_key(at, self.shards) for at in (self.shard, self.shard + 1))
-        keys, owners = bytearray(), array.array("q")
-        for number, (name, count) in enumerate(inputs):
-            drawn = record_keys(seed, name, count)
-            own = drawn[(drawn >= np.uint64(least)) & (drawn <= np.uint64(most - 1))]
-            keys += own.tobytes()
-            owners.extend([number] * len(own))
-        order = np.argsort(found := np.frombuffer(keys, np.uint64))[self.window]
-        return found[order], np.array(owners, np.int64)[order]
+    return -(-(shard << 8 * KEY_BYTES) // shards)
 
 
 def _keyed(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> Iterator[KeyedFrames]:
@@ -119,19 +76,37 @@ def _keyed(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> Iterator
             yield KeyedFrames(keys, batch.frames)
 
 
+class Carried(NamedTuple):
+    """A unit's part: a file of the parent version, whose records are shuffled."""
+
+    path: str
+    window: Window
+    table: str
+    """The name under which the run has its mix's inputs, each with its count and its series."""
+    is_kept: bool
+    """If so, its records are not written again. A job's statistics may still need them."""
+
+
 def carried(unit: Unit, run: Run) -> Iterator[KeyedFrames]:
     """Yields those records of a file of the last run that go into the unit's series."""
-    path, key_range, table = unit.part
-    inputs, first = run.get(table, keep=True), 0
-    keys, owners = key_range.owners((each[:2] for each in inputs), run.plan.config.seed)
+    part: Carried = unit.part
+    inputs, first = run.get(part.table, keep=True), 0
+    keys, owners = part.window.owners((each[:2] for each in inputs), run.plan.config.seed)
     is_wanted = np.array([each[2] == unit.series for each in inputs])[owners]
-    with storage.open_file(path) as file:
-        for _, frames in Scanner(path, file, TRUSTED):
-            some = slice(first, first := first + len(frames.ends))
+    with storage.open_file(part.path) as file:
+        for _, frames in Scanner(part.path, file, TRUSTED):
+            some = slice(first, first + len(frames.ends))
+            first = some.stop
             yield KeyedFrames(keys[some][is_wanted[some]], frames.picked(is_wanted[some]))
 
 
+def is_of_a_kept_shard(unit: Unit) -> bool:
+    return isinstance(unit.part, Carried) and unit.part.is_kept
+
+
 def spill(batches: MakeBatches, unit: Unit, run: Run, tally: Tally) -> None:
+    if is_of_a_kept_shard(unit):
+        return
     keyed = carried(unit, run) if unit.part else _keyed(batches, unit, run, tally)
     spill_records(((unit.series, each) for each in keyed), unit, run, tally)
 
@@ -186,8 +161,9 @@ def buckets(
     left_out = np.sort(np.concatenate([np.zeros(0, np.uint64), *dropped]))
     books, plan = Tally.total(tallies), run.get("plan")
     check_rejects(plan.tally.rejects + books.rejects, plan.count, plan.config.max_rejects)
+    kept_records = sum(staged.file.records for _, staged in plan.kept_files)
     for stage in ("Writing", "Joining"):
-        run.events.expect(stage, books.records + plan.tally.records, "records")
+        run.events.expect(stage, books.records + plan.tally.records - kept_records, "records")
     for number, series in enumerate(plan.destination.series):
         own = [part for part in books.parts if part.series == number]
         spills, weight = [(part.path, part.records) for part in own], sum(map(spill_weight, own))
@@ -201,7 +177,7 @@ def buckets(
 def _by_shard(records: Sorted, unit: Unit, shards: int) -> Iterator[Batch]:
     start = 0
     while start < len(records.keys):
-        shard = int(records.keys[start]) * shards >> 8 * _KEY_BYTES
+        shard = int(records.keys[start]) * shards >> 8 * KEY_BYTES
         stop = int(records.keys.searchsorted(np.uint64(_least_key(shard + 1, shards) - 1), "right"))
         if unit.part.shard in (None, shard):
             yield from (Batch(unit.series, shard, e.frames) for e in records.batches(start, stop))

@@ -123,7 +123,8 @@ class Slots:
 
     def files(self, tallies: Iterable[Tally], plan: Plan[Any]) -> Iterator[PlacedFile]:
         totals = [np.zeros((len(each.shard_edges) - 1, 3), np.int64) for each in self.series]
-        for series, written in (each.findings[_WRITTEN] for each in tallies if each.findings):
+        placed = (each.findings[_WRITTEN] for each in tallies if _WRITTEN in each.findings)
+        for series, written in placed:
             for shard, (records, size, crc32) in written.items():
                 totals[series][int(shard), :2] += records, size
                 totals[series][int(shard), 2] ^= crc32

@@ -17,6 +17,7 @@ from recordmill.engine.entries import Entry, Part, Span
 from recordmill.engine.inputs import may_have_passed
 from recordmill.engine.notes import FINISHED, read_note, write_note
 from recordmill.engine.parts import read_part
+from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import RecordmillError, Reject
@@ -44,6 +45,7 @@ def _plain(tally: Tally) -> dict[str, Any]:
         "parts": [dataclasses.asdict(replace(each, path=name(each.path))) for each in tally.parts],
         "counts": list(tally.counts.items()),
         "findings": list(tally.findings.items()),
+        "digests": tally.digests.hex(),
     }
 
 
@@ -64,13 +66,24 @@ def tally_of(note: dict[str, Any], scratch: str, joined: Joined) -> Tally:
     tally.inputs, tally.records = note["totals"]
     tally.rejects, tally.rejected = [Reject(*each) for each in rejects], rejected
     tally.counts, tally.findings = Counter(dict(note["counts"])), dict(note["findings"])
+    tally.digests = bytearray.fromhex(note.get("digests", ""))
     return tally
+
+
+def _may_be_stale(tally: Tally, plan: Plan[Any]) -> bool:
+    is_stale = plan.job.is_stale
+    if is_stale is None:
+        return False
+    # A reject does not say what else it depended on.
+    return bool(tally.rejects) or any(is_stale(plan, each.facts) for each in tally.entries.values())
 
 
 def _recalled(path: str, run: Run) -> Tally | None:
     if not run.plan.resumes or not (note := read_note(path)):
         return None
     tally = tally_of(note, run.scratch, run.get("joined", keep=True))
+    if _may_be_stale(tally, run.plan):
+        return None
     try:
         for part in tally.parts:
             for _ in read_part(part):
@@ -90,7 +103,9 @@ def resumable(work: Work, step: str = "") -> Work:
 
     def resumed(unit: Unit, run: Run, tally: Tally) -> None:
         plan, inputs = run.plan, [each.fingerprint() for each in unit.inputs]
-        key = repr((plan.work_key, step, unit.order, unit.series, unit.shard, inputs))
+        # An update numbers its parts otherwise than --compact does, with the same settings.
+        place = unit.order, unit.series, unit.shard, run.sizes_shards
+        key = repr((plan.work_key, step, place, inputs))
         name = hashlib.sha256(key.encode()).hexdigest()[:32]
         path = storage.join(run.scratch, name + FINISHED)
         if finished := _recalled(path, run):

@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from recordmill.engine import mixing, placing
 from recordmill.engine.books import Tally, check_rejects
 from recordmill.engine.entries import Entry
+from recordmill.engine.mixes import record_keys
 from recordmill.engine.mixing import Keyed
 from recordmill.engine.parts import Batch
 from recordmill.engine.plan import Plan
 from recordmill.engine.resume import resumable
 from recordmill.engine.run import Run, require_space
 from recordmill.engine.units import Input, Unit
-from recordmill.errors import InputError, Reject
+from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats import storage
 from recordmill.formats.files import blaming, check_unchanged, map_inputs
 from recordmill.formats.tfrecord.framing import Bytes
@@ -63,15 +64,19 @@ def seen(books: Tally) -> Iterator[tuple[int, Any]]:
 def series_keys(inputs: Sequence[tuple[str, int]], config: Any) -> list[NDArray[np.uint64]]:
     """From one series' names and record counts, returns the keys that order the records."""
     if config.shuffle:
-        return [mixing.record_keys(config.seed, name, count) for name, count in inputs]
+        return [record_keys(config.seed, name, count) for name, count in inputs]
     edges = np.cumsum([count for _, count in inputs])
     step = np.uint64((2**64 - 1) // max(int(edges[-1]), 1))
     return np.split(np.arange(edges[-1], dtype=np.uint64) * step + step // np.uint64(2), edges[:-1])
 
 
 def _shares(plan: Plan[Any]) -> Iterator[tuple[int, str, Share]]:
+    """Yields those whose records are to be written."""
     for unit in plan.units:
-        yield from ((unit.series, name, share) for name, share in unit.part.items())
+        for name, share in unit.part.items():
+            entry = plan.tally.entries.get(name)
+            if not (entry and entry.is_kept):
+                yield unit.series, name, share
 
 
 def can_be_placed(plan: Plan[Any]) -> bool:
@@ -91,7 +96,8 @@ def prepare_shares(plan: Plan[Any], run: Run) -> None:
         return
     run.put("slots", None)
     if plan.config.check_disk and not plan.forecast.scratch_bytes:
-        require_space([(run.scratch, 2 * plan.forecast.bytes), (run.staging, plan.forecast.bytes)])
+        size = plan.forecast.bytes - sum(staged.file.bytes for _, staged in plan.kept_files)
+        require_space([(run.scratch, 2 * size), (run.staging, size)])
 
 
 def _keyed(cut: Cut, unit: Unit, run: Run, tally: Tally) -> Iterator[tuple[int, Bytes]]:
@@ -115,11 +121,28 @@ def _watched(keyed: Keyed, watch: Watch, unit: Unit, run: Run, tally: Tally) -> 
     for key, payload in keyed:
         watcher.add(key, payload)
         yield key, payload
-    tally.findings[f"{SEEN} {unit.order}"] = unit.series, watcher.result()
+    # Kept shards and buckets are numbered by different steps.
+    step = "kept" if mixing.is_of_a_kept_shard(unit) else "written"
+    tally.findings[f"{SEEN} {step} {unit.order}"] = unit.series, watcher.result()
+
+
+def _watch_kept_shard(watch: Watch, unit: Unit, run: Run, tally: Tally) -> None:
+    try:
+        for _ in _watched(mixing.unframed(mixing.carried(unit, run)), watch, unit, run, tally):
+            pass
+    except InputError as error:
+        raise RecordmillError(
+            f"{error.reject.path}, a shard of the last version: {error.reject.reason} Nothing was "
+            "written. Run again with --compact, which converts its inputs again.",
+            code="damaged_output",
+        ) from error
 
 
 def scatter(cut: Cut, watch: Watch, unit: Unit, run: Run, tally: Tally) -> None:
     """Writes a unit's records, or those of a file of the last run, to spills or to their places."""
+    if mixing.is_of_a_kept_shard(unit):
+        _watch_kept_shard(watch, unit, run, tally)
+        return
     slots, is_cut = run.get("slots", keep=True), isinstance(unit.part, dict)
     keys = [unit.part[each.name].keys for each in unit.inputs] if is_cut else []
 

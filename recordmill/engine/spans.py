@@ -13,7 +13,6 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from recordmill.dataset.checksums import Checksum
-from recordmill.dataset.layout import block_table_path
 from recordmill.engine.books import Tally
 from recordmill.engine.entries import Source, Span
 from recordmill.engine.parts import Batch
@@ -141,8 +140,8 @@ def _opened(source: Source) -> Iterator[ReadAt]:
     table = np.array(
         [(source.start if source.blocks else len(GZIP_HEADER), 0, 0), *source.blocks]
     ).cumsum(0)
-    if not source.blocks and storage.stat(beside := block_table_path(source.path)):
-        table = np.load(io.BytesIO(storage.read_bytes(beside)))
+    if source.block_table and storage.stat(source.block_table):
+        table = np.load(io.BytesIO(storage.read_bytes(source.block_table)))
     with storage.open_file(source.path) as file:
         yield _Inflating(file, np.asfortranarray(table))
 
