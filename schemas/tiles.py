@@ -11,7 +11,6 @@ from recordmill.schemas.config import (
     AnyPath,
     ImageJobConfig,
     Limit,
-    Prunes,
     Seed,
     SeveralPaths,
     Share,
@@ -94,10 +93,14 @@ def _image_format(value: object) -> object:
     return "jpg" if lower_case(value) == "jpeg" else lower_case(value)
 
 
-class TilesConfig(OptionalSplits, ImageJobConfig, Prunes):
+class TilesConfig(OptionalSplits, ImageJobConfig):
     """Cut whole slides into Slideflow's tile records."""
 
     job = "tiles"
+    # A slide's own files and cells are in its fingerprint, and a limit changes no tile.
+    placing = (OptionalSplits.placing - {"shuffle"}) | {
+        *("slides", "roi_dir", "mpp_column", "max_pixels", "max_tiles", "max_text_mb")
+    }
 
     slides: SeveralPaths
     """Slide files, folders or globs."""

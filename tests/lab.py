@@ -105,7 +105,7 @@ class Lab:
         self.spoilt.add(name)
 
     def run(self, *flags, out="out", expect=0):
-        prune = ["--prune"] * (self.job in ("tiles", "index"))
+        prune = ["--prune"] if self.job == "index" else []
         command = COMMANDS[self.case](self.folder, out)
         return self.cli(*command, *prune, *flags, "--json", expect=expect).json
 

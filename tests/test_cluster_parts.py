@@ -21,7 +21,7 @@ from recordmill.engine.runners.dask.settings import BATCH_SYSTEMS
 from recordmill.engine.runners.dask.stages import Store
 from recordmill.formats.images.picture import unlimited
 from recordmill.jobs.index import convert as indexing
-from recordmill.jobs.tiles import publishing
+from recordmill.jobs.tiles import slide_files
 from recordmill.transforms import write
 from tests.cases import CASES, comparable, make_inputs
 from tests.helpers import CLUSTER, coordinates_command, data_files, flip, snapshot
@@ -76,7 +76,7 @@ def test_a_flag_replaces_a_files_list(cli, tmp_path):
 @pytest.mark.parametrize(("case", "step"), [("tiles", "merge_cuts"), ("index", "_index_file")])
 def test_a_worker_that_outlived_its_run_publishes_no_more(case, step, cli, tmp_path, monkeypatch):
     make_inputs(tmp_path / "in", is_small=True)
-    work = getattr(module := {"tiles": publishing, "index": indexing}[case], step)
+    work = getattr(module := {"tiles": slide_files, "index": indexing}[case], step)
 
     def then_superseded(*arguments):
         result = work(*arguments)

@@ -1,7 +1,6 @@
 """Slides with regions, filters, a cap, and splits by patient."""
 
 import json
-import os
 import re
 import shutil
 
@@ -14,10 +13,10 @@ from scipy import ndimage
 
 from recordmill import RecordmillError, RecordReader, Tile
 from recordmill.formats.slide import Slide
-from recordmill.jobs.pairs.demo import make_cells
+from recordmill.jobs.made_up_cells import make_cells
 from recordmill.jobs.tiles.demo import write_cohort, write_slide
 from tests import slide_files
-from tests.helpers import REAL_DATA, changed, flip, needs_real_data, read_payloads, snapshot
+from tests.helpers import REAL_DATA, ROOT, changed, flip, needs_real_data, read_payloads, snapshot
 from tests.slide_files import NEST, REGIONS, STROMA, TUMOR, WRITERS, feature, is_inside, qupath
 
 PLAIN = ["tiles", "--slides=in", "--tile_px=64", "--tile_um=32", "--output_dir=out", "--json"]
@@ -303,27 +302,25 @@ def test_no_patient_is_in_two_splits(cohort, cli, tmp_path):
     again = cli(*command).json
     assert (again["status"], again["splits"]) == ("up to date", summary["splits"])
     assert f"P3,{found['case7']}" in cli("inputs", "out").out.replace('"', "")
-    cli("index", "out")
     cli("verify", "out")
     flip(tmp_path / "out/.recordmill/tiles.catalogue.jsonl.gz", 40)
     assert "tiles.catalogue" in cli("verify", "out", expect=1).out
-    with pytest.raises(RecordmillError, match="missing or damaged"):
-        splits()
-    assert "cannot be kept" in cli(*command, "--split_mode=keep", expect=1).out
-    assert cli(*command).json["changes"]["reused"] == 8
+    assert "cannot be kept" in cli(*command, expect=1).out
+    cli(*command, "--split_mode=exact")
     assert splits() == found
 
 
 def test_new_splits_cut_nothing_and_an_edit_cuts_one_slide(cohort, cli):
     cli(*COHORT)
     before = splits()
-    summary = cli(*changed(*COHORT, "--train_size=0.25")).json
+    summary = cli(*changed(*COHORT, "--train_size=0.25"), "--split_mode=exact").json
     assert (summary["changes"]["reused"], summary["changes"]["changed"]) == (8, 0)
     assert summary["changes"]["moved"] == sum(before[name] != splits()[name] for name in before) > 0
     (cohort / "regions/case3.geojson").write_text(qupath([("", [[(0, 0), (400, 0), (0, 300)]])]))
     table = cohort / "patients.csv"
     table.write_text(table.read_text().replace("case5,P2,benign,", "case5,P2,benign,0.25"))
-    assert cli(*COHORT, "--mpp_column=mpp").json["changes"]["changed"] == 2
+    changes = cli(*COHORT, "--mpp_column=mpp", "--split_mode=exact").json["changes"]
+    assert (changes["changed"], changes["reused"]) == (2, 6)
     assert {x % 64 for x, _ in records("out/case5.tfrecords")} == {32}
     table.write_text(table.read_text().replace("0.25", "40x"))
     assert "its mpp on line 7" in cli(*COHORT, "--mpp_column=mpp", "--max_rejects=1").out
@@ -337,7 +334,7 @@ def test_splits_are_kept_and_frozen(cohort, cli, tmp_path):
     leaving = next(name for name, split in before.items() if split == "train")
     (cohort / f"slides/{leaving}.tif").rename(tmp_path / "away.tif")
     (tmp_path / "case7.tif").rename(cohort / "slides/case7.tif")
-    assert "in no split" in notes(cli(*COHORT, "--split_mode=keep").json)
+    assert leaving in notes(cli(*COHORT).json)
     assert splits() == {name: before[name] for name in before.keys() - {leaving}} | {
         "case7": before["case6"]
     }
@@ -353,16 +350,36 @@ def test_splits_are_kept_and_frozen(cohort, cli, tmp_path):
     assert snapshot(tmp_path / "out") == files
 
 
-def test_a_run_without_splits_leaves_them_and_folds_work(cohort, cli):
+def test_splits_are_not_dropped_unasked_and_folds_work(cohort, cli):
     cli(*COHORT[:7])
     with pytest.raises(RecordmillError, match=r"has no split train\. It has none"):
         RecordReader("out", split="train")
     cli(*COHORT[:9], "--folds=4")
-    assert "those of an earlier run stay" in notes(cli(*COHORT[:7]).json)
+    assert "--split_mode exact" in cli(*COHORT[:7], expect=2).out
     folds = [RecordReader("out", folds=[number]).paths for number in range(4)]
     assert sorted(folds) == np.reshape(RecordReader("out").paths, (4, 2)).tolist()
-    assert "would cut or reject slides" in cli(*COHORT[:7], "--roi_label", expect=2).out
+    assert cli(*COHORT[:7], "--split_mode=exact").json["splits"] == {}
     assert "no splits to steer" in cli(*COHORT[:9], expect=2).out
+
+
+@pytest.mark.parametrize("fixture", ["v1/tiles", "v2/tiles", "v2/cohort"])
+def test_a_folder_with_receipts_becomes_version_1(fixture, cohort, cli, tmp_path):
+    out = shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "out")
+    before = {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()}
+    assert [each["version"] for each in cli("versions", "out", "--json").json] == [1]
+    command = changed(*COHORT[:6], "--slides=c/slides")
+    if fixture == "v2/cohort":
+        command += ["--train_size=0.5", "--validation_size=0.25"]
+    else:
+        (cohort / "slides/case0.tif").rename(cohort / "slides/s.tif")
+    assert cli(*command).json["dataset_version"] == 2
+    if fixture == "v2/cohort":
+        assert splits().items() >= {"case0": "train", "case1": "test"}.items()
+    assert not list(out.rglob("*.receipt.json"))
+    cli("verify", "out")
+    cli("checkout", "out", "1", "--to=old")
+    assert {name: (tmp_path / "old" / name).read_bytes() for name in before} == before
+    cli("verify", "old")
 
 
 def test_the_split_may_come_from_the_folders(cohort, cli):
@@ -387,7 +404,8 @@ def test_dicom_slides_are_found_once_each(cli, tmp_path):
     assert tile["slide"] == b"patient.1"
     assert abs(tile["image"].numpy().astype(int) - pixels[y : y + 64, x : x + 64]).mean() < 4
     cli(*(named := changed(*command, "--slides=in/patient.1/level4.dcm", "--output_dir=one")))
-    os.utime(tmp_path / "in/patient.1/level1.dcm", (5, 5))
+    with open(tmp_path / "in/patient.1/level1.dcm", "ab") as file:
+        file.write(bytes(8))
     assert cli(*named).json["changes"]["changed"] == 1
     assert len(RecordReader("one/level4.tfrecords")) == 80
     image = pydicom.dcmread(tmp_path / "in/both/alevel4.dcm")

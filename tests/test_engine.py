@@ -13,7 +13,7 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 from recordmill.engine.runners import cluster
 from recordmill.formats import storage
 from recordmill.formats.files import OpenFiles, kept_open
-from recordmill.jobs.tiles import publishing
+from recordmill.jobs.tiles import slide_files
 from tests.cases import CASES, SPOILERS, make_inputs
 from tests.helpers import CLUSTER, run_process
 
@@ -98,17 +98,17 @@ def test_a_worker_keeps_its_latest_files_open():
     assert " ".join(log) == "+a +b +c -b -c +d -a -d"
 
 
-def test_a_slide_is_published_before_the_next_is_cut(inputs, cli, tmp_path, monkeypatch):
-    def cut_or_fail(slide, *arguments, cut_share=publishing.cut_share):
+def test_a_finished_slide_outlives_a_failed_run(inputs, cli, tmp_path, monkeypatch):
+    def cut_or_fail(slide, *arguments, cut_share=slide_files.cut_share):
         if slide.name == "slide.tif":
             raise OSError(28, "No space left on device")
         return cut_share(slide, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(publishing, "cut_share", cut_or_fail)
+        patch.setattr(slide_files, "cut_share", cut_or_fail)
         cli(*CASES["tiles"](inputs, "out"), expect=1)
-    assert [path.name for path in tmp_path.glob("out/*.tfrecords")] == ["other.tfrecords"]
-    assert "Written: 1. Up to date already: 1." in cli(*CASES["tiles"](inputs, "out")).out
+    assert not list(tmp_path.glob("out/*.tfrecords"))
+    assert cli(*CASES["tiles"](inputs, "out"), "--json").json["changes"]["reused"] == 1
 
 
 def test_a_clusters_rejects_reach_the_driver(inputs, runner, cli, tmp_path):

@@ -81,7 +81,7 @@ def test_a_kill_at_a_random_moment(number, inputs, cli, record_property):
         most = max(changes, 1)
 
     left, is_whole = data("out"), cli("verify", "out", expect=None).status == 0
-    if job in ("tiles", "index"):
+    if job == "index":
         assert all(content in (old.get(name), new.get(name)) for name, content in left.items())
         outcome = "file by file"
     elif left == old:

@@ -10,13 +10,22 @@ import pytest
 import tifffile
 from PIL import Image
 
+from benchmarks.made_up import make_tiles
 from recordmill import RecordmillError, RecordReader, Tile, tile_at
 from recordmill.formats import storage
 from recordmill.formats.slide import Slide
 from recordmill.jobs.tiles.demo import write_slide
 from recordmill.loaders import OutOfRangeError, SlideDataset
 from recordmill.loaders.tissue import find_tissue
-from tests.helpers import REAL_DATA, changed, needs_real_data, read_payloads, save_image
+from tests.helpers import (
+    REAL_DATA,
+    changed,
+    flip,
+    needs_real_data,
+    read_payloads,
+    save_image,
+    write_records,
+)
 
 TILES = ["tiles", "--slides", "in", "--tile_px=64", "--tile_um=32", "--output_dir=out", "--json"]
 
@@ -109,12 +118,13 @@ def test_glass_is_not_decoded_at_full_size(slide, cli, monkeypatch):
 
 def test_a_rerun_cuts_only_what_is_new_or_changed(slide, cli, tmp_path):
     cli(*TILES)
-    cli("index", "out")
-    first = os.stat(output := tmp_path / "out/a.b.tfrecords")
+    assert cli("index", "out", "--json").json["status"] == "up to date"
+    output = tmp_path / "out/a.b.tfrecords"
+    first = os.stat(output)
     (tmp_path / "out/manifest.json").unlink()
     assert [cli(*TILES).json["status"] for _ in range(2)] == ["done", "up to date"]
     shutil.copy(slide, tmp_path / "in/c.TIFF")
-    cli(*TILES)
+    assert cli(*TILES).json["changes"]["reused"] == 1
     assert os.stat(output).st_ino == first.st_ino
     assert len(json.loads((tmp_path / "out/manifest.json").read_text())) == 2
     write_slide(slide, 700, 600)
@@ -122,13 +132,43 @@ def test_a_rerun_cuts_only_what_is_new_or_changed(slide, cli, tmp_path):
     locations = np.load(tmp_path / "out/a.b.index.npz")["locations"].tolist()
     assert locations == [list(tile[2:]) for tile in read_tiles(output)]
     assert RecordReader(output, decode="schema")[0]["image"].shape == (64, 64, 3)
-    other = cli(*changed("tiles", "--slides=in/c.TIFF", *TILES[3:], "--tile_px=32")).json
-    assert "other settings: a.b.tfrecords" in other["details"]["notes"][0]
-    output.write_bytes(b"")
-    assert "but the manifest says" in cli("verify", "out", expect=1).out
+
+    sound = output.read_bytes()
+    output.chmod(0o644)
+    flip(output, len(sound) // 2)
+    cli("verify", "out", expect=1)
+    cli(*TILES)
+    assert output.read_bytes() == sound
+    cli("verify", "out")
 
 
-def test_rejects_do_not_hold_back_the_others(slide, cli, tmp_path):
+def test_a_slide_that_is_gone_leaves_and_other_tools_files_stay(cli, tmp_path):
+    (tmp_path / "in").mkdir()
+    for seed, name in enumerate("abc"):
+        write_slide(f"in/{name}.tif", 400, 300, seed=seed)
+    theirs = write_records(tmp_path / "out/theirs.tfrecords", make_tiles("theirs", 3, 10))
+    (tmp_path / "out/manifest.json").write_text('{"theirs.tfrecords": {"total": 3}}')
+    cli(*TILES)
+    first = {path: path.read_bytes() for path in tmp_path.glob("out/*.*") if path.is_file()}
+    assert len(first) == 8
+
+    os.remove("in/b.tif")
+    os.truncate("in/c.tif", 500)
+    cli(*TILES, expect=1)
+    assert {path: path.read_bytes() for path in first} == first
+    cli(*TILES, "--max_rejects=1", "--overwrite")
+    assert not list(tmp_path.glob("out/**/[bc].*"))
+    assert json.loads((tmp_path / "out/manifest.json").read_text()) == {
+        "a.tfrecords": {"total": len(read_tiles("out/a.tfrecords"))},
+        "theirs.tfrecords": {"total": 3},
+    }
+    assert theirs.read_bytes() == first[theirs]
+    cli("checkout", "out", "1")
+    assert {path: path.read_bytes() for path in first} == first
+    cli("verify", "out")
+
+
+def test_rejects_fail_the_run_and_its_finished_slides_are_kept(slide, cli, tmp_path):
     folder = tmp_path / "in"
     (folder / "text.svs").write_text("not a slide")
     write_slide(folder / "unscaled.tif", 600, 600, mpp=None)
@@ -142,7 +182,7 @@ def test_rejects_do_not_hold_back_the_others(slide, cli, tmp_path):
         file.write(bytes(900))
     storage.write_bytes(str(tmp_path / "out/theirs.tfrecords"), b"")
     shutil.copy(slide, folder / "theirs.tif")
-    rejects = cli(*TILES, expect=1).json["rejects"]
+    rejects = cli(*TILES, "--max_rejects=1", expect=1).json["rejects"]
     messages = {os.path.basename(each["path"]): each["reason"] + each["remedy"] for each in rejects}
     expected = {
         "text.svs": "cannot open",
@@ -155,7 +195,8 @@ def test_rejects_do_not_hold_back_the_others(slide, cli, tmp_path):
     }
     assert messages.keys() == expected.keys()
     assert all(expected[name] in message for name, message in messages.items())
-    assert sorted(path.stem for path in tmp_path.glob("out/*.tfrecords")) == ["a.b", "theirs"]
+    assert sorted(path.stem for path in tmp_path.glob("out/*.tfrecords")) == ["theirs"]
+    assert cli(*TILES, "--max_rejects=7").json["changes"]["reused"] == 1
     assert cli(*TILES, "--mpp=0.5", "--overwrite", "--max_rejects=5").json["files"] == 3
     assert "no level near 10x" in cli(*changed(*TILES, "--tile_um=10x"), expect=1).err
     shutil.copy(slide, folder / "a.b.svs")

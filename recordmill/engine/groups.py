@@ -18,7 +18,7 @@ Content = StagedFile | Bytes | None
 
 @dataclass(frozen=True)
 class Group:
-    """Files that are published together: a whole dataset, one slide's file, or one index."""
+    """Files that are published together: an export, or one index."""
 
     staging: str
     """A folder on their own disk, since a rename cannot cross to another."""

@@ -10,6 +10,15 @@ SLIDEFLOW_MANIFEST = "manifest.json"
 UNFINISHED_SUFFIX = ".unfinished"
 
 
+def unfinished_marker(records_path: str) -> str:
+    """Returns the file by which Slideflow says that it is still writing these records."""
+    return records_path.removesuffix(".tfrecords") + UNFINISHED_SUFFIX
+
+
+def encode_slideflow_manifest(totals: dict[str, Any]) -> bytes:
+    return json.dumps(dict(sorted(totals.items())), indent=1).encode()
+
+
 def read_slideflow_manifest(folder: str, *, is_ours: bool = False) -> dict[str, Any]:
     """Returns each file's entry. Damage to one that `is_ours` counts as no entries."""
     path = storage.join(folder, SLIDEFLOW_MANIFEST)

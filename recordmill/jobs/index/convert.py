@@ -25,27 +25,22 @@ def index_staging(path: str, job: str) -> str:
     return storage.join(own_folder(path), f"{job}.staging")
 
 
-def publish_index(
-    path: str,
-    data: Bytes,
-    records: int,
-    kind: str,
-    source: FileInfo,
-    job: str,
-    is_ours: bool = True,
+def _publish_index(
+    path: str, data: Bytes, records: int, source: FileInfo, config: IndexConfig, is_ours: bool
 ) -> Receipt:
     """Someone else's index gets only a receipt."""
     name, crc32 = storage.split(path)[1], isal_zlib.crc32(data)
     receipt = Receipt(
-        job="index",
-        config={"format": kind},
+        job=config.job,
+        config={"format": config.format},
         fingerprint=fingerprint([source]),
         source=source.path,
         file=OutputFile(name=name, format="index", records=records, bytes=len(data), crc32=crc32),
         is_ours=is_ours,
     )
     document = receipt_path(path), encode_document(receipt)
-    publish(Group(index_staging(path, job), [{path: data}] * is_ours, document))
+    changes = [{path: data}] if is_ours else []
+    publish(Group(index_staging(path, config.job), changes, document))
     return receipt
 
 
@@ -74,9 +69,7 @@ def _index_file(data: Input, config: IndexConfig) -> Receipt:
         present = storage.read_bytes(path)
         content, is_ours = present, present == content
     try:
-        return publish_index(
-            path, content, len(index), config.format, data.files[0], config.job, is_ours
-        )
+        return _publish_index(path, content, len(index), data.files[0], config, is_ours)
     except PermissionError as error:
         reason = f"its index cannot be written: {error.filename}: {error.strerror}."
         raise InputError(data.path, reason, "Pass --output_dir.") from error

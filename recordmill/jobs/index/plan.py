@@ -1,16 +1,17 @@
 """Which files need an index."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import get_args
 
 from recordmill.batches import runs_of
 from recordmill.dataset.documents import read_receipt
 from recordmill.dataset.layout import RECEIPT_SUFFIX, Destination, own_folder
+from recordmill.dataset.outputs import outputs_in
 from recordmill.engine.books import Published, Tally
 from recordmill.engine.job import Findings
 from recordmill.engine.packed import Packed
 from recordmill.engine.plan import FileByFile, Forecast, Plan
-from recordmill.engine.published import is_current
+from recordmill.engine.published import in_place, is_current
 from recordmill.engine.units import Input, Unit, spaced
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
@@ -20,7 +21,7 @@ from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.index.convert import index_staging
 from recordmill.reading.promises import find_usable
-from recordmill.schemas.manifest import Details
+from recordmill.schemas.manifest import OWN_FOLDER, Details
 from recordmill.schemas.reading import IndexConfig, IndexFormat
 
 _BYTES_PER_WORKER = 100 << 20
@@ -84,13 +85,37 @@ def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
     return orphans
 
 
+def _indexes_of_datasets(indexes: Mapping[str, FileInfo]) -> dict[str, Published]:
+    """Returns those that a dataset's manifest lists with their data, if both are in place."""
+    folders = {storage.split(path)[0] for path in indexes if path.endswith(".index.npz")}
+    listed = {}
+    for folder in folders:
+        if storage.split(folder)[1] != OWN_FOLDER:
+            for output in outputs_in(folder, lambda _: False):
+                listed |= output.files
+    pairs = {
+        path: data.path for path, data in indexes.items() if path in listed and data.path in listed
+    }
+    is_in_place = in_place({path: listed[path] for pair in pairs.items() for path in pair})
+    return {
+        path: Published(
+            listed[path].name, listed[data].records, listed[path].bytes, listed[path].crc32
+        )
+        for path, data in pairs.items()
+        if is_in_place[path] and is_in_place[data]
+    }
+
+
 def find_files(config: IndexConfig) -> Plan[IndexConfig]:
     found, rejects = find_usable(config.paths, config, "indexes")
     if not (files := sorted(set(found.files))):
         raise RecordmillError("There is nothing to index.", rejects)
     indexes, stat = _index_paths(files, config), stat_by_listing()
+    of_datasets = {} if config.force else _indexes_of_datasets(indexes)
 
     def current_receipt(path: str) -> Published | None:
+        if path in of_datasets:
+            return of_datasets[path]
         if config.force or not (present := stat(path)) or not (receipt := read_receipt(path)):
             return None
         is_right = is_current(receipt, {"format": config.format}, [indexes[path]], present)

@@ -133,7 +133,8 @@ def _placed_frames(path: str, slide_path: str, config: TilesConfig) -> Iterator[
 def merge_cuts(slide: Input, cuts: Sequence[Cut], run: Run) -> StagedFile:
     records, checksum = 0, Checksum()
     parts = (_placed_frames(cut.path, slide.path, run.plan.config) for cut in cuts if cut.path)
-    with storage.create(path := run.new_staging_path(), durable=True) as file:
+    path = run.new_scratch_path()
+    with storage.create(path, durable=True) as file:
         for _, frame in heapq.merge(*parts):
             file.write(frame)
             checksum.update(frame)

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
-from recordmill.dataset.catalogue import lone_header
+from recordmill.dataset.outputs import read_output
 from recordmill.engine.units import spaced
 from recordmill.formats.images import decode_pixels
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import existing_indexes, matching_index
 from recordmill.jobs.tiles.outliers import slides_section
-from recordmill.jobs.tiles.publishing import common_settings
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, Figure, Section, figure, photo, scaled_to
 from recordmill.schemas.tiles import Tile, TilesConfig
@@ -50,12 +49,9 @@ def _slide_map(dataset: Dataset, file: FileInfo, tiles: list[Tile]) -> Figure:
 
 
 def tile_sections(dataset: Dataset) -> Iterator[Section]:
-    dataset.config = common_settings(dataset.config)
-    header = lone_header(dataset.folder, TilesConfig.job)
-    for title, rows in header.details.tables.items():
-        yield Section(title.capitalize(), lines=rows)
     yield from _sample_sections(dataset)
-    yield slides_section(dataset, {name: split for name, (split, _) in header.places.items()})
+    files = read_output(dataset.folder, TilesConfig.job).files.values()
+    yield slides_section(dataset, {file.name: file.split for file in files if file.split})
 
 
 def _sample_sections(dataset: Dataset) -> Iterator[Section]:

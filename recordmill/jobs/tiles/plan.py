@@ -1,44 +1,32 @@
 """Which slides need cutting."""
 
 import random
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from recordmill.dataset.outputs import owners_of, refuse_to_replace
-from recordmill.engine.books import Published, Tally
+from recordmill.dataset.outputs import Output, owners_of, refuse_to_replace
+from recordmill.engine.books import Tally
+from recordmill.engine.filled_splits import require_splits_after_rejects
+from recordmill.engine.history import History
 from recordmill.engine.inputs import quick_reject
 from recordmill.engine.job import Findings
-from recordmill.engine.plan import FileByFile, Forecast, Plan
-from recordmill.engine.published import is_current
+from recordmill.engine.kept_splits import refuse_other_splits
+from recordmill.engine.plan import Forecast, Plan
+from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit, spaced
-from recordmill.errors import Reject, some_of
+from recordmill.engine.workspace import local_scratch
+from recordmill.errors import RecordmillError, Reject
 from recordmill.formats import storage
-from recordmill.formats.files import map_inputs
+from recordmill.formats.files import stat_input
 from recordmill.formats.regions import import_shapely
 from recordmill.formats.slide import import_openslide
-from recordmill.formats.slideflow import UNFINISHED_SUFFIX, read_slideflow_manifest
-from recordmill.formats.storage import FileInfo
+from recordmill.formats.slideflow import read_slideflow_manifest, unfinished_marker
 from recordmill.formats.tfrecord.framing import OVERHEAD
-from recordmill.jobs.tiles.cohort import (
-    Cohort,
-    check_changes,
-    check_filled,
-    cohort_details,
-    destination_of,
-    encode_catalogue,
-    enter_splits,
-    find_cohort,
-)
+from recordmill.jobs.tiles.cohort import cohort_details, destination_of, find_cohort
 from recordmill.jobs.tiles.cutting import Share, open_grid
 from recordmill.jobs.tiles.finding import output_name
 from recordmill.jobs.tiles.grid import Grid
-from recordmill.jobs.tiles.publishing import (
-    common_settings,
-    slideflow_totals,
-    tile_receipts,
-    tile_settings,
-)
-from recordmill.schemas.manifest import Details, Receipt
+from recordmill.jobs.tiles.slide_files import enter_slide, finished_slides
+from recordmill.schemas.manifest import Details
 from recordmill.schemas.tiles import TilesConfig
 
 REVISION = 3
@@ -58,108 +46,84 @@ def shares_of(slides: Sequence[Input], config: TilesConfig) -> Iterator[Unit]:
             yield Unit([slide], part=Share(number, count), size=(slide.size + number) // count)
 
 
-def _leftover_notes(
-    receipts: dict[str, Receipt], present: Collection[str], config: TilesConfig
-) -> Iterator[str]:
-    """`receipts` are those of slides that this run is not given."""
-    kept, settings = sorted(receipts.keys() & present), tile_settings(config)
-    if unlike := [name for name in kept if common_settings(receipts[name].config) != settings]:
-        yield f"The folder also holds tiles that were cut with other settings: {some_of(unlike)}."
-    if kept:
-        yield (
-            f"The slides of {some_of(kept, 10)} are not among the inputs, but their "
-            f"tiles stay in the {'folder, in no split' if config.is_split else 'dataset'}. If "
-            "they were withdrawn, pass --prune."
-        )
-    if gone := sorted(receipts.keys() - present):
-        yield f"Gone from the dataset: {some_of(gone, 10)}."
-
-
-def _review(
-    slide: Input, present: Mapping[str, FileInfo], receipt: Receipt | None, config: TilesConfig
-) -> Receipt | Reject | None:
-    """Returns None if the slide needs cutting."""
-    output = present.get(name := output_name(slide.name))
-    if output and not receipt and not config.overwrite:
-        reason = f"{output.path} is there, and no readable receipt says that recordmill wrote it."
-        return Reject(slide.path, reason, "Pass --overwrite to replace it.")
-    if (
-        output
-        and receipt
-        and not config.force
-        and name.removesuffix(".tfrecords") + UNFINISHED_SUFFIX not in present
-        and is_current(receipt, tile_settings(config, slide), slide.files, output)
-        and receipt.revision == REVISION
-    ):
-        return receipt
-    return next(filter(None, map(quick_reject, slide.files)), None)
-
-
-def _has_its_catalogue(plan: Plan[TilesConfig], cohort: Cohort) -> bool:
-    if not plan.config.is_split or not plan.tally.published:
-        return True
-    path = plan.destination.catalogue_path
-    return bool(storage.stat(path)) and storage.read_bytes(path) == encode_catalogue(plan, cohort)
-
-
 def import_libraries(config: TilesConfig) -> None:
     import_openslide()
     if config.uses_regions:
         import_shapely()
 
 
-def find_uncut(config: TilesConfig) -> Plan[TilesConfig]:
-    import_libraries(config)
-    cohort, destination = find_cohort(config, tally := Tally()), destination_of(config.output_dir)
-    count = len(cohort.slides) + len(tally.rejects)
-    present = {storage.split(file.path)[1]: file for file in storage.list_files(config.output_dir)}
-    receipts = tile_receipts(destination)
-    names = {slide.path: output_name(slide.name) for slide in cohort.found}
-    strangers = [present[name].path for name in (present.keys() & names.values()) - receipts.keys()]
-    for path, owner in sorted(owners_of(strangers).items()):
+def _taken_names(slides: Sequence[Input], last: Output, present: Collection[str]) -> set[str]:
+    """Returns the paths that these slides need, and at which another tool's files lie."""
+    needed = {last.destination.path(output_name(slide.name)) for slide in slides}
+    taken = needed.intersection(present) - last.paths
+    for path, owner in sorted(owners_of(taken).items()):
         if owner.document:
             raise refuse_to_replace(path, owner)
-    inputs = list[Input]()
-    reviewed = map_inputs(
-        lambda slide: _review(slide, present, receipts.get(names[slide.path]), config),
-        cohort.slides,
-        is_remote=storage.is_url(config.output_dir),
-    )
-    for slide, found in zip(cohort.slides, reviewed, strict=True):
-        if isinstance(found, Receipt):
-            tally.published[slide.path] = Published.of(found)
-        elif found:
-            tally.reject(slide.name, found)
-        else:
-            inputs.append(slide._replace(number=len(inputs)))
-    others = {name: receipts[name] for name in receipts.keys() - names.values()}
-    is_listed = others.keys() <= present.keys() and slideflow_totals(
-        destination, receipts
-    ) == read_slideflow_manifest(destination.folder, is_ours=bool(receipts))
-    gone = [destination.path(name) for name in sorted(others) if name in present]
-    # A path without any slide may be a disk that is not mounted.
-    prunes = config.prune and gone and count == len(cohort.found)
-    if prunes:
-        tally.notes.append(f"Removed, since their slides are gone: {some_of(sorted(others), 10)}.")
-    else:
-        tally.notes += _leftover_notes(others, present.keys(), config)
-    replaced = {path: name for path, name in names.items() if name in present and name in receipts}
-    files = [file for slide in cohort.found for file in slide.files]
-    plan = Plan(config, destination, files, inputs, count, tally)
-    plan.workers = sum(slide.size for slide in inputs) // _BYTES_PER_SHARE
-    plan.for_review, moved = (cohort, gone if prunes else ()), check_changes(plan, cohort)
-    has_work = bool(inputs or prunes) or not (is_listed and _has_its_catalogue(plan, cohort))
-    splits = Counter(slide.split for slide in cohort.slides if slide.split)
-    sizes = {split: {"inputs": splits[split]} for split in config.shares if splits[split]}
-    plan.file_by_file = FileByFile((), has_work, replaced, gone, moved, sizes)
-    if not has_work:
-        enter_splits(plan, cohort)
+    return taken
+
+
+def plan_slides(config: TilesConfig) -> Plan[TilesConfig]:
+    import_libraries(config)
+    tally, destination = Tally(), destination_of(config.output_dir)
+    cohort = find_cohort(config, tally)
+    count = len(cohort.slides) + len(tally.rejects)
+    history = History(destination)
+    last = history.output
+    if last.is_unreadable:
+        raise RecordmillError(str(last.fault), code="damaged_output")
+    if not config.is_split:
+        refuse_other_splits(history, config)
+    # So that another program's file of this name is refused before any slide is cut.
+    read_slideflow_manifest(destination.folder, is_ours=bool(last.paths))
+    present = {file.path: file for file in storage.list_files(destination.folder)}
+    taken = _taken_names(cohort.slides, last, present)
+
+    files = {file for slide in (*cohort.found, *cohort.slides) for file in slide.files}
+    if config.samples:
+        files.add(stat_input(config.samples))
+    for slide in cohort.slides:
+        path = destination.path(output_name(slide.name))
+        reject = next(filter(None, map(quick_reject, slide.files)), None)
+        # What is in a slide's way counts as an input, so that its removal calls for a run.
+        if path in taken and not config.overwrite:
+            reason = f"{path} is there, and no manifest says that recordmill wrote it."
+            reject = Reject(slide.path, reason, "Pass --overwrite to replace it.")
+            files.add(present[path])
+        elif unfinished_marker(path) in present:
+            files.add(present[unfinished_marker(path)])
+        if reject:
+            tally.reject(slide.name, reject)
+
+    slides = [slide._replace(number=number) for number, slide in enumerate(cohort.slides)]
+    plan = Plan(config, destination, sorted(files), slides, count, tally, classes=cohort.classes)
+    plan.workers = sum(slide.size for slide in slides) // _BYTES_PER_SHARE
     return plan
 
 
+def _usable(plan: Plan[TilesConfig]) -> list[Input]:
+    rejected = set(plan.tally.rejected)
+    return [slide for slide in plan.inputs if slide.name not in rejected]
+
+
 def arrange_slides(plan: Plan[TilesConfig], _: Findings) -> None:
-    plan.units = shares_of(plan.inputs, plan.config)
-    plan.stages = {"Cutting": (sum(slide.size for slide in plan.inputs), "bytes")}
+    plan.units = _shares_left(plan)
+
+
+def _shares_left(plan: Plan[TilesConfig]) -> Iterator[Unit]:
+    """It is lazy, and so runs after `keep_finished_slides`."""
+    slides = [slide for slide in _usable(plan) if slide.name not in plan.tally.entries]
+    yield from shares_of(slides, plan.config)
+
+
+def keep_finished_slides(plan: Plan[TilesConfig], run: Run) -> None:
+    """Enters the slides that the last version or a stopped run has cut already."""
+    finished, size = finished_slides(plan, run.scratch), 0
+    for slide in _usable(plan):
+        if slide.name in finished:
+            enter_slide(plan, slide, finished[slide.name])
+        else:
+            size += slide.size
+    plan.stages = {"Cutting": (size, "bytes")}
 
 
 def _estimate(grid: Grid) -> dict[str, int]:
@@ -174,28 +138,29 @@ def _estimate(grid: Grid) -> dict[str, int]:
 
 
 def forecast_tiles(plan: Plan[TilesConfig]) -> Forecast:
-    """Opens every local slide, and cuts random tiles of a few. Of remote slides it copies one."""
-    remote = [slide for slide in plan.inputs if storage.is_url(slide.path)]
-    opened = [slide for slide in plan.inputs if not storage.is_url(slide.path)] + remote[:1]
+    """Opens the local slides to cut, and tries random tiles of a few. It copies one remote one."""
+    finished = finished_slides(plan, local_scratch(plan.destination))
+    uncut = [slide for slide in _usable(plan) if slide.name not in finished]
+    remote = [slide for slide in uncut if storage.is_url(slide.path)]
+    opened = [slide for slide in uncut if not storage.is_url(slide.path)] + remote[:1]
     sampled, seen = spaced(opened, _FORECAST_SLIDES), Tally()
     for each in opened:
         with seen.attempt(each) as own, open_grid(each, plan.config) as grid:
             own.counts["usable"] = each.size
             if each in sampled:
                 own.counts.update(_estimate(grid), sampled=each.size)
-    if plan.config.is_split:
-        check_filled(plan, plan.for_review[0], seen.rejects)
+    require_splits_after_rejects(plan.inputs, plan.config, plan.tally, seen.rejects)
     usable = seen.counts["usable"] + sum(slide.size for slide in remote[1:])
     records, size = (
         seen.counts[key] * usable // (seen.counts["sampled"] or 1) for key in ("records", "bytes")
     )
-    files = len(plan.inputs) - len(seen.rejects)
+    files = len(uncut) - len(seen.rejects)
     if most := plan.config.tiles_per_slide:
         records, size = (
             min(records, most * files),
             size * min(records, most * files) // (records or 1),
         )
-    details = cohort_details(plan, plan.for_review[0], is_done=False)
+    details = cohort_details(plan)
     note = f"Slides to cut: {files:,}. Their tiles are estimated from a sample."
-    details = Details(tables=details.tables, notes=[*details.notes * bool(plan.inputs), note])
+    details = Details(tables=details.tables, notes=[*details.notes, note])
     return Forecast(records, size, 0, seen.rejects, details, files)

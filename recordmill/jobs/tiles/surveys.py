@@ -1,4 +1,4 @@
-"""What became of each place on a slide. It is kept beside the slide's receipt, for the report."""
+"""What became of each place on a slide. It is kept with each version, for the report."""
 
 import base64
 import contextlib
