@@ -10,9 +10,8 @@ from recordmill.engine.known_digests import KnownDigests
 from recordmill.engine.units import Input, spaced
 from recordmill.formats import storage
 from recordmill.formats.digests import MOST_DIGESTED_BYTES, bytes_alone, read_digest
-from recordmill.formats.files import is_folder, map_inputs
+from recordmill.formats.files import data_files_below, is_folder, map_inputs
 from recordmill.formats.storage import FileInfo
-from recordmill.schemas.manifest import OWN_FOLDER
 
 Content = Sequence[FileInfo] | str
 """The files or folders whose bytes are an input's content, or that content itself."""
@@ -45,8 +44,7 @@ def _in_order(files: Iterable[FileInfo]) -> list[FileInfo]:
 def _files_within(content: Sequence[FileInfo]) -> Iterator[FileInfo]:
     for file in content:
         if is_folder(file.path):
-            below = storage.list_files(file.path, recursive=True)
-            yield from (each for each in below if OWN_FOLDER not in each.path[len(file.path) :])
+            yield from data_files_below(file.path)
         else:
             yield file
 

@@ -17,7 +17,7 @@ from isal import isal_zlib
 
 from recordmill.batches import runs_of
 from recordmill.formats import storage
-from recordmill.formats.files import files_below, map_inputs
+from recordmill.formats.files import data_files_below, map_inputs
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.storage.local import change_time_ns
 
@@ -85,7 +85,7 @@ def _digest_of_folder(folder: FileInfo) -> bytes:
     """Sums, so that the files need not be held or sorted."""
     without_names = with_names = 0
     is_remote = storage.is_url(folder.path)
-    for files in runs_of(files_below(folder.path), lambda _: 1, _FILES_AT_ONCE):
+    for files in runs_of(data_files_below(folder.path), lambda _: 1, _FILES_AT_ONCE):
         digests = map_inputs(_digest_of_file, files, is_remote=is_remote)
         for file, digest in zip(files, digests, strict=True):
             name = os.fsencode(file.path[len(folder.path) :].lstrip("/"))
@@ -99,7 +99,7 @@ def _digest_of(file: FileInfo) -> bytes:
     try:
         return _digest_of_file(file)
     except (IsADirectoryError, FileNotFoundError):
-        if not any(files_below(file.path)):
+        if not any(data_files_below(file.path)):
             raise
         return _digest_of_folder(file)
 

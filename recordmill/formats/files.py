@@ -12,6 +12,7 @@ from typing import IO, Any, TypeVar
 
 from recordmill.errors import TRY_AGAIN, InputError, RecordmillError
 from recordmill.formats import storage
+from recordmill.formats.folders import each_file_below
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import OWN_FOLDER
 
@@ -48,8 +49,9 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path)
 
 
-def files_below(folder: str) -> Iterator[FileInfo]:
-    for file in storage.list_files(folder, recursive=True):
+def data_files_below(folder: str) -> Iterator[FileInfo]:
+    """Leaves out what recordmill keeps there for itself."""
+    for file in each_file_below(folder):
         if f"/{OWN_FOLDER}/" not in file.path[len(folder) :]:
             yield file
 
@@ -64,7 +66,7 @@ def folder_info(path: str) -> FileInfo | None:
     In place of a time it has a digest of their names, sizes and times.
     """
     size = times = stamps = 0
-    for file in files_below(path):
+    for file in data_files_below(path):
         size += file.size
         times += _number_for(file.path[len(path) :], file.size, file.modified_ns)
         stamps += _number_for(file.stamp)
