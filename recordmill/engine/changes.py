@@ -273,7 +273,7 @@ def compare_files(plan: Plan[Any]) -> Changes:
     check_shrink(len(gone), len(earlier) + len(gone), gone, plan.config, is_routine=False)
     reused = len(plan.tally.published)
     new = len(plan.inputs) - changed
-    return Changes(new=new, changed=changed, gone=len(gone), moved=known.moved, reused=reused)
+    return Changes(new=new, changed=changed, gone=len(gone), reused=reused)
 
 
 def stale_index_notes(place: Place, now: Manifest) -> list[str]:

@@ -90,6 +90,7 @@ def _rows(plan: Plan[Any], history: History | None) -> Iterator[CatalogueRow]:
                 remarks=entry.remarks,
                 facts=entry.facts,
                 images=entry.images,
+                mix=entry.mix,
             )
         elif each.name in rejected:
             yield row._replace(status=REJECTED)

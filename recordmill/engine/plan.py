@@ -48,10 +48,6 @@ class FileByFile(NamedTuple):
     """By input, the file of an earlier run, which stays if that input is rejected now."""
     gone: Sequence[str] = ()
     """The paths of the outputs whose inputs are gone."""
-    moved: int = 0
-    """How many inputs change their split."""
-    splits: Mapping[str, dict[str, int]] = {}
-    """Each one's `inputs` and `records`."""
 
 
 @dataclass

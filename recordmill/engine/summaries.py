@@ -53,6 +53,9 @@ def split_counts(plan: Plan[Any], files: Sequence[OutputFile] = ()) -> dict[str,
     rejected, records = set(plan.tally.rejected), Counter[str]()
     inputs = Counter(each.split for each in plan.inputs if each.split and each.name not in rejected)
     for file in files:
+        if file.input:
+            records[file.split] += file.records
+            continue
         starting = [each for each in inputs if re.match(rf"{re.escape(each)}($|[-./])", file.name)]
         # A repacked dataset of one split may have a name of the user's own.
         candidates = list(inputs) if len(inputs) == 1 else starting
@@ -76,7 +79,7 @@ def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> S
         files=files if forecast.files is None else forecast.files,
         bytes=forecast.bytes,
         scratch_bytes=forecast.scratch_bytes,
-        splits=dict(plan.file_by_file.splits) if plan.file_by_file else split_counts(plan),
+        splits=split_counts(plan),
         rejects=sorted([*plan.tally.rejects, *forecast.rejects]),
         details=Details(
             tables=details.tables | forecast.details.tables,
@@ -94,7 +97,9 @@ def of_manifest(
 ) -> Summary:
     destination = replace(plan.destination, pattern=last.pattern or plan.destination.pattern)
     plan = plan.copy(destination=destination, count=last.inputs)
-    summary = _of_files(plan, status, last.files, rejects, last.details, notes)
+    # Where each input has a file of its own, the indexes beside those are not counted.
+    files = [file for file in last.files if file.input] or last.files
+    summary = _of_files(plan, status, files, rejects, last.details, notes)
     changes = Changes(reused=last.inputs - last.rejects)
     version = {"dataset_version": last.dataset_version, "dataset_id": id_of(last)}
     return summary.model_copy(update={"splits": last.splits, "changes": changes} | version)
@@ -113,5 +118,4 @@ def of_receipts(plan: Plan[Any], status: Status) -> Summary:
         )
     if 0 < (new := sum(each.path in books.published for each in plan.inputs)) < len(files):
         notes.append(f"Written: {new:,}. Up to date already: {len(files) - new:,}.")
-    summary = _of_files(plan, status, files, rejects, books.details(), notes)
-    return summary.model_copy(update={"splits": dict(known.splits)})
+    return _of_files(plan, status, files, rejects, books.details(), notes)
