@@ -30,7 +30,7 @@ def convert(sample):
         yield {"window": window, "name": sample.name, "start": start}
 """
 # These hold paths and times.
-PER_RUN = (".manifest.json", ".receipt.json", ".catalogue.jsonl.gz")
+PER_RUN = (".manifest.json", ".receipt.json", ".catalogue.jsonl.gz", ".digests")
 
 
 def make_inputs(folder, *, is_small=False):

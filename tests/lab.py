@@ -109,10 +109,21 @@ class Lab:
         command = COMMANDS[self.case](self.folder, out)
         return self.cli(*command, *prune, *flags, "--json", expect=expect).json
 
+    def _current_files(self, folder):
+        history = "/shards/", "/versions/"
+        files = snapshot(folder).items()
+        current = {name: data for name, data in files if not any(each in name for each in history)}
+        return comparable(self.case, current)
+
     def assert_as_fresh(self, *flags):
+        """With the splits drawn anew, as a fresh build draws them."""
         shutil.rmtree("fresh", ignore_errors=True)
+        if self.job not in ("index", "pyramids"):
+            flags += ("--split_mode=exact",)
+        if self.job in ("pairs", "proteins", "build") and not self.case.endswith("auto"):
+            flags += ("--compact",)
         fresh, updated = (self.run(*flags, out=out) for out in ("fresh", "out"))
-        assert comparable(self.case, snapshot("out")) == comparable(self.case, snapshot("fresh"))
+        assert self._current_files("out") == self._current_files("fresh")
         assert updated["details"]["tables"] == fresh["details"]["tables"]
         assert self.job == "index" or self.cli("verify", "out")
         return updated

@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from recordmill.dataset.layout import Destination
 from recordmill.engine import twins
+from recordmill.engine.known_digests import KnownDigests
 from recordmill.engine.units import Input
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
@@ -51,10 +53,14 @@ def test_copies_and_links_join_their_groups(built):
     copy_image(one, other)
     Path(f"in/{third}.img").unlink()
     os.symlink(Path(f"in/{one}.img").resolve(), f"in/{third}.img")
-    refusal = built.run(*RATIOS, BY_PATIENT, "--split_mode=keep", expect=1)
+    refusal = built.run(*RATIOS, BY_PATIENT, expect=1)
     assert refusal["code"] == "split_conflict"
     assert all(name in refusal["error"] for name in (one, other, third, "--duplicates drop"))
-    built.run(*RATIOS, BY_PATIENT)
+    built.run(*RATIOS, BY_PATIENT, "--duplicates=drop")
+    assert [split for name, split in built.splits().items() if name in (one, other, third)] == [
+        "train"
+    ]
+    built.run(*RATIOS, BY_PATIENT, "--split_mode=exact")
     splits = built.splits()
     assert splits[one] == splits[other] == splits[third]
     assert len({(name.partition("/")[0], split) for name, split in splits.items()}) == 10
@@ -137,7 +143,9 @@ def test_only_files_that_still_tie_are_read_whole(tmp_path, monkeypatch):
 
     watch("open_file", read)
     watch("open_at_random", sampled)
-    found = [{names[at] for at in each} for each in twins.find_twins(inputs, twins.own_files)]
+    digests = KnownDigests(Destination(str(tmp_path), "job", (), (), ""), bytearray())
+    sets = twins.find_twins(inputs, twins.own_files, digests)
+    found = [{names[at] for at in each} for each in sets]
     assert found == [{"one", "copy"}, {"store", "store copy"}]
     assert {"other", "longer"}.isdisjoint(read)
     assert {"other", "longer"} & sampled == {"other"}

@@ -14,6 +14,7 @@ from recordmill.engine.assignment import by_shortage
 from tests.helpers import ROOT, flip, read_payloads, save_image, snapshot
 
 RATIOS = "--train_size=0.6", "--validation_size=0.2"
+EXACT = "--split_mode=exact"
 CONVERT = "def convert(sample):\n    yield {'name': sample.name}\n"
 
 
@@ -78,10 +79,9 @@ def test_keep_moves_nothing_and_fills_what_is_short(cohort):
     cohort.run(*flags)
     before = cohort.splits()
     cohort.add(*patients(range(10, 20)), "p3/late")
-    planned = cohort.run(*flags, "--plan")
+    planned = cohort.run(*flags, "--plan", EXACT)
     assert planned["changes"]["moved"]
-    assert "--split_mode keep" in " ".join(planned["details"]["notes"])
-    summary = cohort.run(*flags, "--split_mode=keep")
+    summary = cohort.run(*flags)
     after = cohort.splits()
     assert (summary["changes"]["moved"], after["p3/late"]) == (0, before["p3/3_0"])
     assert before.items() <= after.items()
@@ -90,13 +90,63 @@ def test_keep_moves_nothing_and_fills_what_is_short(cohort):
     away = [name.partition("/")[0] for name in patients(range(20), 1) if after[name] == "test"]
     for folder in away:
         Path("in", folder).rename(folder)
-    cohort.run(*flags, "--split_mode=keep")
+    cohort.run(*flags)
     cohort.add(*patients(range(20, 26)))
-    cohort.run(*flags, "--split_mode=keep")
+    cohort.run(*flags)
     for folder in away:
         Path(folder).rename(f"in/{folder}")
-    cohort.run(*flags, "--split_mode=keep")
+    cohort.run(*flags)
     assert after.items() <= cohort.splits().items()
+
+
+def test_other_ways_to_split_are_refused_once_there_are_splits(cli):
+    built = Cohort("build", cli)
+    built.add(*patients(range(10)))
+    built.run("--train_size=1")
+    built.run(*RATIOS, "--freeze=test")
+    before = built.splits()
+    assert Counter(before.values()) == {"train": 12, "val": 4, "test": 4}
+    for flags in (
+        ["--train_size=1"],
+        ["--train_size=0.7", "--validation_size=0.2"],
+        [*RATIOS, "--seed=1"],
+        [*RATIOS, "--folds=2"],
+        [*RATIOS, r"--group_by=p\d+"],
+    ):
+        assert "--split_mode exact" in built.run(*flags, expect=2)["error"]
+    assert built.splits() == before
+    assert built.run(*RATIOS, "--seed=1", EXACT)["changes"]["moved"]
+    assert built.run(*RATIOS, "--seed=1")["status"] == "up to date"
+
+
+def test_renamed_inputs_keep_their_splits(cohort):
+    cohort.add(*(names := patients(range(10), 1)))
+    cohort.run(*RATIOS)
+    before = cohort.splits()
+    # Each takes the name of the next, and the last a new one.
+    new_names = dict(zip(names, [*names[1:], "p0/last"], strict=True))
+    for name in reversed(names):
+        for end in ".img", "_mask.png":
+            Path(f"in/{name}{end}").rename(f"in/{new_names[name]}{end}")
+    cohort.run(*RATIOS)
+    assert cohort.splits() == {new_names[name]: split for name, split in before.items()}
+    Path("in").rename("all")
+    Path("in").mkdir()
+    Path("all").rename("in/all")
+    cohort.run(*RATIOS)
+    assert cohort.splits() == {f"all/{new_names[name]}": split for name, split in before.items()}
+
+
+@pytest.mark.parametrize("shuffle", ["--shuffle=true", "--shuffle=records"])
+def test_a_frozen_split_guards_its_records_against_the_converter(shuffle, cli):
+    built = Cohort("build", cli)
+    built.add(*patients(range(5)))
+    flags = *RATIOS, "--freeze=test", shuffle
+    built.run(*flags)
+    Path("mine.py").write_text(CONVERT.replace("sample.name", "str(sample.name)"))
+    assert built.run(*flags)["status"] == "done"
+    Path("mine.py").write_text(CONVERT.replace("sample.name", "sample.name.upper()"))
+    assert built.run(*flags, expect=1)["code"] == "frozen_split"
 
 
 def test_a_frozen_split(cohort):
@@ -109,8 +159,10 @@ def test_a_frozen_split(cohort):
     Path(f"in/{late}.img").unlink()
     cohort.run(*flags)
     assert sorted(name for name, split in cohort.splits().items() if split == "test") == test
+    Path(f"in/{test[0]}.img").touch()
+    assert cohort.run(*flags)["status"] == "up to date"
     before = snapshot("out")
-    for harm in (Path.touch, Path.unlink):
+    for harm in (lambda path: path.write_bytes(path.read_bytes() + b"0"), Path.unlink):
         harm(Path(f"in/{test[0]}.img"))
         failure = cohort.run(*flags, expect=1)
         assert (failure["code"], test[0] in failure["error"]) == ("frozen_split", True)
@@ -125,7 +177,7 @@ def test_a_damaged_catalogue_moves_nothing_in_silence(harm, cohort):
     catalogue = Path(f"out/.recordmill/{cohort.job}.catalogue.jsonl.gz")
     cohort.run(*RATIOS, "--seed=1")
     shutil.copy(catalogue, "other")
-    cohort.run(*RATIOS)
+    cohort.run(*RATIOS, EXACT)
     before = cohort.splits()
     harm(catalogue)
     cohort.add(*patients(range(10, 14)))
@@ -134,12 +186,13 @@ def test_a_damaged_catalogue_moves_nothing_in_silence(harm, cohort):
     else:
         assert cohort.run(*RATIOS, "--freeze=test")["changes"]["reused"] == 0
     assert before.items() <= cohort.splits().items()
-    cohort.run(*RATIOS)
+    cohort.run(*RATIOS, EXACT)
     cohort.cli("verify", "out")
 
 
-def test_keep_preserves_the_splits_of_format_version_1(cli):
-    shutil.copytree(ROOT / "tests/fixtures/v1/pairs", "out")
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_older_format_updates_without_moving_a_split(version, cli):
+    shutil.copytree(ROOT / "tests/fixtures" / version / "pairs", "out")
 
     def splits():
         found = (
@@ -156,11 +209,10 @@ def test_keep_preserves_the_splits_of_format_version_1(cli):
         "pairs",
         "--image_dir=in",
         "--output_dir=out",
-        "--train_size=0.1",
-        "--validation_size=0.1",
+        "--train_size=0.5",
+        "--validation_size=0.5",
     )
-    assert cli(*command, "--plan", "--json").json["changes"]["moved"]
-    cli(*command, "--split_mode=keep")
+    assert cli(*command, "--json").json["changes"]["new"] == 9
     assert before.items() <= splits().items()
 
 
@@ -256,7 +308,7 @@ def test_a_table_dictates_splits_and_what_is_amiss_is_named(cohort):
     splits = cohort.splits()
     assert (splits["p0/0_1"], splits["p1/1_0"], splits["p9/9_0"]) == ("test", "val", "train")
     assert {splits["p3/3_0"], splits["p3/3_1"]} <= {"val", "test"}
-    failure = cohort.run(*flags, "--group_column=Site", "--max_rejects=all", expect=1)
+    failure = cohort.run(*flags, "--group_column=Site", EXACT, "--max_rejects=all", expect=1)
     assert (failure["code"], "'0' has p" in failure["error"]) == ("split_conflict", True)
     assert "Did you mean" in cohort.run("--samples=t.csv", "--split_column=Sets", expect=1)["error"]
 
@@ -270,7 +322,7 @@ def test_the_split_from_the_path(cohort):
         "test/c": "test",
         "test/d": "test",
     }
-    cohort.run("--split_by=^[^/]+", "--folds=2")
+    cohort.run("--split_by=^[^/]+", "--folds=2", EXACT)
     assert sorted(cohort.splits().values()) == ["fold0", "fold1", "test", "test"]
 
 
@@ -284,8 +336,8 @@ def test_folds(cohort):
     assert len(recordmill.RecordReader("out", folds=[0, 2, 3])) == 24
     with pytest.raises(recordmill.RecordmillError, match="has no split fold4"):
         recordmill.RecordReader("out", folds=[4])
-    assert "--folds" in cohort.run(*flags, "--folds=3", "--split_mode=keep", expect=2)["error"]
-    cohort.run(*flags, "--folds=2")
+    assert "--folds" in cohort.run(*flags, "--folds=3", expect=2)["error"]
+    cohort.run(*flags, "--folds=2", EXACT)
     assert Counter(cohort.splits().values()) == {"fold0": 20, "fold1": 20}
 
 

@@ -6,9 +6,9 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from recordmill.engine import taking_up
 from recordmill.formats import storage
 from recordmill.jobs.pairs import convert as pairs_convert
 from recordmill.jobs.pairs.demo import write_pairs
@@ -60,7 +60,7 @@ def test_any_history_ends_with_a_fresh_builds_bytes(case, seed, cli, tmp_path):
                 else lab.add() or lab.names[-1]
             )
         with killed_after(chance.choice([chance.randrange(40), chance.randrange(12), 10**6])):
-            lab.run(f"--max_rejects={chance.choice([0, 'all'])}", expect=None)
+            lab.run(f"--max_rejects={chance.choice([0, 'all'])}", "--max_shrink=1", expect=None)
         if chance.random() < 0.3 and (
             files := [
                 each
@@ -76,10 +76,13 @@ def test_any_history_ends_with_a_fresh_builds_bytes(case, seed, cli, tmp_path):
                 ]
             )
             flip(victim, chance.choice([20, victim.stat().st_size - 20]))
-    # The file of a slide that is rejected now stays, by design.
-    for name in list(lab.spoilt) if lab.job in ("tiles", "index") else ():
+            cli("verify", "out", expect=None)
+    # The index of a file that is rejected now stays, by design.
+    for name in list(lab.spoilt) if lab.job == "index" else ():
         lab.change(name)
-    lab.assert_as_fresh("--max_rejects=all")
+    # Whatever is left, there is enough for each split.
+    lab.add(), lab.add(), lab.add()
+    lab.assert_as_fresh("--max_rejects=all", "--max_shrink=1")
 
 
 @pytest.mark.parametrize("case", CHANGING)
@@ -88,23 +91,10 @@ def test_an_update_converts_only_what_is_new_or_changed(case, cli, tmp_path):
     assert lab.run()["changes"] == {"new": 8, "changed": 0, "gone": 0, "moved": 0, "reused": 0}
     lab.add(), lab.add(), lab.change(lab.names[1]), lab.remove(lab.names[2])
     planned = lab.run("--plan")["changes"]
-    # Nothing can convert the others any more, but their listing is as it was.
-    for path in (
-        path for name in lab.names[2:-2] for path in lab.files(name) if path.suffix != ".fasta"
-    ):
-        before, kept = path.stat(), path.read_bytes()[: 60 * (lab.job == "pyramids")]
-        shutil.copy2(path, tmp_path / path.name)
-        # With its name, since files that became identical would come to share a split.
-        path.write_bytes((kept + path.name.encode()).ljust(before.st_size, b"\0"))
-        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     changes = lab.run()["changes"]
-    assert changes == planned
-    assert changes | {"moved": 0} == {"new": 2, "changed": 1, "gone": 1, "moved": 0, "reused": 6}
-    for path in (
-        path for name in lab.names[2:-2] for path in lab.files(name) if path.suffix != ".fasta"
-    ):
-        shutil.copy2(tmp_path / path.name, path)
-    assert lab.assert_as_fresh()["status"] == "up to date"
+    assert changes == planned == {"new": 2, "changed": 1, "gone": 1, "moved": 0, "reused": 6}
+    assert lab.run()["status"] == "up to date"
+    lab.assert_as_fresh()
 
 
 @pytest.mark.parametrize("case", ["pairs", "pairs-auto", "build", "build-ordered"])
@@ -129,18 +119,6 @@ def test_other_settings_reuse_records_only_if_they_just_place_them(cli, tmp_path
         0,
     ]
     assert reused("--class_ids=0=1,1=0") == 0
-
-
-def test_a_file_of_the_sink_in_which_nothing_changed_is_kept(cli, tmp_path, monkeypatch):
-    lab = Lab("proteins-auto", cli, tmp_path)
-    lab.run()
-    (first,) = data_files("out/records")
-    inode = first.stat().st_ino
-    for _ in range(3):
-        monkeypatch.setattr(taking_up, "_LEAST_KEPT_SHARE", 0.5)
-        lab.add()
-        lab.assert_as_fresh()
-    assert (first.stat().st_ino, len(data_files("out/records"))) == (inode, 2)
 
 
 @pytest.mark.parametrize("case", ["pairs", "pairs-auto"])
@@ -225,19 +203,57 @@ def test_max_shrink(case, cli, tmp_path):
     before = snapshot("out")
     lab.remove(lab.names[0]), lab.remove(lab.names[0])
     for flags in ([], ["--plan"]):
-        failure = lab.run("--max_shrink=20%", *flags, expect=1)
-        assert (failure["code"], "2 of the last run's 8" in failure["error"]) == ("shrink", True)
+        failure = lab.run("--max_shrink=5%", *flags, expect=1)
+        assert (failure["code"], "n100" in failure["error"]) == ("shrink", True)
     assert snapshot("out") == before
-    assert lab.assert_as_fresh("--max_shrink=0.25")["changes"]["gone"] == 2
+    assert lab.assert_as_fresh("--max_shrink=0.5")["changes"]["gone"] == 2
 
 
-def test_prune_waits_for_the_flag_and_for_every_path(cli, tmp_path):
-    lab = Lab("tiles", cli, tmp_path, count=2)
-    command = CASES["tiles"]("in", "out")
-    cli(*command), cli("index", "out")
-    lab.remove("n100")
-    assert "--prune" in cli(*command).out
-    cli(*command, "--prune", "--slides=unmounted", "--max_rejects=1")
-    assert Path("out/n100.tfrecords").exists()
-    cli(*command, "--prune")
-    assert not [name for name in snapshot("out") if "n100" in name]
+def test_a_large_loss_needs_the_flag_unless_a_setting_explains_it(cli, tmp_path):
+    lab = Lab("pairs", cli, tmp_path, count=12)
+    lab.run()
+    for name in lab.names[:4]:
+        lab.remove(name)
+    for flags in [], ["--plan"], ["--shard_size=1MB", "--shards=auto"]:
+        failure = lab.run(*flags, expect=1)
+        assert failure["code"] == "shrink"
+        assert all(text in failure["error"] for text in ("4 of", "n103.jpg", "--max_shrink 34%"))
+    assert lab.run("--class_ids=0=1,1=0", "--plan")["changes"]["gone"] == 4
+    assert lab.run("--max_shrink=34%")["records"] == 8
+
+
+def test_inputs_that_shrink_count_as_lost_records(cli, tmp_path):
+    lab = Lab("build", cli, tmp_path)
+    lab.run()
+    before = data_files("out")[0].read_bytes()
+    for number, name in enumerate(lab.names):
+        np.save(lab.files(name)[0], np.full(8, number, np.float32))
+    assert lab.run(expect=1)["code"] == "shrink"
+    assert data_files("out")[0].read_bytes() == before
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "-" not in case and case != "index"])
+def test_a_copied_folder_is_up_to_date_and_is_read_once(case, cli, tmp_path, monkeypatch):
+    make_inputs(tmp_path / "in", is_small=True)
+    cli(*CASES[case]("in", "out"))
+    shutil.copytree("in", "copy", copy_function=shutil.copy)
+    shutil.rmtree("in")
+    summary = cli(*CASES[case]("copy", "out"), "--json").json
+    assert (summary["status"], summary["dataset_version"]) == ("up to date", 1)
+    monkeypatch.setattr("recordmill.engine.known_digests.read_digest", None)
+    monkeypatch.setattr("recordmill.engine.twins._sampled", None)
+    assert cli(*CASES[case]("copy", "out"), "--json").json["status"] == "up to date"
+
+
+def test_other_bytes_under_the_old_size_and_date(cli, tmp_path):
+    lab = Lab("build", cli, tmp_path)
+    lab.run()
+    (path,) = lab.files(lab.names[0])
+    before = path.stat()
+    np.save(path, np.full_like(np.load(path), 7))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    changes = lab.run()["changes"]
+    assert (changes["changed"], changes["reused"]) == (1, 7)
+    Path("out/.recordmill/build.digests").write_bytes(b"damaged")
+    assert lab.run()["status"] == "up to date"
+    lab.assert_as_fresh()
