@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from recordmill.dataset.catalogue import lone_header, vouched_catalogue
+from recordmill.dataset.catalogue import vouched_catalogue
 from recordmill.dataset.outputs import Output, owners_of
 from recordmill.engine.job import Job, job_names, load_job
 from recordmill.errors import InputError, RecordmillError, some_of
@@ -36,7 +36,7 @@ from recordmill.schemas.description import (
     merged_names,
 )
 from recordmill.schemas.features import parse_message
-from recordmill.schemas.manifest import Manifest, Receipt
+from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.reading import HeedsManifests, ReadLimits
 
 
@@ -66,6 +66,12 @@ class RecordFile(NamedTuple):
     @property
     def size(self) -> int:
         return self.stored.named.size
+
+    @property
+    def is_of_one_input(self) -> bool:
+        """As a slide's file of tiles is."""
+        promised = self.owner.files.get(self.path) if self.owner else None
+        return bool(promised and promised.input)
 
     def payloads(self, limits: ReadLimits) -> Iterator[bytes]:
         return payloads_of(self.path, limits, self.stored.source)
@@ -203,17 +209,8 @@ class Contents:
     @functools.cached_property
     def classes(self) -> list[str]:
         """What each class number stands for, if all its outputs agree."""
-        header = functools.cache(lone_header)
-        found = {
-            tuple(
-                document.class_names
-                if isinstance(document, Manifest)
-                else header(each.destination.folder, document.job).classes
-            )
-            for each in self.outputs
-            if (document := each.document)
-        }
-        return merged_names(found)
+        documents = (each.document for each in self.outputs)
+        return merged_names({tuple(e.class_names) for e in documents if isinstance(e, Manifest)})
 
     @functools.cached_property
     def value_names(self) -> dict[str, list[str]]:
@@ -231,17 +228,16 @@ class Contents:
         kept = (
             each for each in self.settings.get("keep_columns", ()) if each.casefold() == stratified
         )
-        keys = [*(each + CLASS_ID_SUFFIX for each in kept), *self._columns_by_file]
-        return names | {
-            key: self.classes for key in keys if key.endswith(CLASS_ID_SUFFIX) and self.classes
-        }
+        keys = [each + CLASS_ID_SUFFIX for each in kept]
+        return names | {key: self.classes for key in keys if self.classes}
 
     @functools.cached_property
     def _columns_by_file(self) -> set[str]:
-        """Those for which each file's receipt has one value."""
-        own = [set(e.document.config.get("columns", ())) for e in self.outputs if e.document]
-        is_by_file = all(isinstance(each.document, Receipt) for each in self.outputs)
-        return set.intersection(*own) if own and is_by_file else set()
+        """Those for which each file has one value."""
+        if not all(file.is_of_one_input for file in self.files):
+            return set()
+        kept = self.settings.get("keep_columns", ())
+        return {name + ending for name in kept for ending in ("", CLASS_ID_SUFFIX)}
 
     @functools.cached_property
     def counts(self) -> list[Count]:
@@ -298,7 +294,7 @@ class Contents:
         def forms(file: RecordFile) -> Iterator[ImageForms]:
             payloads = file.payloads(self.config)
             # A file of one input, such as a slide, has images of one form.
-            is_alike = file.owner and isinstance(file.owner.document, Receipt)
+            is_alike = file.is_of_one_input
             for number, payload in enumerate(itertools.islice(payloads, 1 if is_alike else None)):
                 features = parse_message(payload)[0]
                 try:

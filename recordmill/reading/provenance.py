@@ -7,7 +7,6 @@ from recordmill.dataset.catalogue import (
     CONVERTED,
     REJECTED,
     Catalogue,
-    lone_header,
     vouched_catalogue,
 )
 from recordmill.dataset.documents import read_rejects
@@ -50,9 +49,7 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
 
     if isinstance(receipt := output.document, Receipt) and not output.fault:
         name, last = receipt.source or receipt.file.name, receipt.file.records - 1
-        places = lone_header(output.destination.folder, receipt.job).places
-        split, group = places.get(receipt.file.name, ("", ""))
-        start = name, group.replace("\0", ", "), split, CONVERTED
+        start = name, "", "", CONVERTED
         yield Origin(*start, shown(receipt.file.name), *((0, last) if last >= 0 else ()))
         return
     catalogue = _catalogue(output)

@@ -1,7 +1,6 @@
 """Checking what lies beside the records: all of it steers some trainer or reader."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from recordmill.dataset.catalogue import Catalogue
@@ -125,10 +124,10 @@ def slideflow_problems(
 ) -> Iterator[Reject]:
     """`records` has the counts of the folder's files that were checked, by path."""
     path = storage.join(folder, SLIDEFLOW_MANIFEST)
-    receipts = {
-        each: owners[each].document
+    slides = {
+        each
         for each in records
-        if each in owners and isinstance(owners[each].document, Receipt)
+        if each in owners and each in owners[each].files and owners[each].files[each].input
     }
     for each in records:
         if storage.stat(marker := each.removesuffix(".tfrecords") + UNFINISHED_SUFFIX):
@@ -137,27 +136,19 @@ def slideflow_problems(
         totals = read_slideflow_manifest(folder)
     except InputError as error:
         # Any program may keep a file of this name.
-        if receipts or re.search(rb"\.tfrecords\"\s*:\s*\{", storage.read_bytes(path, 0, 1 << 20)):
+        if slides or re.search(rb"\.tfrecords\"\s*:\s*\{", storage.read_bytes(path, 0, 1 << 20)):
             yield error.reject
         return
     entries = {storage.join(folder, name): entry for name, entry in totals.items()}
-    for each in sorted(entries.keys() | receipts.keys()):
+    for each in sorted(entries.keys() | slides):
         total = entry.get("total") if isinstance(entry := entries.get(each), dict) else None
         if each in records and total != records[each]:
             reason = f"it gives {total} tiles for {each}, which has {records[each]:,}."
             yield Reject(path, reason, "Run the job again, or let Slideflow count anew.")
         elif is_whole and not storage.stat(each):
             yield Reject(each, f"it is in {SLIDEFLOW_MANIFEST}, but missing.", REBUILD)
-    by_size = defaultdict(list)
-    for each, receipt in sorted(receipts.items()):
-        if receipt:
-            by_size[receipt.config.get("tile_px"), receipt.config.get("tile_um")].append(each)
-    (size, usual), *others = sorted(by_size.items(), key=lambda item: -len(item[1])) or [
-        ((None, None), [])
-    ]
-    for other_size, files in others:
-        reason = "its tile_px and tile_um are {} and {}, but those of {} are {} and {}."
-        for each in files:
-            yield Reject(
-                each, reason.format(*other_size, usual[0], *size), "Cut all alike, or move it away."
-            )
+    documents = [owners[each].document for each in slides]
+    # A manifest leaves out the settings in which a release's slides differed.
+    if any(each and not {"tile_px", "tile_um"} <= each.config.keys() for each in documents):
+        reason = "its slides were cut with different tile_px or tile_um."
+        yield Reject(folder, reason, "Run the job again, which cuts all alike.")

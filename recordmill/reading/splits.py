@@ -1,4 +1,4 @@
-"""Which split a file is in: by its manifest or catalogue, or else by its name."""
+"""Which split a file is in: by its manifest, or else by its name."""
 
 import functools
 import itertools
@@ -6,13 +6,12 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from recordmill.dataset.catalogue import lone_header
 from recordmill.dataset.outputs import Output
 from recordmill.engine.job import job_names, load_job
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
 from recordmill.formats.storage import FileInfo
-from recordmill.schemas.manifest import Manifest, Receipt
+from recordmill.schemas.manifest import Manifest
 
 ALL = "all"
 _TRAINING, _FOLD = "train(?:ing)?", r"fold\d+"
@@ -106,7 +105,6 @@ def _copied_split(name: str, manifest: Manifest) -> str:
 
 def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
     """Returns an empty text for a file that is in no split."""
-    header = functools.cache(lone_header)
 
     @functools.cache
     def is_of_tfds(folder: str) -> bool:
@@ -118,9 +116,10 @@ def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
     def own_split(path: str) -> str:
         folder, name = storage.split(path)
         document = owners[path].document if path in owners else None
-        if isinstance(document, Receipt):
-            return header(folder, document.job).places.get(name, [""])[0]
-        if document and document.job == "repack":
+        file = owners[path].files.get(path) if path in owners else None
+        if file and file.input:
+            return file.split
+        if isinstance(document, Manifest) and document.job == "repack":
             return _copied_split(name, document) or split_in_name(name)
         own = load_job(document.job).split_names if document and document.job in job_names() else {}
         if (start := name.partition("-")[0]) in own:
