@@ -88,6 +88,22 @@ def test_updates_keep_the_shards_in_which_nothing_changed(flags, cli, tmp_path, 
         assert compacted["fingerprint"] == converted_again["fingerprint"]
 
 
+def test_identical_shards_each_keep_their_own_input(cli):
+    Path("in").mkdir()
+    Path("convert.py").write_text("def convert(sample):\n    yield {'data': bytes(9000)}\n")
+    command = ["build", "--inputs=in/*", "--convert=convert.py:convert", "--output_dir=out"]
+    for change in ("a", "b", "c", "-a", "d"):
+        if change.startswith("-"):
+            Path("in", change[1:]).unlink()
+        else:
+            Path("in", change).write_text(change)
+        cli(*command, "--shard_size=10kB")
+    rows = list(csv.DictReader(io.StringIO(cli("inputs", "out").out)))
+    placed = {row["file"]: row["name"] for row in rows if row["file"]}
+    assert sorted(placed) == [path.name for path in data_files("out")]
+    assert sorted(placed.values()) == ["b", "c", "d"]
+
+
 def test_nightly_updates_grow_the_last_shard_while_it_is_small(cli, tmp_path, monkeypatch):
     lab = Lab("proteins-auto", cli, tmp_path)
     lab.run()

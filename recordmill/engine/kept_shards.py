@@ -120,11 +120,11 @@ def _staged_files(history: History) -> dict[OutputFile, StagedFile]:
         source = stored_source(history, file)
         table = tables.get(storage.split(block_table_path(file.name))[1])
         described[source.path] = file
+        staged_table = None
         if table:
             described[source.block_table] = table
-        staged[file] = StagedFile(
-            source.path, file, table and StagedFile(source.block_table, table)
-        )
+            staged_table = StagedFile(source.block_table, table)
+        staged[file] = StagedFile(source.path, file, staged_table)
     is_sound = in_place(described)
     return {
         file: each
@@ -166,7 +166,8 @@ def keep_shards(plan: Plan[Any], history: History, unchanged: dict[str, Entry]) 
 
         holdings = []
         for file in _files_of(series, history):
-            names = members[staged[file].path] if file in staged else []
+            # Files with the same bytes share a stored shard, and only one may claim its inputs.
+            names = members.pop(staged[file].path, []) if file in staged else []
             spans = (unchanged[name].spans[0] for name in names)
             holdings.append(Holding([file], names, _are_all_records_of(file, spans)))
 
@@ -175,7 +176,8 @@ def keep_shards(plan: Plan[Any], history: History, unchanged: dict[str, Entry]) 
             kept_files.append((number, shard))
             for name in kept.inputs:
                 entry = unchanged.pop(name)
-                entry.is_kept, entry.spans = True, [entry.spans[0]._replace(file=shard.path)]
+                entry.is_kept = True
+                entry.spans = [entry.spans[0]._replace(file=shard.file.name)]
                 plan.tally.enter(inputs[name], entry)
     plan.kept_files = kept_files
 
@@ -239,7 +241,7 @@ def add_kept_shards(plan: Plan[Any]) -> None:
     if not plan.kept_files:
         return
     books, is_mixed = plan.tally, is_in_key_order(plan.config.settings())
-    files, new_names, new_mixes = [], {}, {}
+    files, new_names, new_mixes, kept_places = [], {}, {}, {}
     for number, series in enumerate(plan.destination.series):
         kept = [staged for of, staged in plan.kept_files if of == number]
         written = [staged for staged in books.files if series.could_name(staged.file.name)]
@@ -255,18 +257,16 @@ def add_kept_shards(plan: Plan[Any]) -> None:
         for at, staged in enumerate(kept + written):
             name = series.file_name(at, count)
             files.append(_renamed(staged, name))
-            if at >= len(kept):
+            if at < len(kept):
+                kept_places[staged.file.name] = [(name, 0, 0)]
+            else:
                 new_names[staged.file.name] = name
     books.files = files
 
-    books.places = {
+    books.places = kept_places | {
         key: [(new_names[name], first, at) for name, first, at in places if name in new_names]
         for key, places in books.places.items()
     }
-    kept_paths = {staged.path for _, staged in plan.kept_files}
-    for staged in files:
-        if staged.path in kept_paths:
-            books.places[staged.path] = [(staged.file.name, 0, 0)]
     for each in plan.inputs:
         entry = books.entries.get(each.name)
         if entry and not entry.is_kept:
