@@ -197,7 +197,11 @@ def test_rejects_fail_the_run_and_its_finished_slides_are_kept(slide, cli, tmp_p
     assert all(expected[name] in message for name, message in messages.items())
     assert sorted(path.stem for path in tmp_path.glob("out/*.tfrecords")) == ["theirs"]
     assert cli(*TILES, "--max_rejects=7").json["changes"]["reused"] == 1
-    assert cli(*TILES, "--mpp=0.5", "--overwrite", "--max_rejects=5").json["files"] == 3
+    marker = tmp_path / "out/theirs.unfinished"
+    marker.touch()
+    assert cli(*TILES, "--overwrite", "--max_rejects=6").json["files"] == 2
+    assert not marker.exists()
+    assert cli(*TILES, "--mpp=0.5", "--max_rejects=5").json["files"] == 3
     assert "no level near 10x" in cli(*changed(*TILES, "--tile_um=10x"), expect=1).err
     shutil.copy(slide, folder / "a.b.svs")
     assert "would both write" in cli(*TILES, expect=1).err

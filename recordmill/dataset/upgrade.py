@@ -17,7 +17,7 @@ from recordmill.dataset.catalogue import (
     CatalogueRow,
     write_catalogue,
 )
-from recordmill.dataset.checksums import checksum_file
+from recordmill.dataset.checksums import checksum_file, mismatch
 from recordmill.dataset.documents import encode_document, read_manifest, read_receipt, read_rejects
 from recordmill.dataset.layout import (
     RECEIPT_SUFFIX,
@@ -143,11 +143,15 @@ def _tiles_of(folder: str, own_files: tuple[FileInfo, ...]) -> Upgraded | None:
     rejects, names = read_rejects(destination), {row.name for row in rows}
     rejected = {storage.split(reject.path)[1] for reject in rejects}
     rows += [CatalogueRow(name, status=REJECTED) for name in sorted(rejected - names)]
+    settings = _shared_settings(receipts)
+    # The flags for the splits were not stored, so all that can be known is that there were none.
+    if not header.places:
+        settings["train_size"] = 1.0
     manifest = Manifest(
         format_version=min(receipt.format_version for receipt in receipts),
         job=TILES,
         revision=min(receipt.revision for receipt in receipts),
-        config=_shared_settings(receipts),
+        config=settings,
         inputs=len(receipts) + len(rejects),
         fingerprint="",
         tool_version="",
@@ -187,8 +191,13 @@ def _store_tiles(destination: Destination, upgraded: Upgraded) -> Manifest:
     write_catalogue(catalogue.header, catalogue.rows(), buffer := io.BytesIO())
     storage.write_bytes(destination.catalogue_path, buffer.getbuffer(), durable=True)
 
-    # Deleting a slide's file was the way to take it out, so such a folder is still whole.
-    files = [file for file in manifest.files if storage.stat(destination.path(file.name))]
+    # Deleting a slide's file was the way to take it out, and another tool may have its name now.
+    files = []
+    for file in manifest.files:
+        path = destination.path(file.name)
+        present = storage.stat(path)
+        if not mismatch(path, present and present.size, file):
+            files.append(file)
     if storage.stat(destination.path(SLIDEFLOW_MANIFEST)):
         files.append(_as_it_is(destination.path(SLIDEFLOW_MANIFEST)))
     own_folder = destination.path(OWN_FOLDER)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection, Iterator, Sequence
 
+from recordmill.dataset.documents import read_rejects
 from recordmill.dataset.outputs import Output, owners_of, refuse_to_replace
 from recordmill.engine.books import Tally
 from recordmill.engine.filled_splits import require_splits_after_rejects
@@ -14,7 +15,7 @@ from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit, spaced
 from recordmill.engine.workspace import local_scratch
-from recordmill.errors import RecordmillError, Reject
+from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats import storage
 from recordmill.formats.files import stat_input
 from recordmill.formats.regions import import_shapely
@@ -36,6 +37,7 @@ _MOST_SHARES = 64
 _REMOTE_SHARES = 16
 _FORECAST_SLIDES = 5
 _FORECAST_TILES = 150
+_OVERWRITE = "Pass --overwrite to replace it."
 
 
 def shares_of(slides: Sequence[Input], config: TilesConfig) -> Iterator[Unit]:
@@ -62,6 +64,15 @@ def _taken_names(slides: Sequence[Input], last: Output, present: Collection[str]
     return taken
 
 
+def _has_a_freed_name(plan: Plan[TilesConfig]) -> bool:
+    """Tells whether the last run rejected a slide for a file that is no longer in its way."""
+    try:
+        earlier = {each for each in read_rejects(plan.destination) if each.remedy == _OVERWRITE}
+    except InputError:
+        return True
+    return bool(earlier.difference(plan.tally.rejects))
+
+
 def plan_slides(config: TilesConfig) -> Plan[TilesConfig]:
     import_libraries(config)
     tally, destination = Tally(), destination_of(config.output_dir)
@@ -75,28 +86,28 @@ def plan_slides(config: TilesConfig) -> Plan[TilesConfig]:
         refuse_other_splits(history, config)
     # So that another program's file of this name is refused before any slide is cut.
     read_slideflow_manifest(destination.folder, is_ours=bool(last.paths))
-    present = {file.path: file for file in storage.list_files(destination.folder)}
+    present = {file.path for file in storage.list_files(destination.folder)}
     taken = _taken_names(cohort.slides, last, present)
 
     files = {file for slide in (*cohort.found, *cohort.slides) for file in slide.files}
     if config.samples:
         files.add(stat_input(config.samples))
+    has_markers = False
     for slide in cohort.slides:
         path = destination.path(output_name(slide.name))
         reject = next(filter(None, map(quick_reject, slide.files)), None)
-        # What is in a slide's way counts as an input, so that its removal calls for a run.
         if path in taken and not config.overwrite:
             reason = f"{path} is there, and no manifest says that recordmill wrote it."
-            reject = Reject(slide.path, reason, "Pass --overwrite to replace it.")
-            files.add(present[path])
-        elif unfinished_marker(path) in present:
-            files.add(present[unfinished_marker(path)])
+            reject = Reject(slide.path, reason, _OVERWRITE)
         if reject:
             tally.reject(slide.name, reject)
+        elif path in last.paths and unfinished_marker(path) in present:
+            has_markers = True
 
     slides = [slide._replace(number=number) for number, slide in enumerate(cohort.slides)]
     plan = Plan(config, destination, sorted(files), slides, count, tally, classes=cohort.classes)
     plan.workers = sum(slide.size for slide in slides) // _BYTES_PER_SHARE
+    plan.is_outdated = has_markers or _has_a_freed_name(plan)
     return plan
 
 

@@ -99,7 +99,8 @@ def _slideflow_manifest(run: Run, books: Tally) -> StagedFile:
 def _remove_unfinished_markers(plan: Plan[TilesConfig], books: Tally) -> None:
     """Slideflow would throw away a file that has one."""
     paths = (plan.destination.path(each.file.name) for each in books.files if each.file.input)
-    for marker in set(map(unfinished_marker, paths)).intersection(e.path for e in plan.files):
+    present = {file.path for file in storage.list_files(plan.destination.folder)}
+    for marker in present.intersection(map(unfinished_marker, paths)):
         storage.remove(marker)
 
 
