@@ -196,6 +196,10 @@ def test_training_and_validation_change_together(cli):
     cli("checkout", "out", 1)
     assert (depths("out/train.gz"), depths("out/val.gz")) == (set(range(5, 11)), {1, 2})
     assert len(recordmill.load("out/val.gz")) == len(read_coordinates(["out/val.gz"])[0])
+    assert draw(cli, HELD_OUT, validation, "--json").json["status"] == "up to date"
+    draw(cli, HELD_OUT, "--validation_output=out/held/val.gz")
+    assert depths("out/held/val.gz") == {1, 2}
+    assert not Path("out/val.gz").exists()
     assert "Put it in" in draw(cli, HELD_OUT, "--validation_output=val.gz", expect=2).err
 
 

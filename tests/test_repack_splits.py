@@ -250,7 +250,7 @@ def test_new_splits_keep_a_source_together(demo, cli):
         "--patch_size=4,4",
     ]
     cli(*patches, "--output_dir=grid")
-    cli("repack", "grid", *NEW_SPLITS)
+    cli("repack", "grid", *NEW_SPLITS, "--split_mode=exact")
     assert_whole(splits_by(lambda each: each["name"]))
     cli(*patches, "--output_dir=drawn", "--patches_per_source=2", "--foreground_share=1")
     cli("repack", "drawn", "--output=copy/x")
@@ -267,7 +267,7 @@ def test_new_splits_keep_a_patient_of_another_tool_together(cli):
     error = cli("repack", "in", *NEW_SPLITS, "--json", expect=1).out
     assert "one_split" in error
     assert "image/patient_id" in error
-    cli("repack", "in", *NEW_SPLITS, "--key=none")
+    cli("repack", "in", *NEW_SPLITS, "--key=none", "--split_mode=exact")
     assert list(map(len, by_split("new").values())) == [5, 5]
 
 

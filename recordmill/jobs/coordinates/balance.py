@@ -81,10 +81,10 @@ class Balance:
     def records(self) -> int:
         return self.per_partition * len(self.voxels)
 
-    def rows(self) -> list[Row]:
+    def rows(self, heading: str) -> list[Row]:
         return [
             {
-                "partition": partition,
+                heading: partition,
                 "voxels": voxels,
                 "records": self.per_partition,
                 "repeats": self.per_partition / voxels,

@@ -79,6 +79,11 @@ def _last_validation(config: CoordinatesConfig) -> tuple[str | None, bool]:
     return (place.path(name), True) if name else (path, False)
 
 
+def has_moved_validation(config: CoordinatesConfig) -> bool:
+    """The engine compares only the last parts of output paths, which misses another subfolder."""
+    return _last_validation(config)[0] != config.validation_output
+
+
 def stray_validation_notes(config: CoordinatesConfig) -> Iterator[str]:
     path, is_within_reach = _last_validation(config)
     if path and not is_within_reach and separate_validation_set(path):

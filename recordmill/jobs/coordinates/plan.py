@@ -27,6 +27,7 @@ from recordmill.jobs.coordinates.outputs import (
     VALIDATION,
     configs_by_series,
     destination_to_check,
+    has_moved_validation,
     series_of,
     stray_validation_notes,
 )
@@ -97,6 +98,7 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
     plan.tally.notes += (note for each in sources for note in each.info.notes)
     with contextlib.suppress(storage.AccessDenied, PermissionError):
         plan.tally.notes += _notes(sources[0], config) if sources else ()
+    plan.is_outdated = has_moved_validation(config)
     plan.context = [Volumes(own) for own in by_series]
     plan.workers, plan.shared_files = workers, files
     return plan
@@ -132,7 +134,7 @@ def _unused_notes(
 def _enter_balances(plan: Plan[CoordinatesConfig], balances: Sequence[Balance]) -> None:
     tally, training = plan.tally, balances[TRAINING]
     tally.records += sum(balance.records for balance in balances)
-    tally.tables["partitions"] = training.rows()
+    tally.tables["partitions"] = training.rows("partition")
     if len(training.voxels) > _SUSPICIOUS_PARTITION_COUNT:
         tally.notes.append(
             f"{len(training.voxels)} partitions are unusually many. If the input is a "
@@ -140,7 +142,7 @@ def _enter_balances(plan: Plan[CoordinatesConfig], balances: Sequence[Balance]) 
         )
     if plan.config.validation_output:
         validation = balances[VALIDATION]
-        tally.tables["validation partitions"] = validation.rows()
+        tally.tables["validation partitions"] = validation.rows("validation partition")
         name = storage.split(plan.config.validation_output)[1]
         tally.notes.append(f"{validation.records:,} of the records are for validation, in {name}.")
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from recordmill.engine import mixing
 from recordmill.engine.books import Tally
+from recordmill.engine.mixes import record_keys
 from recordmill.engine.parts import Batch
 from recordmill.engine.run import Run
 from recordmill.engine.spills import KeyedFrames
@@ -28,7 +29,7 @@ def _kept(unit: Unit, run: Run, fates: Fates) -> Iterator[tuple[int, KeyedFrames
     for first, frames in (each for stretch in unit.part for each in stretch.read(config)):
         own = fates.of(first, count := len(frames.ends))
         keys = np.zeros(count, np.uint64)
-        keys = mixing.record_keys(config.seed, "", count, first) if config.shuffle else keys
+        keys = record_keys(config.seed, "", count, first) if config.shuffle else keys
         if (own == own[0]).all() and own[0] != DROPPED:
             yield int(own[0]), KeyedFrames(keys, Frames(bytes(frames.data), frames.ends))
             continue

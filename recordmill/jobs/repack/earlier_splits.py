@@ -43,7 +43,7 @@ def encode_placement(placement: Placement, naming: NamesAKey) -> dict[str, Any]:
     }
 
 
-def _memo(output: Output) -> dict[str, Any]:
+def memo_of(output: Output) -> dict[str, Any]:
     """It is empty if the catalogue is damaged, and then the records are asked."""
     try:
         catalogue = vouched_catalogue(output)
@@ -59,7 +59,7 @@ def _manifest(output: Output) -> Manifest | None:
 
 def _naming_of(output: Output, manifest: Manifest) -> NamesAKey | None:
     """Returns None if the key was found and not given, and nothing tells which it was."""
-    memo = _memo(output)
+    memo = memo_of(output)
     given = manifest.config if manifest.config.get("key") else None
     stored = memo.get("placement", {}).get("naming") or given or memo.get("sources")
     if not stored:
@@ -143,7 +143,7 @@ def _from_records(output: Output, sources: Sources, config: RepackConfig) -> Pla
 
 
 def _placement_of(output: Output, sources: Sources, config: RepackConfig) -> Placement:
-    stored = _memo(output).get("placement")
+    stored = memo_of(output).get("placement")
     if stored:
         tables = _decode_table(stored["sources"]), _decode_table(stored["groups"])
         return Placement(*tables, stored["has_unlisted"])

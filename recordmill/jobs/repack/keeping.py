@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from recordmill.dataset.catalogue import CONVERTED, lone_header, vouched_catalogue
+from recordmill.dataset.catalogue import CONVERTED, vouched_catalogue
 from recordmill.dataset.layout import Destination, named_destination
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
@@ -17,7 +17,6 @@ from recordmill.reading.splits import (
     split_order,
     splits_by_folder,
 )
-from recordmill.schemas.manifest import Receipt
 from recordmill.schemas.repack import RepackConfig
 
 
@@ -49,21 +48,14 @@ def _members(dataset: Contents) -> Iterator[tuple[str, str, str]]:
     """Yields what tells each input and group from others, with its name and its split."""
     splits = set(dataset.splits)
     for output in dataset.outputs:
-        document = output.document
-        if isinstance(document, Receipt):
-            places = lone_header(output.destination.folder, document.job).places
-            split, group = places.get(document.file.name, ("", ""))
-            rows = iter([(document.source, document.source, group, split)])
-        elif not dataset.is_a_copy and (catalogue := vouched_catalogue(output)):
-            converted = (row for row in catalogue.rows() if row.status == CONVERTED)
-            rows = ((row.fingerprint, row.name, row.group, row.split) for row in converted)
-        else:
-            continue
-        for identity, name, group, split in rows:
-            if split and split in splits and identity:
-                yield f"input {identity}", name, split
-            if split and split in splits and group:
-                yield f"group {group}", "the group " + group.replace("\0", ", "), split
+        catalogue = None if dataset.is_a_copy else vouched_catalogue(output)
+        for row in catalogue.rows() if catalogue else ():
+            if row.status != CONVERTED or not row.split or row.split not in splits:
+                continue
+            if row.fingerprint:
+                yield f"input {row.fingerprint}", row.name, row.split
+            if row.group:
+                yield f"group {row.group}", "the group " + row.group.replace("\0", ", "), row.split
 
 
 def _leaks(datasets: Sequence[Contents]) -> Iterator[str]:

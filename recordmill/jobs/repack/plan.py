@@ -1,13 +1,13 @@
 """From files to units of work, and from the results to the manifest."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from recordmill.batches import runs_of
 from recordmill.dataset.layout import named_destination
-from recordmill.dataset.outputs import Output, owners_of, read_output
+from recordmill.dataset.outputs import owners_of, read_output
+from recordmill.dataset.versions import digest_of
 from recordmill.engine import mixing
 from recordmill.engine.books import Tally
 from recordmill.engine.filled_splits import require_splits
@@ -18,6 +18,7 @@ from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats import storage
+from recordmill.formats.files import stat_input
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
@@ -27,6 +28,7 @@ from recordmill.jobs.repack.choosing import Fates, Totals
 from recordmill.jobs.repack.earlier_splits import (
     encode_placement,
     last_placement,
+    memo_of,
     refuse_other_splits,
 )
 from recordmill.jobs.repack.groups import Division, divide
@@ -37,7 +39,8 @@ from recordmill.reading.described import described_features
 from recordmill.reading.discord import merged_mask_mapping, refuse_discord
 from recordmill.reading.paths import Found, shard_problems
 from recordmill.reading.promises import UNCHECKED, find_usable, refuse_broken
-from recordmill.schemas.manifest import Details, Receipt, Row
+from recordmill.reading.stored import StoredFile
+from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.reading import NamesAKey
 from recordmill.schemas.repack import NO_KEY, RepackConfig
 
@@ -52,11 +55,20 @@ class _Listing(NamedTuple):
     kept_splits: list[str]
 
 
-def _stored(file: FileInfo, owner: Output | None, config: RepackConfig) -> FileInfo:
-    """Returns the shard behind a file of one of our datasets, which no update of that touches."""
-    if not (owner and config.check_manifest):
-        return file
-    return storage.stat(owner.stored_path(file.path)) or file
+def _pinned(files: list[FileInfo], config: RepackConfig) -> Contents:
+    """Our datasets are read from their stored shards, which no update of theirs touches."""
+    owners = owners_of(each.path for each in files)
+    stored = [
+        StoredFile.of(each, owners.get(each.path), check_manifest=True)
+        if config.check_manifest
+        else StoredFile.plain(each)
+        for each in files
+    ]
+    return Contents.of_stored(some_of(config.paths), stored, owners, config)
+
+
+def _shard_of(file: StoredFile) -> FileInfo:
+    return stat_input(file.source) if file.is_in_a_store else file.named
 
 
 def _sources(contents: Contents, config: RepackConfig) -> Sources | None:
@@ -97,14 +109,15 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     place = named_destination(config, config.is_gzip)
     found, rejects = find_usable(config.paths, config, "repacks")
     # The output may lie within a folder that is to be repacked.
-    ours = read_output(place.folder, place.name).paths - found.named
+    last = read_output(place.folder, place.name)
+    ours = last.paths - found.named
     files = [each for each in found.files if each.path not in ours] or found.files
     tally = Tally(rejects=rejects, rejected=[each.path for each in rejects], notes=found.remarks())
     if len(once := list(dict.fromkeys(files))) < len(files):
         tally.notes.append("Files that were named more than once are read once.")
     if not once:
         raise RecordmillError("There is nothing to repack.", rejects)
-    contents = Contents.of_files(some_of(config.paths), once, config)
+    contents = _pinned(once, config)
     _check(contents, found, tally.rejected, config)
     folders = {storage.split(each.path)[0] for each in once}
     if found.sweeps(place.path("x")) or place.folder in folders:
@@ -116,9 +129,7 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     kept = series_order(splits)
     naming = _naming(contents, config)
     refuse_other_splits(place, naming, config)
-    stored = [
-        _stored(file, each.owner, config) for file, each in zip(once, contents.files, strict=True)
-    ]
+    stored = [_shard_of(each.stored) for each in contents.files]
     # The records of a split then have numbers in a row.
     ordered = sorted(zip(once, stored, splits, strict=True), key=lambda each: kept.index(each[2]))
     inputs = [
@@ -132,6 +143,10 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     is_slow = config.is_gzip or config.chooses or any(each.path.endswith(".gz") for each in once)
     plan.workers = sum(each.size for each in once) * (4 if is_slow else 1) // _BYTES_PER_WORKER
     plan.shared_files = stored
+    # A shard may have been given another name or split, which its bytes do not show.
+    names = digest_of((storage.split(each.name)[1], each.split) for each in inputs)
+    plan.memo = {"names": names}
+    plan.is_outdated = memo_of(last).get("names", names) != names
     plan.context, plan.for_review = naming, _Listing(contents.files, kept)
     return plan
 
@@ -159,12 +174,18 @@ def _remember(plan: Plan[RepackConfig], contents: Contents, sources: Sources | N
     }
 
 
+def _holds_one_input(file: RecordFile) -> bool:
+    listed = file.owner.files.get(file.path) if file.owner else None
+    return bool(listed and listed.input)
+
+
 def _carry_description(plan: Plan[RepackConfig], contents: Contents) -> None:
     """The records stay what they were, so their readers need what the inputs' manifests say."""
     plan.features = described_features(contents.outputs)
     if len(contents.main().files) == len(contents.files) and (plan.features or contents.job):
         (name, *_) = (each.document.records_by for each in contents.outputs if each.document)
-        is_quick = all(isinstance(each.document, Receipt) for each in contents.outputs)
+        # One record tells the form of all images in a file of one input, such as a slide's.
+        is_quick = all(map(_holds_one_input, contents.files))
         forms = {e.key: e.image for e in contents.members.values() if e.image} if is_quick else {}
         plan.records_of, plan.classes = name, contents.classes
         plan.images = forms or contents.stated_images
@@ -183,9 +204,9 @@ def _new_splits(plan: Plan[RepackConfig], stretches: list[Stretch], sources: Sou
     config = plan.config
     placement = last_placement(plan.destination, sources, config)
     division = divide((each.groups for each in stretches), sources, placement, config)
-    plan.memo = {"placement": encode_placement(placement, sources.naming)}
+    plan.memo = plan.memo | {"placement": encode_placement(placement, sources.naming)}
     # A stopped run's work is of no use once the sources lie elsewhere.
-    plan.conditions = hashlib.sha256(repr(plan.memo).encode()).hexdigest()
+    plan.conditions = digest_of([plan.memo])
     if division.groups:
         filled = [name for name, count in zip(config.splits, division.groups, strict=True) if count]
         if sources.key:

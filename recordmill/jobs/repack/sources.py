@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from recordmill.dataset.catalogue import CONVERTED, lone_header, vouched_catalogue
+from recordmill.dataset.catalogue import CONVERTED, vouched_catalogue
 from recordmill.errors import InputError
-from recordmill.reading.contents import Contents, payloads_of
+from recordmill.reading.contents import Contents
 from recordmill.reading.keys import as_words
 from recordmill.schemas.features import feature_values, parse_message
-from recordmill.schemas.manifest import Receipt
 from recordmill.schemas.reading import NamesAKey
 
 # The widest group first. A feature's name may start with a scope, as image/patient_id does.
@@ -62,22 +61,26 @@ def _inputs(dataset: Contents) -> Iterator[_Listed]:
         return
     has_levels = bool(dataset.job and dataset.job.main_files)
     for output in dataset.outputs:
-        if isinstance(document := output.document, Receipt):
-            places = lone_header(output.destination.folder, document.job).places
-            yield _Listed(document.file.name, places.get(document.file.name, ("", ""))[1], True)
-        elif catalogue := vouched_catalogue(output):
-            for row in catalogue.rows():
-                in_each_file = [records for _, _, records, *_ in row.spans]
-                records = max(in_each_file) if has_levels and in_each_file else row.records
-                if row.status == CONVERTED:
-                    yield _Listed(row.name, row.group, records is None or records > 1)
+        catalogue = vouched_catalogue(output)
+        if catalogue is None:
+            continue
+        for row in catalogue.rows():
+            if row.status != CONVERTED:
+                continue
+            own_file = catalogue.header.files[row.spans[0][0]] if row.spans else None
+            if own_file and own_file.input:
+                # Its records name the slide as its file does.
+                yield _Listed(own_file.name, row.group, True)
+                continue
+            in_each_file = [records for _, _, records, *_ in row.spans]
+            records = max(in_each_file) if has_levels and in_each_file else row.records
+            yield _Listed(row.name, row.group, records is None or records > 1)
 
 
 def _first_features(dataset: Contents) -> Any:
     for file in dataset.files:
-        path = file.owner.stored_path(file.path) if file.owner else file.path
         try:
-            for payload in payloads_of(path, dataset.config):
+            for payload in file.payloads(dataset.config):
                 return parse_message(payload)[0]
         except (InputError, OSError):
             # The first pass makes a reject of it.
