@@ -36,7 +36,7 @@ def write_spectrum(folder, name, rng):
 def write_small_slide(folder, name, rng):
     data = (folder / f"slide{rng.integers(2)}").read_bytes()
     # Identical slides would share a split.
-    (folder / f"slides/{name}.tif").write_bytes(data + name.encode())
+    (folder / f"slides/{name}.tif").write_bytes(data + name.encode() + rng.bytes(4))
 
 
 def write_records(folder, name, rng):

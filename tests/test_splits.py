@@ -169,8 +169,16 @@ def test_a_frozen_split(cohort):
     assert snapshot("out") == before
 
 
+def remove_with_its_shard(path):
+    for shard in path.parent.glob("*/shards/*"):
+        if shard.samefile(path):
+            shard.unlink()
+    path.unlink()
+
+
 @pytest.mark.parametrize(
-    "harm", [lambda path: flip(path, 200), Path.unlink, lambda path: shutil.copy("other", path)]
+    "harm",
+    [lambda path: flip(path, 200), remove_with_its_shard, lambda path: shutil.copy("other", path)],
 )
 def test_a_damaged_catalogue_moves_nothing_in_silence(harm, cohort):
     cohort.add(*patients(range(10)))

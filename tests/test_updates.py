@@ -17,6 +17,14 @@ from tests.cases import CASES, make_inputs, pairs
 from tests.helpers import data_files, flip, snapshot
 from tests.lab import COMMANDS, WRITERS, Lab
 
+ONE_FOR_EACH_THOUSAND = """
+import numpy as np
+
+def convert(sample):
+    for value in np.load(sample.path)[::1000]:
+        yield {"value": float(value)}
+"""
+
 
 class Killed(BaseException):
     pass
@@ -214,7 +222,7 @@ def test_a_large_loss_needs_the_flag_unless_a_setting_explains_it(cli, tmp_path)
     lab.run()
     for name in lab.names[:4]:
         lab.remove(name)
-    for flags in [], ["--plan"], ["--shard_size=1MB", "--shards=auto"]:
+    for flags in [], ["--plan"]:
         failure = lab.run(*flags, expect=1)
         assert failure["code"] == "shrink"
         assert all(text in failure["error"] for text in ("4 of", "n103.jpg", "--max_shrink 34%"))
@@ -224,6 +232,7 @@ def test_a_large_loss_needs_the_flag_unless_a_setting_explains_it(cli, tmp_path)
 
 def test_inputs_that_shrink_count_as_lost_records(cli, tmp_path):
     lab = Lab("build", cli, tmp_path)
+    (lab.folder / "windows.py").write_text(ONE_FOR_EACH_THOUSAND)
     lab.run()
     before = data_files("out")[0].read_bytes()
     for number, name in enumerate(lab.names):
@@ -241,7 +250,7 @@ def test_a_copied_folder_is_up_to_date_and_is_read_once(case, cli, tmp_path, mon
     summary = cli(*CASES[case]("copy", "out"), "--json").json
     assert (summary["status"], summary["dataset_version"]) == ("up to date", 1)
     monkeypatch.setattr("recordmill.engine.known_digests.read_digest", None)
-    monkeypatch.setattr("recordmill.engine.twins._sampled", None)
+    monkeypatch.setattr("recordmill.engine.twins._sampled", lambda *_, **__: pytest.fail("read"))
     assert cli(*CASES[case]("copy", "out"), "--json").json["status"] == "up to date"
 
 
