@@ -226,7 +226,7 @@ def test_a_large_loss_needs_the_flag_unless_a_setting_explains_it(cli, tmp_path)
         failure = lab.run(*flags, expect=1)
         assert failure["code"] == "shrink"
         assert all(text in failure["error"] for text in ("4 of", "n103.jpg", "--max_shrink 34%"))
-    assert lab.run("--class_ids=0=1,1=0", "--plan")["changes"]["gone"] == 4
+    assert lab.run("--no-shuffle", "--plan")["changes"]["gone"] == 4
     assert lab.run("--max_shrink=34%")["records"] == 8
 
 

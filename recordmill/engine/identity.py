@@ -12,7 +12,7 @@ from recordmill.formats.digests import MOST_DIGESTED_BYTES, listing_digest, list
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import JobConfig, is_url
 
-_SUM_BYTES = 32
+_SUM_MODULUS = 1 << 256
 
 
 def content_of(each: Input, digests: KnownDigests) -> str:
@@ -70,7 +70,7 @@ def identify(inputs: list[Input], history: History, digests: KnownDigests) -> No
 def _sum_of(facts: Iterable[bytes]) -> str:
     """A digest that depends on no order, so that nothing has to be sorted."""
     total = sum(int.from_bytes(hashlib.sha256(fact).digest()) for fact in facts)
-    return (total % 256**_SUM_BYTES).to_bytes(_SUM_BYTES).hex()
+    return f"{total % _SUM_MODULUS:064x}"
 
 
 def digest_of_names(inputs: Iterable[Input]) -> str:
