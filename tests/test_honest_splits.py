@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from recordmill.dataset.layout import Destination
-from recordmill.engine import twins
+from recordmill.engine import known_digests, twins
 from recordmill.engine.known_digests import KnownDigests
 from recordmill.engine.units import Input
 from recordmill.formats import storage
@@ -141,7 +141,10 @@ def test_only_files_that_still_tie_are_read_whole(tmp_path, monkeypatch):
         real = getattr(storage, function)
         monkeypatch.setattr(storage, function, lambda path: seen.add(Path(path).name) or real(path))
 
-    watch("open_file", read)
+    digest_of = known_digests.read_digest
+    monkeypatch.setattr(
+        known_digests, "read_digest", lambda file: read.add(Path(file.path).name) or digest_of(file)
+    )
     watch("open_at_random", sampled)
     digests = KnownDigests(Destination(str(tmp_path), "job", (), (), ""), bytearray())
     sets = twins.find_twins(inputs, twins.own_files, digests)

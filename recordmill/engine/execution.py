@@ -200,8 +200,9 @@ def _identify(found: Plan[Any]) -> None:
     """Enters what is known of the inputs' content, and reads what tells a change from a copy."""
     history, digests = History(found.destination), found.known_digests()
     found.inputs = inputs = list(found.inputs)
-    shared_bytes = sum(file.size for file in found.shared_files)
-    if history.exists or shared_bytes <= _QUICKLY_READ_BYTES:
+    is_local = not any(storage.is_url(file.path) for file in found.shared_files)
+    is_small = sum(file.size for file in found.shared_files) <= _QUICKLY_READ_BYTES
+    if history.exists or (is_local and is_small):
         digests.read(found.shared_files)
     identify(inputs, history, digests)
     found.shared_digest = digest_of_files(found.shared_files, found.config, digests)

@@ -119,9 +119,10 @@ def digest_of_files(
     names = _RelativeNames(config)
 
     def fact(file: FileInfo) -> bytes:
-        digest = digests.get(file)
+        key = listing_key(file)
+        digest = digests.look_up(key) if file.size <= MOST_DIGESTED_BYTES else None
         if digest and entries is not None:
-            entries.extend(listing_key(file) + digest)
+            entries.extend(key + digest)
         return os.fsencode(names.of(file.path)) + (digest or listing_digest(file))
 
     return _sum_of(map(fact, files))

@@ -99,16 +99,14 @@ class KnownDigests:
         """Reads nothing."""
         if file.size > MOST_DIGESTED_BYTES:
             return listing_digest(file)
-        key = listing_key(file)
+        return self.look_up(listing_key(file))
+
+    def look_up(self, key: bytes) -> bytes | None:
         number = int.from_bytes(key, sys.byteorder)
         at = bisect.bisect_left(self._keys, number)
         if at < len(self._keys) and self._keys[at] == number:
             return self._digests[at * DIGEST_BYTES : (at + 1) * DIGEST_BYTES]
         return self._recent.get(key)
-
-    def of(self, file: FileInfo) -> bytes:
-        """Returns a stand-in for one that is not known."""
-        return self.get(file) or listing_digest(file)
 
     def read(self, files: Iterable[FileInfo]) -> None:
         """Reads those whose digests are not known."""

@@ -9,8 +9,7 @@ import functools
 import hashlib
 import os
 import struct
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Callable
 
 import google_crc32c
 from isal import isal_zlib
@@ -30,7 +29,7 @@ _FILES_AT_ONCE = 1024
 _BLOCK_SUMS = struct.Struct("<II")
 
 
-def _hash(data: bytes, size: int = DIGEST_BYTES) -> bytes:
+def _hash(data: bytes | bytearray, size: int = DIGEST_BYTES) -> bytes:
     return hashlib.blake2b(data, digest_size=size).digest()
 
 
@@ -56,29 +55,38 @@ def bytes_alone(digest: bytes) -> bytes:
     return digest[: DIGEST_BYTES // 2]
 
 
-def _digest_of_blocks(blocks: Iterable[bytes]) -> bytes:
-    digest = hashlib.blake2b(digest_size=DIGEST_BYTES)
-    for block in blocks:
-        digest.update(_BLOCK_SUMS.pack(isal_zlib.crc32(block), google_crc32c.value(block)))
-    return digest.digest()
-
-
-def _blocks(file: IO[bytes], size: int) -> Iterator[bytes]:
+def _digest_of_bytes(read: Callable[[int], bytes], size: int) -> bytes:
+    sums = bytearray()
     for start in range(0, size, _BLOCK_BYTES):
-        yield file.read(min(_BLOCK_BYTES, size - start))
+        wanted = min(_BLOCK_BYTES, size - start)
+        block = read(wanted)
+        # A network disk may give less than it is asked for.
+        while len(block) < wanted and (more := read(wanted - len(block))):
+            block += more
+        sums += _BLOCK_SUMS.pack(isal_zlib.crc32(block), google_crc32c.value(block))
+    return _hash(sums)
+
+
+def _digest_of_local_file(file: FileInfo) -> bytes:
+    """Without a file object, whose making takes longer than reading a small file."""
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        digest = _digest_of_bytes(functools.partial(os.read, descriptor), file.size)
+        has_changed = os.fstat(descriptor).st_ctime_ns != change_time_ns(file)
+    finally:
+        os.close(descriptor)
+    # If it has changed, the records may be of other bytes than these.
+    return listing_digest(file) if file.stamp and has_changed else digest
 
 
 def _digest_of_file(file: FileInfo) -> bytes:
     if not file.size:
         # It may be a pipe, which has no end.
-        return _digest_of_blocks(())
+        return _hash(b"")
+    if not storage.is_url(file.path):
+        return _digest_of_local_file(file)
     with storage.open_file(file.path) as opened:
-        digest = _digest_of_blocks(_blocks(opened, file.size))
-        if file.stamp and not storage.is_url(file.path):
-            has_changed = os.fstat(opened.fileno()).st_ctime_ns != change_time_ns(file)
-            # The records may be of other bytes than these.
-            return listing_digest(file) if has_changed else digest
-    return digest
+        return _digest_of_bytes(opened.read, file.size)
 
 
 def _digest_of_folder(folder: FileInfo) -> bytes:
