@@ -13,7 +13,7 @@ from statistics import median
 from PIL import Image
 
 from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
-from recordmill.jobs.pairs.demo import make_cells
+from recordmill.jobs.made_up_cells import make_cells
 
 BASELINE = [sys.executable, "-m", "benchmarks.pairs_baselines"]
 PEERS = ["copy", "decode_only", "tensorflow_loop", "tfds_builder"]

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
-from recordmill.jobs.pairs.demo import make_cells
+from recordmill.jobs.made_up_cells import make_cells
 
 BASELINE = [sys.executable, "-m", "benchmarks.pyramids_baselines"]
 DISTINCT = 20

@@ -21,7 +21,7 @@ from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.index.convert import index_staging
 from recordmill.reading.promises import find_usable
-from recordmill.schemas.manifest import OWN_FOLDER, Details
+from recordmill.schemas.manifest import OWN_FOLDER, Details, OutputFile
 from recordmill.schemas.reading import IndexConfig, IndexFormat
 
 _BYTES_PER_WORKER = 100 << 20
@@ -88,7 +88,7 @@ def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
 def _indexes_of_datasets(indexes: Mapping[str, FileInfo]) -> dict[str, Published]:
     """Returns those that a dataset's manifest lists with their data, if both are in place."""
     folders = {storage.split(path)[0] for path in indexes if path.endswith(".index.npz")}
-    listed = {}
+    listed: dict[str, OutputFile] = {}
     for folder in folders:
         if storage.split(folder)[1] != OWN_FOLDER:
             for output in outputs_in(folder, lambda _: False):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from PIL import Image
 
-from recordmill.jobs.pairs.demo import make_cells
+from recordmill.jobs.made_up_cells import make_cells
 
 
 def write_classes(folder: str | os.PathLike[str], count: int, side: int) -> None:

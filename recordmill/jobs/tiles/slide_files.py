@@ -98,6 +98,7 @@ def _write_files(unit: Unit, run: Run, tally: Tally) -> None:
 
 def merge_shares(slide: Input, count: int, run: Run, tally: Tally) -> CutSlide | Reject:
     """For a slide whose shares have all been cut. Safe to repeat."""
+    run.require_current()
     cuts: list[Any] = [run.get(_share_name(slide, number)) for number in range(count)]
     rejects = [each for each in cuts if isinstance(each, Reject)]
     result: CutSlide | Reject
