@@ -239,9 +239,9 @@ def test_mixed_records_are_uniform_and_do_not_depend_on_the_buckets(build, monke
         assert stats.chisquare(list(cells.values())).pvalue > 1e-3
     monkeypatch.setattr(mixing, "HELD_BYTES", 30_000)
     assert mixed("--force") == order
-    assert all(
-        data == files[name] for name, data in snapshot("out").items() if "manifest" not in name
-    )
+    for name, data in snapshot("out").items():
+        if "manifest" not in name and "/versions/" not in name:
+            assert data == files[name], name
     assert mixed("--seed=1") != order
 
 

@@ -40,4 +40,4 @@ def move_shared_to_memo(plan: Plan[Any], books: Tally) -> None:
         texts.add(entry.facts.pop("shared", plan.memo.get("shared")))
         has_own_files = has_own_files or "files" in entry.facts
     shared = encode(each for text in texts if text for each in decode(text))
-    plan.memo = plan.memo | {"shared": shared, "has_own_files": has_own_files}
+    plan.memo = {"trials": plan.memo["trials"], "shared": shared, "has_own_files": has_own_files}

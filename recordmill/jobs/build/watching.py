@@ -69,10 +69,13 @@ class Watcher:
         """No audit event tells of importing a module that recordmill has loaded already."""
         plain_import: Callable[..., Any] = builtins.__import__
 
-        def watched_import(name: str, *arguments: Any, **options: Any) -> Any:
-            if self._opened is not None and name not in self._counted:
+        def watched_import(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            module = plain_import(name, globals, locals, fromlist, level)
+            if self._opened is not None and not level and name not in self._counted:
                 self._imported.add(name)
-            return plain_import(name, *arguments, **options)
+            return module
 
         builtins.__import__ = watched_import
 
