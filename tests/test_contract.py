@@ -36,9 +36,10 @@ def test_a_rerun_is_up_to_date_until_something_changes(cli, tmp_path):
     assert "up to date" in cli(*command[:-1]).out
     assert snapshot(tmp_path) == before
 
+    os.utime(tmp_path / "volume.h5", (1, 1))
+    assert cli(*command).json["status"] == "up to date"
     assert cli(*command, "--force").json["status"] == "done"
     for change in (
-        lambda: os.utime(tmp_path / "volume.h5", (1, 1)),
         lambda: os.truncate(tmp_path / "out/coords.gz", 10),
         lambda: os.remove(tmp_path / "out/coords.gz"),
         lambda: command.append("--seed=1"),
@@ -56,7 +57,7 @@ def test_another_shard_count_leaves_nothing_stale(cli, tmp_path):
     own += [
         f"coords{end}.gz.{kind}"
         for end in ("", "_val")
-        for kind in ("manifest.json", "catalogue.jsonl.gz")
+        for kind in ("manifest.json", "catalogue.jsonl.gz", "digests")
     ]
     assert set(snapshot(tmp_path / "out")) == {*shards, *(f".recordmill/{name}" for name in own)}
 

@@ -107,7 +107,6 @@ def test_an_input_that_changes_during_the_run_is_not_published(scene, monkeypatc
 def test_a_kill_leaves_a_whole_dataset_or_one_that_is_refused(scene, tmp_path, monkeypatch):
     """A copy of the folder before each change to it is what a kill at that moment would leave."""
     scene.run()
-    scene.touch_inputs()
     states, lock = [], threading.Lock()
 
     def after_a_copy(change):
@@ -124,7 +123,7 @@ def test_a_kill_leaves_a_whole_dataset_or_one_that_is_refused(scene, tmp_path, m
     with monkeypatch.context() as patch:
         for name in ("move", "remove"):
             patch.setattr(storage, name, after_a_copy(getattr(storage, name)))
-        scene.run()
+        scene.run("--force")
     dataset, refusals = scene.dataset(), 0
     for state in [*states[1 :: -(-len(states) // MOST_KILLS)], states[-1]]:
         shutil.rmtree(scene.out)
