@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import apache_beam as beam
 
@@ -30,7 +31,8 @@ class WriteEachSeries(Transform):
     series_of: Callable[[Unit], int]
 
     def expand(self, units: Units) -> Tallies:
-        by_series = units | beam.Partition(_number, len(self.series), self.series_of)
+        number_of: Any = _number
+        by_series = units | beam.Partition(number_of, len(self.series), self.series_of)
         written = []
         for number, series in enumerate(self.series):
             # The writer picks its way of writing by the series that its run has.
