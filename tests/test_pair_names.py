@@ -3,13 +3,13 @@
 import itertools
 import random
 import shlex
-from types import SimpleNamespace
 
 import pytest
 
 from recordmill import PairsConfig
 from recordmill.engine.books import Tally
-from recordmill.engine.splits import split_inputs
+from recordmill.engine.history import History
+from recordmill.engine.splits import split_destination, split_inputs
 from recordmill.engine.units import Input
 from recordmill.jobs.pairs.pairing import NameFlags, Naming, pair_names
 
@@ -21,7 +21,8 @@ def config(**fields):
 def split_names(names, config):
     found = [Input(name) for name in names]
     config = config.model_copy(update={"duplicates": "ignore"})
-    inputs = split_inputs(found, config, SimpleNamespace(exists=False, rows=list), Tally(), "pairs")
+    history = History(split_destination(config.output_dir, config, ()))
+    inputs = split_inputs(found, config, history, Tally(), "pairs")
     return [[each.name for each in inputs if each.split == split] for split in config.shares]
 
 

@@ -66,7 +66,7 @@ def test_every_pair_is_in_one_split_with_its_own_bytes(shards, cli, tmp_path):
             )
     assert shards == "auto" or (tmp_path / "out/val-00003-of-00004").exists()
     assert cli(*PAIRS, *SPLIT, f"--shards={shards}", "--threads=2").json["status"] == "up to date"
-    cli(*PAIRS, *ALL)
+    cli(*PAIRS, *ALL, "--split_mode=exact")
     assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["train-00000-of-00001"]
     cli("verify", "out")
 

@@ -290,7 +290,7 @@ def test_splits_are_by_source_and_patches_are_mixed_across_sources(patches):
         counts = np.bincount(np.ravel([each["mask"] for each in own])).tolist()
         assert [row[f"{split} voxels"] for row in tables["classes"]] == counts
 
-    patches(*STACKS, "--no-shuffle", "--shards=4")
+    patches(*STACKS, "--no-shuffle", "--shards=4", "--split_mode=exact")
     order = [(each["name"], *each["origin"]) for each in records()]
     assert order == sorted(order)
     assert {len(read_payloads([path], "")) for path in Path("out").glob("train-*")} == {40, 41}

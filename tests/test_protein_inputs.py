@@ -13,6 +13,7 @@ from recordmill.jobs.proteins.homologues import family_heads
 from tests.helpers import REAL_DATA, needs_real_data, read_payloads
 
 PROTEINS = ["proteins", "--data_dir=in", "--output_dir=out", "--shards=1", "--json"]
+EXACT = "--split_mode=exact"
 SPLIT = [*PROTEINS, "--train_size=0.5", "--validation_size=0.25"]
 LENGTH = 70
 
@@ -347,7 +348,7 @@ def test_homologues_stay_together(write, family, cli):
     )
     assert summary["splits"]["train"] == {"inputs": 4, "records": 4}
     Path("clusters").write_text(write(family[2:]))
-    assert "it is in no cluster" in cause(cli, "--train_size=0.5", "--clusters=clusters")
+    assert "it is in no cluster" in cause(cli, "--train_size=0.5", "--clusters=clusters", EXACT)
 
 
 def test_clusters_of_the_pdbs_headers_go_by_their_first_word(cli, tmp_path):
@@ -370,12 +371,13 @@ def test_splits_come_and_go_and_records_are_reused(family, cli):
     assert cli(*SPLIT).json["changes"]["reused"] == 8
     assert files() == [f"{split}-new_train_ss3_0.tfrecord" for split in ("test", "train", "val")]
     assert sorted(written()) == sorted(plain)
-    cli(*SPLIT, "--samples=table.csv", "--stratify_column=kind", "--keep_columns=kind")
+    cli(*SPLIT, "--samples=table.csv", "--stratify_column=kind", "--keep_columns=kind", EXACT)
     assert {each["kind"] for each in RecordReader("out", split="val", decode="schema")} == {
         "x",
         "y",
     }
-    cli(*PROTEINS)
+    assert "--split_mode exact" in cli(*PROTEINS, expect=2).err
+    cli(*PROTEINS, EXACT)
     assert (files(), written()) == (["new_train_ss3_0.tfrecord"], plain)
 
 
