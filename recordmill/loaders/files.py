@@ -210,9 +210,9 @@ class Folder:
                 continue
             for path in now.paths:
                 listed.pop(path, None)
-            for path, file in output.files.items():
+            for path, promised in output.files.items():
                 if storage.split(path)[0] == self.path:
-                    listed[path] = FileInfo(path, file.bytes, 0)
+                    listed[path] = FileInfo(path, promised.bytes, 0)
         by_name = {storage.split(path)[1]: listed[path] for path in sorted(listed)}
         self.files = {key: file for key, file in by_name.items() if not key.startswith(".")}
         self._pyramids: dict[str, list[FileInfo]] = defaultdict(list)
