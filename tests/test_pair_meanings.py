@@ -15,9 +15,9 @@ from recordmill.engine.units import Input
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.images import encode_png
+from recordmill.jobs.masks.meanings import refuse_unlike_masks
 from recordmill.jobs.pairs.convert import read_pair
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
-from recordmill.jobs.pairs.meanings import refuse_unlike_masks
 from tests.helpers import read_payloads, save_image
 from tests.test_pairs import with_palette
 from tests.test_pixels import BYTES, CONFIG, NOISE, by_pillow, by_tensorflow, opened, tiff

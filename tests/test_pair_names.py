@@ -11,7 +11,7 @@ from recordmill.engine.books import Tally
 from recordmill.engine.history import History
 from recordmill.engine.splits import split_destination, split_inputs
 from recordmill.engine.units import Input
-from recordmill.jobs.pairs.pairing import NameFlags, Naming, pair_names
+from recordmill.jobs.masks.pairing import NameFlags, Naming, pair_names
 
 
 def config(**fields):

@@ -13,7 +13,7 @@ from recordmill import Level
 from recordmill.engine import joining
 from recordmill.formats.tfrecord.arrays import frame_arrays, wrappings
 from recordmill.formats.tfrecord.framing import frame_records
-from recordmill.jobs.pyramids.levels import mean_levels
+from recordmill.jobs.levels import mean_levels
 from tests.helpers import REAL_DATA, capped, needs_real_data, read_levels, run_process, save_image
 
 PYRAMIDS = ["pyramids", "--image_dir=in", "--output_dir=out/", "--json"]

@@ -25,8 +25,8 @@ from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.jobs.masks.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.pairs.convert import PairFacts, all_mask_values, read_pair
-from recordmill.jobs.pairs.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.pairs.plan import find_pairs
 from recordmill.jobs.proteins.convert import read_protein
 from recordmill.jobs.proteins.plan import find_proteins

@@ -3,7 +3,6 @@
 It is gzipped JSON lines, so that a million rows are compared without being held.
 """
 
-import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,10 +13,8 @@ from isal import igzip, isal_zlib
 
 from recordmill.batches import runs_of
 from recordmill.dataset.checksums import mismatch
-from recordmill.dataset.layout import Destination
 from recordmill.errors import InputError
 from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import FORMAT_VERSION, CatalogueHeader, Manifest
 
 if TYPE_CHECKING:
@@ -94,14 +91,3 @@ def vouched_catalogue(output: "Output") -> Catalogue | None:
                 raise InputError(path, reason, "Restore it.")
             return Catalogue.read(path)
     return None
-
-
-@functools.lru_cache(maxsize=8)
-def _header(file: FileInfo) -> CatalogueHeader:
-    return Catalogue.read(file.path).header
-
-
-def lone_header(folder: str, job: str) -> CatalogueHeader:
-    """For a job that publishes file by file. It is empty if there is no catalogue."""
-    file = storage.stat(Destination(folder, job, (), (), "").catalogue_path)
-    return _header(file) if file else CatalogueHeader(signature="", files=[])

@@ -61,8 +61,8 @@ def _places(version: Manifest, catalogue: Catalogue, row: CatalogueRow) -> dict[
     if any(file.input for file in version.files):
         raise _cannot_tell(version, row.name, "each of its inputs has files of its own")
     ranges = defaultdict(list)
-    for file, first, records, *_ in row.spans:
-        ranges[catalogue.header.files[file].name].append(np.arange(first, first + records))
+    for number, first, records, *_ in row.spans:
+        ranges[catalogue.header.files[number].name].append(np.arange(first, first + records))
     places = {name: np.concatenate(own) for name, own in ranges.items()}
     places = places or records_of_input(version, catalogue, row)
     if row.records is None or sum(map(len, places.values())) < row.records:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from recordmill.jobs.pyramids.levels import corners, stored
+from recordmill.jobs.levels import corners, stored
 from recordmill.schemas.pyramids import level_sides
 
 # Of mud, channel and levee. Only storing rounds the levee to 128.

@@ -21,7 +21,7 @@ from recordmill.jobs.facies.conditions import (
     probability_map,
 )
 from recordmill.jobs.facies.models import Models
-from recordmill.jobs.pyramids.levels import mean_levels
+from recordmill.jobs.levels import mean_levels
 from recordmill.schemas.facies import FaciesConfig
 from recordmill.schemas.pyramids import level_sides
 

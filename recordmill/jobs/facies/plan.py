@@ -16,8 +16,7 @@ from recordmill.formats.stacks import Stack
 from recordmill.jobs.facies.labels import facies_labels
 from recordmill.jobs.facies.models import Models, is_text
 from recordmill.jobs.facies.sets import Numbers, Sets, divide, generator
-from recordmill.jobs.pyramids.levels import frame_bytes, level_series
-from recordmill.jobs.pyramids.plan import GLOBS
+from recordmill.jobs.levels import GLOBS, frame_bytes, level_series
 from recordmill.schemas.facies import MAPS_SUFFIX, SETS, WELLS_SUFFIX, FaciesConfig
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.pyramids import UPSTREAM_SEED, level_sides

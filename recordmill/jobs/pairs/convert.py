@@ -12,9 +12,9 @@ from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.files import read_input
 from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, image_form, open_picture
 from recordmill.formats.images.orientation import Oriented, exif_turns
+from recordmill.jobs.masks.meanings import MaskSurvey
 from recordmill.jobs.pairs.channels import Channels
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
-from recordmill.jobs.pairs.meanings import MaskSurvey
 from recordmill.schemas.features import single_values
 from recordmill.schemas.pairs import Pair, PairsConfig
 

@@ -13,18 +13,14 @@ from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.images import Picture, encode_png, png_values, strips_of, turned
 from recordmill.formats.images.orientation import UPRIGHT
 from recordmill.formats.images.png import Png, png_of_strips, with_text
+from recordmill.jobs.masks.classes import IN_ALPHA, INDICES, LOSSY, Classes, class_ids
+from recordmill.jobs.masks.meanings import MaskSurvey, MaskValues, palette_entries
 from recordmill.jobs.pairs.channels import Channels
-from recordmill.jobs.pairs.classes import IN_ALPHA, Classes, class_ids
-from recordmill.jobs.pairs.meanings import MaskSurvey, MaskValues, palette_entries
 from recordmill.schemas.pairs import LAST_CHANNEL_IS_DATA, PairsConfig
 
 # A colour mask shows early that it is one. Mapping takes some 20 bytes for each pixel.
 _GLANCED_PIXELS, _MAPPED_PIXELS = 1 << 16, 1 << 22
 _THEIR_OWN = Channels()
-INDICES = (
-    "Palette masks were stored as their indices. If the colour is the class, give --class_ids a "
-    "map from colours."
-)
 _COLOURS = (
     "Colour masks were stored as they are, and load with their colours. For class ids, give "
     "--class_ids a map from the colours."
@@ -37,7 +33,6 @@ _WHITE_AT_ZERO = (
     "Files in which 0 is white: masks keep their stored values, and images are inverted, as "
     "viewers show them."
 )
-LOSSY = "Lossy masks: JPEG blurs class values, most at edges. Export masks as PNG if you can."
 _DEEP = (
     "16-bit files: recordmill.load keeps all bits. In a parser of your own, decode these with "
     "dtype uint16, or TensorFlow drops the low byte."

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from recordmill.formats.images import decode_pixels
-from recordmill.jobs.pairs.overlays import (
+from recordmill.jobs.masks.overlays import (
     Classes,
     Counts,
     counted_classes,

@@ -1,40 +1,21 @@
 """What only the whole dataset shows: masks that contradict each other, and class shares."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 from recordmill.engine.books import Tally
 from recordmill.engine.plan import Plan
 from recordmill.engine.run import Run
 from recordmill.engine.splits import split_details
 from recordmill.errors import as_text, some_of
+from recordmill.jobs.masks.counts import class_rows
+from recordmill.jobs.masks.meanings import MaskValues, palette_conflict, refuse_unlike_masks
 from recordmill.jobs.pairs.convert import PairFacts, all_mask_values
-from recordmill.jobs.pairs.meanings import MaskValues, palette_conflict, refuse_unlike_masks
-from recordmill.schemas.manifest import Row
 from recordmill.schemas.pairs import PairsConfig
 
 _ONE_CLASS = (
     "Every mask has one class throughout. Check that these are the masks, that their classes are "
     "not in their transparency, and any --class_ids and --ignore_label."
 )
-
-
-def class_rows(
-    counts: Counter[tuple[Any, str]],
-    splits: Sequence[str],
-    noun: str,
-    names: Mapping[str, str] | None,
-) -> list[Row]:
-    """From the counts by class and split."""
-    rows = []
-    for label in sorted(
-        {label for label, _ in counts}, key=lambda each: (isinstance(each, str), each)
-    ):
-        row: Row = {"class": int(label) if isinstance(label, float) and not label % 1 else label}
-        row |= {"name": names.get(str(row["class"]), "")} if names else {}
-        rows.append(row | {f"{split} {noun}": counts[label, split] for split in splits})
-    return rows
 
 
 def _review_classes(

@@ -14,9 +14,9 @@ from recordmill.formats.arrays.stores import node_at, store_files
 from recordmill.formats.files import folder_info, is_folder, stat_input
 from recordmill.formats.storage import FileInfo
 from recordmill.formats.suffixes import one_spelling
-from recordmill.jobs.pairs.hints import endings_found
-from recordmill.jobs.pairs.pairing import NameFlags, Naming
-from recordmill.jobs.pairs.plan import naming_of, pair_files, with_links
+from recordmill.jobs.masks.finding import naming_of, pair_files, with_links
+from recordmill.jobs.masks.hints import endings_found
+from recordmill.jobs.masks.pairing import NameFlags, Naming
 from recordmill.jobs.patches.folders import Files, folders_above, with_stores
 from recordmill.schemas.patches import PatchesConfig
 from recordmill.schemas.volumes import Volume

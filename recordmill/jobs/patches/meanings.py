@@ -4,7 +4,7 @@ from collections.abc import Iterable, Set
 
 from recordmill.errors import RecordmillError, as_text
 from recordmill.formats.images.picture import Colouring
-from recordmill.jobs.pairs.meanings import (
+from recordmill.jobs.masks.meanings import (
     FOREGROUND_CODES,
     MaskSurvey,
     MaskValues,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from recordmill.jobs.pairs.overlays import Classes, counted_classes, mask_values, split_files
+from recordmill.jobs.masks.overlays import Classes, counted_classes, mask_values, split_files
 from recordmill.reading.described import described_arrays
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, Figure, Section, figure, scaled_to

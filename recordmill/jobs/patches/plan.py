@@ -32,9 +32,9 @@ from recordmill.errors import InputError, RecordmillError, Reject, some_of
 from recordmill.formats import storage
 from recordmill.formats.arrays.sweep import Origins
 from recordmill.formats.volumes import check_voxel_limit
-from recordmill.jobs.pairs.encoding import INDICES, LOSSY
-from recordmill.jobs.pairs.meanings import MaskValues, refuse_unlike_masks
-from recordmill.jobs.pairs.review import class_rows
+from recordmill.jobs.masks.classes import INDICES, LOSSY
+from recordmill.jobs.masks.counts import class_rows
+from recordmill.jobs.masks.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.patches import statistics
 from recordmill.jobs.patches.choosing import check_count, choose_origins, count_candidates
 from recordmill.jobs.patches.conventions import Conventions, choose_conventions, conformed

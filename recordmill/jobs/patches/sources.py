@@ -14,7 +14,7 @@ from recordmill.formats.arrays import Array
 from recordmill.formats.boxes import Box, Zyx, block_shape, zyx
 from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.images.picture import Colouring
-from recordmill.jobs.pairs.classes import class_ids, is_grey
+from recordmill.jobs.masks.classes import class_ids, is_grey
 from recordmill.schemas.patches import PatchesConfig
 
 BLOCK_VOXELS = 1 << 21

@@ -21,7 +21,7 @@ from recordmill.formats.files import read_input
 from recordmill.formats.images import open_picture
 from recordmill.formats.stacks import Stack
 from recordmill.formats.tfrecord.arrays import frame_arrays
-from recordmill.jobs.pyramids.levels import mean_levels
+from recordmill.jobs.levels import mean_levels
 from recordmill.jobs.pyramids.prepare import ImageShape, conformed, picture_planes
 from recordmill.jobs.pyramids.scales import Usage, check_usage
 from recordmill.jobs.pyramids.stack import row_planes

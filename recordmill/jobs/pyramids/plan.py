@@ -22,15 +22,14 @@ from recordmill.formats.files import stat_input
 from recordmill.formats.images import peek_picture
 from recordmill.formats.stacks import Stack
 from recordmill.formats.storage import FileInfo
+from recordmill.jobs.levels import GLOBS, frame_bytes, level_series
 from recordmill.jobs.pyramids.convert import Pyramid
 from recordmill.jobs.pyramids.labels import Labels, read_labels
-from recordmill.jobs.pyramids.levels import frame_bytes, level_series
 from recordmill.jobs.pyramids.prepare import ImageShape
 from recordmill.jobs.pyramids.stack import check_scale_early, stack_shape
 from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.pyramids import PyramidsConfig, is_side, level_sides
 
-GLOBS = ("*.tfrecords", "*.labels")
 # Costs are in samples of the larger of the input and the output.
 _COST_PER_IMAGE = 30_000
 _COST_PER_UNIT = 128 << 20

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from recordmill.errors import RecordmillError, as_text
 from recordmill.formats.images.picture import Colouring
-from recordmill.jobs.pairs.classes import is_grey, packed
+from recordmill.jobs.masks.classes import is_grey, packed
 
 # With more, a grey mask has instances or soft edges, and says nothing of a code for foreground.
 _MOST_LISTED = 32

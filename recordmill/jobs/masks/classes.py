@@ -17,6 +17,11 @@ Classes = Mapping[str, int] | str
 
 _UNMAPPED = -1
 _MOST_SHOWN = 5
+INDICES = (
+    "Palette masks were stored as their indices. If the colour is the class, give --class_ids a "
+    "map from colours."
+)
+LOSSY = "Lossy masks: JPEG blurs class values, most at edges. Export masks as PNG if you can."
 IN_ALPHA = "Masks whose transparency varies. Class ids come from the other channels alone."
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from recordmill.formats import arrays
-from recordmill.jobs.pairs.pairing import Naming
+from recordmill.jobs.masks.pairing import Naming
 
 _SAMPLE = 200
 _PROBES = 5

@@ -15,6 +15,8 @@ from recordmill.schemas.pyramids import level_sides
 _LAST_EXACT_LOD = 8
 _LAST_16_BIT_LOD = 4
 
+GLOBS = ("*.tfrecords", "*.labels")
+
 
 def level_series(prefix: str, resolution: int) -> list[Series]:
     """Returns a file for each level of detail, the largest first."""
