@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -196,4 +197,6 @@ def data_files(folder):
 
 
 def published(folder):
-    return {name: data for name, data in snapshot(folder).items() if ".staging" not in name}
+    """The current version, under its documented names."""
+    apart = re.compile(r"\.staging|\.recordmill/[^/]+/(shards|versions)/|\.partial-")
+    return {name: data for name, data in snapshot(folder).items() if not apart.search(name)}

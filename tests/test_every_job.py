@@ -104,9 +104,9 @@ def test_an_input_that_changes_during_the_run_is_not_published(scene, monkeypatc
     assert not scene.data()
 
 
-def test_a_kill_leaves_a_whole_dataset_or_one_that_is_refused(scene, tmp_path, monkeypatch):
+def test_a_kill_leaves_a_whole_version(scene, tmp_path, monkeypatch):
     """A copy of the folder before each change to it is what a kill at that moment would leave."""
-    scene.run()
+    records = scene.run()["records"]
     states, lock = [], threading.Lock()
 
     def after_a_copy(change):
@@ -121,21 +121,18 @@ def test_a_kill_leaves_a_whole_dataset_or_one_that_is_refused(scene, tmp_path, m
         return changed
 
     with monkeypatch.context() as patch:
-        for name in ("move", "remove"):
+        for name in ("move", "link", "remove"):
             patch.setattr(storage, name, after_a_copy(getattr(storage, name)))
         scene.run("--force")
-    dataset, refusals = scene.dataset(), 0
+    dataset = scene.dataset()
     for state in [*states[1 :: -(-len(states) // MOST_KILLS)], states[-1]]:
         shutil.rmtree(scene.out)
         shutil.copytree(state, scene.out)
-        if scene.job != "index" and not scene.verifies():
-            refusals += 1
-            with pytest.raises(recordmill.RecordmillError):
-                recordmill.RecordReader(scene.out)
+        if records and scene.job != "index":
+            assert len(list(recordmill.RecordReader(scene.out))) == records
         scene.run()
         assert scene.dataset() == dataset
         assert not [name for name in snapshot(scene.out) if "staging" in name or "publish" in name]
-    assert refusals or scene.job == "index"
 
 
 def test_repeated_steps_and_odd_paths_change_nothing(scene, runner, tmp_path):

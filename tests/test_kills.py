@@ -14,7 +14,7 @@ import pytest
 
 from recordmill.cli.main import main
 from tests.cases import CASES, comparable, make_inputs
-from tests.helpers import changed, published
+from tests.helpers import JOBS, changed, published
 
 # Its processes start with Beam imported.
 SERVER = multiprocessing.get_context("forkserver")
@@ -68,7 +68,11 @@ def was_killed(words, changes, chance):
 def test_a_kill_at_a_random_moment(number, inputs, cli, record_property):
     chance, case = random.Random(number), list(CASES)[(number + 4) % len(CASES)]
     job = (words := CASES[case](inputs, "out"))[0]
+    # The earlier version has another seed, and so other splits.
+    if "split_mode" in JOBS[job].model_fields and any("train_size" in word for word in words):
+        words.append("--split_mode=exact")
     cli(*words)
+    dataset = next(Path("out").rglob(".recordmill")).parent
     new, fresh, most = data("out"), comparable(case, published("out")), 40
     while True:
         shutil.rmtree("out")
@@ -81,18 +85,22 @@ def test_a_kill_at_a_random_moment(number, inputs, cli, record_property):
         most = max(changes, 1)
 
     left, is_whole = data("out"), cli("verify", "out", expect=None).status == 0
+    is_linking = bool(list(Path("out").rglob("*.publishing.json")))
     if job == "index":
         assert all(content in (old.get(name), new.get(name)) for name, content in left.items())
         outcome = "file by file"
+    elif is_linking:
+        current = cli("versions", dataset, "--json").json[-1]["version"]
+        cli("checkout", dataset, current, "--to", "committed" / dataset.relative_to("out"))
+        assert comparable(case, published("committed")) == fresh
+        outcome = "the new version, half linked"
     elif left == old:
-        assert is_whole or not old or list(Path("out").rglob("*.publishing.json"))
-        outcome = "the earlier state"
-    elif is_whole:
-        assert comparable(case, published("out")) == fresh
-        outcome = "the new dataset"
+        assert is_whole or not old
+        outcome = "the last version"
     else:
-        assert list(Path("out").rglob("*.publishing.json"))
-        outcome = "refused"
+        assert is_whole
+        assert comparable(case, published("out")) == fresh
+        outcome = "the new version"
     record_property("outcome", f"{job}: {outcome}")
     cli(*words)
     assert comparable(case, published("out")) == fresh

@@ -259,3 +259,9 @@ def test_one_of_several_datasets_in_a_folder_is_named_by_a_file(build, cli):
         cli("repack", "out", f"--output=both/{name}.tfrecord")
     assert "holds several datasets" in cli("versions", "both", expect=2).err
     assert json.loads(cli("versions", "both/a.tfrecord", "--json").out)[0]["records"] == 6
+
+
+def test_a_stored_run_config_that_prunes_slides_still_opens(demo, cli):
+    keys = f"slides: {demo}/slides\noutput_dir: out\ntile_px: 32\ntile_um: 64\nprune: true"
+    Path("tiles.yaml").write_text(f"job: tiles\n{keys}\n")
+    assert cli("run", "tiles.yaml", "--plan", "--json").json["records"]

@@ -21,6 +21,7 @@ from recordmill.cli.flags import (
 )
 from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_configs
 from recordmill.cli.tools import run_report
+from recordmill.dataset.upgrade import RETIRED_KEYS
 from recordmill.engine import execution, runners
 from recordmill.engine.collector import lasting_imports, rarely_collecting
 from recordmill.engine.job import job_names, load_job
@@ -117,6 +118,8 @@ def run_from_files(words: Sequence[str]) -> int:
     if job not in job_names():
         hint = did_you_mean(job, job_names()) or f" The jobs are {', '.join(job_names())}."
         raise UsageError(f"{setting.file}: there is no job '{job}'.{hint}")
+    for key in RETIRED_KEYS.get(job, ()):
+        settings.pop(key, None)
     return run_job(job, words[len(files) :], settings)
 
 

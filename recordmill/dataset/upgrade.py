@@ -39,6 +39,8 @@ from recordmill.schemas.manifest import OWN_FOLDER, CatalogueHeader, Manifest, O
 TILES = "tiles"
 _RECORDS, _INDEX = ".tfrecords", ".index.npz"
 TILE_RECEIPT_SUFFIX = _RECORDS + RECEIPT_SUFFIX
+RETIRED_KEYS = {TILES: ("prune",)}
+"""By job, the keys of stored run configs that ask for what it always does."""
 
 
 @dataclass(frozen=True)

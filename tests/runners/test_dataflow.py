@@ -156,7 +156,9 @@ def imagine_files(monkeypatch, names):
     """`names` gives those in a folder."""
 
     def walk(folder, **_):
-        return storage.Tree({name: FileInfo(f"{folder}/{name}", 1000, 1) for name in names(folder)})
+        # Files of one size would be compared, to find copies.
+        sizes = enumerate(names(folder), 1000)
+        return storage.Tree({name: FileInfo(f"{folder}/{name}", size, 1) for size, name in sizes})
 
     def stat(path, stat=storage.stat):
         return None if storage.is_url(path) else stat(path)
