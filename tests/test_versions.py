@@ -214,6 +214,16 @@ def test_a_kill_at_each_step_of_a_commit_leaves_a_whole_version(build, cli, monk
     assert outcomes == {(2, "a1 a2 b1 b2 b3 c1 d1"), (3, "a1 a2 b1 b2 b3 c1")}
 
 
+def test_a_lost_version_file_is_restored_from_the_manifest(build, cli):
+    build()
+    write(d="d1")
+    build()
+    os.remove("out/.recordmill/build/versions/000002.json")
+    cli("prune", "out", "--keep=2")
+    assert (numbers(cli), words()) == ([1, 2], "a1 a2 b1 b2 b3 c1 d1")
+    cli("verify", "out")
+
+
 def test_of_two_runs_only_one_commits_a_number(build, monkeypatch):
     build()
     destination = Destination(os.path.abspath("out"), "build", (), (), "")

@@ -11,7 +11,7 @@ from recordmill.dataset.documents import encode_document, read_document, read_ma
 from recordmill.dataset.layout import Destination, block_table_path
 from recordmill.dataset.store import remove_unused_shards, store_files
 from recordmill.dataset.upgrade import replace_tile_receipts
-from recordmill.dataset.versions import id_of, read_version, stored_numbers
+from recordmill.dataset.versions import id_of, read_version, shards_of, stored_numbers
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
@@ -138,9 +138,20 @@ def commit_version(
     return version
 
 
+def _restore_lost_version(destination: Destination) -> None:
+    """The manifest is a copy of the current version's file, so the loss of that costs nothing."""
+    manifest, numbers = read_manifest(destination), stored_numbers(destination)
+    if manifest is None or manifest.dataset_version <= max(numbers, default=0):
+        return
+    paths = [destination.shard_path(shard) for shard in shards_of(manifest)]
+    if paths and (numbers or all(map(storage.stat, paths))):
+        _create(destination, manifest)
+
+
 def finish_commit(destination: Destination) -> None:
     """Does what a run left undone if it was killed in its commit. The caller holds the lock."""
     replace_tile_receipts(destination)
+    _restore_lost_version(destination)
     numbers = stored_numbers(destination)
     if numbers:
         latest, manifest = read_version(destination, numbers[-1]), read_manifest(destination)
