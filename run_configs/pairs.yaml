@@ -2,7 +2,7 @@
 job: pairs
 image_dir: ${WORK_DIR:-.}/micrographs
 mask_suffix: _mask.png
-output_dir: ${WORK_DIR:-.}/pairs
+output_dir: ${WORK_DIR:-.}/cells
 train_size: 0.8
 validation_size: 0.1
 group_by: patient[0-9]+

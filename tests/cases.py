@@ -20,7 +20,7 @@ from recordmill.jobs.patches.demo import write_stacks
 from recordmill.jobs.proteins.demo import write_protein
 from recordmill.jobs.pyramids.demo import write_classes
 from recordmill.jobs.tiles.demo import write_cohort, write_slide
-from tests.helpers import random_partitions, save_volume
+from tests.helpers import random_partitions, save_volume, without_the_store
 
 WINDOWS = """
 import numpy as np
@@ -218,7 +218,8 @@ def _payloads(data):
 
 def comparable(case, files):
     """From a snapshot, what must be the same everywhere: the bytes, or with auto the records."""
-    files = {name: data for name, data in files.items() if not name.endswith(PER_RUN)}
+    named = without_the_store(files)
+    files = {name: data for name, data in named.items() if not name.endswith(PER_RUN)}
     assert files
     if not case.endswith("auto"):
         return files

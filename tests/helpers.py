@@ -196,7 +196,15 @@ def data_files(folder):
     return sorted(path for path in Path(folder).iterdir() if path.is_file())
 
 
+def without_the_store(files):
+    """From a snapshot, the files under their documented names."""
+    store = re.compile(r"\.recordmill/[^/]+/(shards|versions)/")
+    return {name: data for name, data in files.items() if not store.search(name)}
+
+
 def published(folder):
-    """The current version, under its documented names."""
-    apart = re.compile(r"\.staging|\.recordmill/[^/]+/(shards|versions)/|\.partial-")
-    return {name: data for name, data in snapshot(folder).items() if not apart.search(name)}
+    """The current version."""
+    files = without_the_store(snapshot(folder))
+    return {
+        name: data for name, data in files.items() if not re.search(r"\.staging|\.partial-", name)
+    }

@@ -59,7 +59,7 @@ def test_another_shard_count_leaves_nothing_stale(cli, tmp_path):
         for end in ("", "_val")
         for kind in ("manifest.json", "catalogue.jsonl.gz", "digests")
     ]
-    assert set(snapshot(tmp_path / "out")) == {*shards, *(f".recordmill/{name}" for name in own)}
+    assert set(published(tmp_path / "out")) == {*shards, *(f".recordmill/{name}" for name in own)}
 
 
 @pytest.mark.parametrize("foreign", ["coords-00000-of-00002.gz", "coords-00004-of-00009.gz"])
@@ -139,7 +139,7 @@ def test_no_usable_input_fails_whatever_is_allowed(cli):
 @pytest.fixture
 def earlier_dataset(cli, tmp_path):
     cli(*coordinates_command(tmp_path, "--shards", 3))
-    return snapshot(tmp_path / "out")
+    return published(tmp_path / "out")
 
 
 @pytest.mark.parametrize("shards", [2, "auto"])
@@ -163,23 +163,23 @@ def test_a_part_that_rots_stops_the_run(earlier_dataset, cli, tmp_path, monkeypa
     assert published(tmp_path / "out") == earlier_dataset
 
 
-@pytest.mark.parametrize("moves", range(6))
-def test_a_publishing_cut_short_is_mended(moves, earlier_dataset, cli, tmp_path, monkeypatch):
-    move, allowed = storage.move, iter(range(moves))
+@pytest.mark.parametrize("links", [0, 3, 5, 6, 9])
+def test_a_publishing_cut_short_is_mended(links, earlier_dataset, cli, tmp_path, monkeypatch):
+    link, allowed = storage.link, iter(range(links))
 
-    def move_until_stopped(source, target):
+    def link_until_stopped(source, target):
         if next(allowed, None) is None:
             raise OSError(5, "Input/output error")
-        move(source, target)
+        link(source, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "move", move_until_stopped)
+        patch.setattr(storage, "link", link_until_stopped)
         cli(*coordinates_command(tmp_path, "--shards", 2), expect=1)
     journal = tmp_path / "out/.recordmill/coords.gz.publishing.json"
     assert journal.exists() or published(tmp_path / "out") == earlier_dataset
 
     cli(*coordinates_command(tmp_path, "--shards", 3))
-    mended = snapshot(tmp_path / "out")
+    mended = published(tmp_path / "out")
     assert mended.keys() == earlier_dataset.keys()
     assert all(
         mended[name] == data for name, data in earlier_dataset.items() if "manifest" not in name
@@ -191,7 +191,7 @@ def test_a_publishing_cut_short_is_mended(moves, earlier_dataset, cli, tmp_path,
     [
         (lambda text: text[:40], "is damaged"),
         (
-            lambda text: text.replace('"format_version": 2', '"format_version": 99'),
+            lambda text: text.replace('"format_version": 3', '"format_version": 99'),
             "newer recordmill",
         ),
         (lambda text: text.replace("coords-00000-of-00003.gz", "../volume.h5"), "is damaged"),

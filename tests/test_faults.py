@@ -28,12 +28,12 @@ KILL_WHILE_PUBLISHING = """
 import itertools, os, signal, sys
 from recordmill.formats import storage
 from recordmill.cli.main import main
-move, moves = storage.move, itertools.count()
-def move_or_die(source, target):
-    if next(moves) == int(sys.argv[1]):
+link, links = storage.link, itertools.count()
+def link_or_die(source, target):
+    if next(links) == int(sys.argv[1]):
         os.kill(os.getpid(), signal.SIGKILL)
-    move(source, target)
-storage.move = move_or_die
+    link(source, target)
+storage.link = link_or_die
 main(sys.argv[2:])
 """
 
@@ -132,15 +132,16 @@ def test_an_interrupt(number, stage, scene):
     scene.assert_next_run_succeeds()
 
 
-@pytest.mark.parametrize("moves", [0, 2, 7])
-def test_sigkill_while_joined_files_wait_or_are_published(moves, scene):
-    script = [sys.executable, "-c", KILL_WHILE_PUBLISHING, moves]
+@pytest.mark.parametrize("links", [0, 7, 12])
+def test_sigkill_while_joined_files_wait_or_are_published(links, scene):
+    script = [sys.executable, "-c", KILL_WHILE_PUBLISHING, links]
     run_process(*scene.command("--shards=3"), command=script, expect=-signal.SIGKILL)
-    if moves == 0:
+    if links == 0:
         assert scene.published() == scene.before
     else:
         assert ".recordmill/coords.gz.publishing.json" in scene.published()
-        assert scene.cli(*scene.command("--json")).json["status"] == "done"
+        assert scene.cli(*scene.command("--shards=3", "--json")).json["status"] == "up to date"
+        scene.cli("verify", scene.folder / "out")
     scene.assert_next_run_succeeds()
 
 

@@ -141,7 +141,7 @@ def test_a_rerun_says_what_is_gone_and_what_moved(cli, tmp_path):
     for name in ("0.jpg", "0_mask.png"):
         os.remove(f"in/patient00/{name}")
     for mode in (["--plan"], []):
-        said = notes(cli(*PAIRS, "--no-shuffle", *mode))
+        said = notes(cli(*PAIRS, "--no-shuffle", "--split_mode=exact", *mode))
         assert "Gone from the dataset, 1 in all: patient00/0.jpg" in said
         assert "patient01/4.jpg from val to train" in said
 

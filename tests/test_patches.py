@@ -320,7 +320,8 @@ def test_regions_share_no_voxel(patches, arrays):
             own[z : z + 8, y : y + 16, x : x + 12] = True
     assert (owners.sum(axis=0) == 1).all()
     assert owners.mean(axis=(1, 2, 3)).tolist() == [0.6, 0.2, 0.2]
-    thin = patches(*arrays, "--patch_size=8,8,8", "--split_axis=z", "--train_size=0.8", expect=1)
+    flags = "--patch_size=8,8,8", "--split_axis=z", "--train_size=0.8"
+    thin = patches(*arrays, *flags, out="thin", expect=1)
     assert "in its test region, its shape is z, y, x = (4, 50, 70)" in reason(thin)
 
 

@@ -13,7 +13,7 @@ from recordmill.engine.runners import cluster
 from recordmill.formats import storage
 from recordmill.transforms import regroup, steps, write
 from recordmill.transforms.stock_sink import sink_files
-from tests.cases import PER_RUN
+from tests.cases import comparable
 from tests.helpers import (
     CLUSTER,
     coordinates_command,
@@ -32,7 +32,7 @@ def hold_commit(entries, run):
 
 
 def dataset(folder):
-    return {name: data for name, data in snapshot(folder).items() if not name.endswith(PER_RUN)}
+    return comparable("", snapshot(folder))
 
 
 def at_once(function):
@@ -84,12 +84,12 @@ def test_concurrent_attempts_at_writing_joining_and_committing(
     assert dataset(tmp_path / "out") == dataset(tmp_path / "local")
 
 
-@pytest.mark.parametrize("moves", range(6))
-def test_a_commit_that_dies_is_finished_by_its_retry(moves, runner, cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("links", [0, 2, 4, 5, 7, 9])
+def test_a_commit_that_dies_is_finished_by_its_retry(links, runner, cli, tmp_path, monkeypatch):
     def die_then_retry(entries, run):
-        entries, move, allowed = list(entries), storage.move, iter(range(moves))
+        entries, link, allowed = list(entries), storage.link, iter(range(links))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(storage, "move", lambda *paths: (next(allowed), move(*paths)))
+            patch.setattr(storage, "link", lambda *paths: (next(allowed), link(*paths)))
             patch.setattr(
                 ThreadPoolExecutor, "map", lambda _, call, items: [call(i) for i in items]
             )
@@ -102,6 +102,7 @@ def test_a_commit_that_dies_is_finished_by_its_retry(moves, runner, cli, tmp_pat
     runner()
     monkeypatch.setattr(steps, "commit", die_then_retry)
     cli(*coordinates_command(tmp_path, "--shards=2", *CLUSTER, output="out/c.gz"))
+    assert [each["version"] for each in cli("versions", "out", "--json").json] == [1, 2]
     assert dataset(tmp_path / "out") == dataset(tmp_path / "local")
 
 

@@ -10,12 +10,12 @@ from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.documents import encode_document, read_document, read_manifest
 from recordmill.dataset.layout import Destination, block_table_path
 from recordmill.dataset.store import remove_unused_shards, store_files
-from recordmill.dataset.upgrade import replace_tile_receipts
-from recordmill.dataset.versions import id_of, read_version, shards_of, stored_numbers
+from recordmill.dataset.upgrade import in_this_format, replace_tile_receipts
+from recordmill.dataset.versions import read_version, shards_of, stored_numbers
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
-from recordmill.schemas.manifest import FORMAT_VERSION, Journal, Manifest
+from recordmill.schemas.manifest import Journal, Manifest
 
 
 def utc_now() -> str:
@@ -49,14 +49,9 @@ def latest_version(destination: Destination) -> Manifest | None:
         present = storage.stat(path)
         if mismatch(path, present and present.size, file):
             return None
-    upgraded = manifest.model_copy(
-        update={
-            "format_version": FORMAT_VERSION,
-            "classes": manifest.class_names,
-            "id": id_of(manifest),
-        }
-    )
-    version = store_files(destination, upgraded, {path: path for path in files}, [])
+    upgraded = in_this_format(destination, manifest)
+    sources = {path: path for path in destination.files_of(upgraded)}
+    version = store_files(destination, upgraded, sources, [])
     _create(destination, version)
     return version
 

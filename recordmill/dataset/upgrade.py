@@ -17,7 +17,7 @@ from recordmill.dataset.catalogue import (
     CatalogueRow,
     write_catalogue,
 )
-from recordmill.dataset.checksums import checksum_file, mismatch
+from recordmill.dataset.checksums import checksum_file, described, mismatch
 from recordmill.dataset.documents import encode_document, read_manifest, read_receipt, read_rejects
 from recordmill.dataset.layout import (
     RECEIPT_SUFFIX,
@@ -26,14 +26,22 @@ from recordmill.dataset.layout import (
     block_table_path,
     receipt_path,
 )
-from recordmill.dataset.versions import digest_of, stored_numbers
+from recordmill.dataset.versions import digest_of, id_of, stored_numbers
 from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.formats.slideflow import SLIDEFLOW_MANIFEST
 from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import SHARD_COUNT
 from recordmill.schemas.description import CLASS_ID_SUFFIX
-from recordmill.schemas.manifest import OWN_FOLDER, CatalogueHeader, Manifest, OutputFile, Receipt
+from recordmill.schemas.manifest import (
+    FORMAT_VERSION,
+    OWN_FOLDER,
+    CatalogueHeader,
+    FileFormat,
+    Manifest,
+    OutputFile,
+    Receipt,
+)
 
 # Up to format version 2, this job gave each slide's file a receipt, and had no manifest.
 TILES = "tiles"
@@ -56,6 +64,25 @@ class _HeldCatalogue(Catalogue):
 class Upgraded(NamedTuple):
     manifest: Manifest
     catalogue: Catalogue
+
+
+def in_this_format(destination: Destination, manifest: Manifest) -> Manifest:
+    """Format version 1 does not list its rejects and block tables, and has no table of classes."""
+    listed = destination.files_of(manifest)
+    kinds: dict[str, FileFormat] = {destination.rejects_path: "json"}
+    kinds |= {block_table_path(destination.path(file.name)): "npy" for file in manifest.files}
+    unlisted = [
+        described(path, storage.split(path)[1], kind)
+        for path, kind in kinds.items()
+        if manifest.format_version == 1 and path not in listed and storage.stat(path)
+    ]
+    changes = {
+        "format_version": FORMAT_VERSION,
+        "id": id_of(manifest),
+        "classes": manifest.class_names,
+        "own_files": [*manifest.own_files, *unlisted],
+    }
+    return manifest.model_copy(update=changes)
 
 
 def _shared_settings(receipts: Sequence[Receipt]) -> dict[str, Any]:

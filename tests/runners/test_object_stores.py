@@ -13,7 +13,15 @@ from recordmill import RecordmillError
 from recordmill.formats import storage
 from recordmill.formats.storage.objects import ObjectStore
 from tests.cases import make_inputs
-from tests.helpers import ROOT, changed, random_partitions, running_job, save_volume, snapshot
+from tests.helpers import (
+    ROOT,
+    changed,
+    random_partitions,
+    running_job,
+    save_volume,
+    snapshot,
+    without_the_store,
+)
 from tests.runners.servers import LOOPBACK, free_port
 
 LARGE = np.random.default_rng(0).bytes(1 << 20) * 35
@@ -80,10 +88,21 @@ def test_reruns(bucket, cli):
     put_volume(bucket, random_partitions((9, 9, 10)))
     assert cli(*command(bucket, "--shards=3")).json["status"] == "done"
     cli(*command(bucket))
-    own = {
-        f".recordmill/c.gz.{end}" for end in ("blocks.npy", "manifest.json", "catalogue.jsonl.gz")
-    }
-    assert bucket.snapshot().keys() == {"v.h5", "c.gz", *own}
+    ends = "blocks.npy", "manifest.json", "catalogue.jsonl.gz", "digests"
+    own = {f".recordmill/c.gz.{end}" for end in ends}
+    assert without_the_store(bucket.snapshot()).keys() == {"v.h5", "c.gz", *own}
+
+    # Its history is as on a disk.
+    folder, last = bucket.url, bucket.snapshot()["c.gz"]
+    assert [each["version"] for each in cli("versions", folder, "--json").json] == [1, 2, 3]
+    cli("checkout", folder, 3, "--to=third")
+    cli("checkout", folder, 1)
+    assert len(bucket.snapshot("c-")) == 3
+    assert cli("prune", folder, "--keep=1", "--json").json["deleted"] == [1, 2, 3]
+    assert snapshot("third")["c.gz"] == last
+    cli("verify", folder)
+    assert not storage.create_if_absent(f"{folder}/v.h5", b"")
+    assert bucket.snapshot()["v.h5"]
 
 
 def test_missing_objects_and_buckets(bucket, cli):
