@@ -46,6 +46,8 @@ class FaciesConfig(JobConfig, TextLimit, BlockLimit):
     """Whether a smaller level takes the most frequent value of each block, or its mean."""
     train_size: Annotated[float, Field(gt=0)] = 0.9
     """The training set's share, or above 1 its number of models, flipped ones included."""
+    split_mode: Annotated[Literal["keep", "exact"], BeforeValidator(lower_case)] = "keep"
+    """keep leaves each model in the set that it was in; exact draws the sets again."""
     separate_flips: bool = False
     """Split at random after flipping, to repeat GANSim's own sets. Test models are then flips of
     training models, and may repeat or overlap them."""

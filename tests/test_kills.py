@@ -14,7 +14,7 @@ import pytest
 
 from recordmill.cli.main import main
 from tests.cases import CASES, comparable, make_inputs
-from tests.helpers import JOBS, changed, published
+from tests.helpers import changed, published
 
 # Its processes start with Beam imported.
 SERVER = multiprocessing.get_context("forkserver")
@@ -69,7 +69,7 @@ def test_a_kill_at_a_random_moment(number, inputs, cli, record_property):
     chance, case = random.Random(number), list(CASES)[(number + 4) % len(CASES)]
     job = (words := CASES[case](inputs, "out"))[0]
     # The earlier version has another seed, and so other splits.
-    if "split_mode" in JOBS[job].model_fields and any("train_size" in word for word in words):
+    if job == "facies" or any("train_size" in word for word in words):
         words.append("--split_mode=exact")
     cli(*words)
     dataset = next(Path("out").rglob(".recordmill")).parent

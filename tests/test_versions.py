@@ -14,6 +14,7 @@ from recordmill.dataset import commit
 from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
 from recordmill.formats import storage
+from recordmill.jobs.tiles.demo import write_slide
 from recordmill.schemas.example import Example
 from tests.helpers import ROOT, read_payloads, save_image
 
@@ -275,3 +276,38 @@ def test_a_stored_run_config_that_prunes_slides_still_opens(demo, cli):
     keys = f"slides: {demo}/slides\noutput_dir: out\ntile_px: 32\ntile_um: 64\nprune: true"
     Path("tiles.yaml").write_text(f"job: tiles\n{keys}\n")
     assert cli("run", "tiles.yaml", "--plan", "--json").json["records"]
+
+
+def test_a_facies_model_keeps_its_set(cli):
+    def test_set(models, *flags):
+        np.save("m.npy", models)
+        cli("facies", "--models=m.npy", "--output_dir=out", "--train_size=0.7", *flags)
+        return set(read_payloads(["out/TestData/TestData-1r03.tfrecords"], ""))
+
+    models = np.random.default_rng(0).integers(0, 3, (40, 8, 8), np.uint8)
+    before = test_set(models[:20])
+    after = test_set(models[::-1])
+    assert (len(before), len(after)) == (6, 12)
+    assert before < after
+    assert test_set(models[:20], "--max_shrink=1") == before
+    flags = "facies", "--models=m.npy", "--output_dir=out", "--train_size=0.5"
+    assert "--split_mode exact" in cli(*flags, expect=2).err
+    assert not before <= test_set(models[::-1], "--split_mode=exact")
+
+
+def test_a_slide_is_taken_out_of_every_version_with_its_index_and_thumbnail(cli):
+    os.mkdir("slides")
+    flags = "tiles", "--slides=slides", "--tile_px=32", "--tile_um=40", "--output_dir=out"
+    for seed, names in enumerate([("a", "a.1"), ("b",)]):
+        for number, name in enumerate(names):
+            write_slide(f"slides/{name}.tif", 300, 300, seed=2 * seed + number)
+        cli(*flags)
+    cli("prune", "out", "--input=a.tif")
+    cli("checkout", "out", 1, "--to=first")
+    for folder, left in ("first", ["a.1"]), ("out", ["a.1", "b"]):
+        listed = json.loads(Path(folder, "manifest.json").read_text())
+        assert sorted(listed) == [f"{name}.tfrecords" for name in left]
+        assert not list(Path(folder).rglob("a.[it]*"))
+        cli("verify", folder)
+    os.remove("slides/a.tif")
+    assert cli(*flags, "--json").json["changes"]["reused"] == 2

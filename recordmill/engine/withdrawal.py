@@ -3,6 +3,8 @@
 Each version keeps its number, and gets new shards in the place of those that held the records.
 """
 
+import json
+import posixpath
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,7 +23,7 @@ from recordmill.dataset.catalogue import (
 from recordmill.dataset.checksums import described
 from recordmill.dataset.commit import finish_commit, latest_version
 from recordmill.dataset.documents import encode_document
-from recordmill.dataset.layout import Destination, block_table_path
+from recordmill.dataset.layout import SURVEY_SUFFIX, Destination, block_table_path
 from recordmill.dataset.locking import locked
 from recordmill.dataset.outputs import Output, read_output
 from recordmill.dataset.rewriting import (
@@ -36,7 +38,10 @@ from recordmill.engine import workspace
 from recordmill.engine.mixes import records_of_input
 from recordmill.errors import RecordmillError, did_you_mean
 from recordmill.formats import storage
+from recordmill.formats.slideflow import SLIDEFLOW_MANIFEST, encode_slideflow_manifest
 from recordmill.schemas.manifest import Manifest, OutputFile
+
+_INDEX_SUFFIX = ".index.npz"
 
 
 class _Holder(NamedTuple):
@@ -47,7 +52,14 @@ class _Holder(NamedTuple):
     catalogue: Catalogue
     row: CatalogueRow
     dropped: dict[str, Numbers]
-    """By file, the numbers of those records."""
+    """By file, the numbers of those records. Empty if the input has files of its own."""
+
+    @property
+    def own_names(self) -> set[str]:
+        """The files that are the input's alone: its records, their index and their survey."""
+        names = [file.name for file in self.version.files if file.input == self.row.name]
+        indexes = (posixpath.splitext(name)[0] + _INDEX_SUFFIX for name in names)
+        return {*names, *indexes, *(name + SURVEY_SUFFIX for name in names)}
 
 
 def _cannot_tell(version: Manifest, name: str, why: str) -> RecordmillError:
@@ -59,7 +71,7 @@ def _cannot_tell(version: Manifest, name: str, why: str) -> RecordmillError:
 
 def _places(version: Manifest, catalogue: Catalogue, row: CatalogueRow) -> dict[str, Numbers]:
     if any(file.input for file in version.files):
-        raise _cannot_tell(version, row.name, "each of its inputs has files of its own")
+        return {}
     ranges = defaultdict(list)
     for number, first, records, *_ in row.spans:
         ranges[catalogue.header.files[number].name].append(np.arange(first, first + records))
@@ -101,9 +113,9 @@ def _holders(destination: Destination, name: str) -> list[_Holder]:
     return holders
 
 
-def _rows_without(holder: _Holder) -> Iterator[CatalogueRow]:
+def _rows_without(holder: _Holder, files: Sequence[OutputFile]) -> Iterator[CatalogueRow]:
     """The other inputs' records move up. The input keeps its split, in case that it comes back."""
-    gone = holder.row
+    gone, numbers = holder.row, {file.name: number for number, file in enumerate(files)}
     for row in holder.catalogue.rows():
         if row.name == gone.name:
             yield CatalogueRow(row.name, row.split, row.group, GONE)
@@ -113,7 +125,9 @@ def _rows_without(holder: _Holder) -> Iterator[CatalogueRow]:
             before = [span for span in gone.spans if span[0] == file and span[1] < first]
             first -= sum(span[2] for span in before)
             offset -= sum(span[4] for span in before)
-            spans.append((file, first, records, offset, *rest))
+            spans.append(
+                (numbers[holder.catalogue.header.files[file].name], first, records, offset, *rest)
+            )
         yield row._replace(spans=spans)
 
 
@@ -145,7 +159,9 @@ class _Rewriter:
     def without_the_input(self, holder: _Holder, others: Sequence[Manifest]) -> Manifest:
         """Stores the version's new files, and returns it."""
         destination, version = self._destination, holder.version
+        own_names = holder.own_names
         files = destination.files_of(version)
+        files = {path: file for path, file in files.items() if file.name not in own_names}
         sources = {path: holder.output.stored_path(path) for path in files}
         for name, dropped in holder.dropped.items():
             path = destination.path(name)
@@ -158,12 +174,21 @@ class _Rewriter:
                 sources[table] = table_source
                 files[table] = described(table_source, files[table].name, "npy")
 
-        data = list(files.values())[: len(version.files)]
+        path = destination.path(SLIDEFLOW_MANIFEST)
+        if own_names and path in files:
+            totals = json.loads(storage.read_bytes(sources[path]))
+            totals = {name: entry for name, entry in totals.items() if name not in own_names}
+            sources[path] = self._new_path()
+            storage.write_bytes(sources[path], encode_slideflow_manifest(totals), durable=True)
+            files[path] = described(sources[path], SLIDEFLOW_MANIFEST, "json")
+
+        names = [file.name for file in version.files if file.name not in own_names]
+        data = [files[destination.path(name)] for name in names]
         path = destination.catalogue_path
         sources[path] = self._new_path()
         with storage.create(sources[path], durable=True) as catalogue:
             header = holder.catalogue.header.model_copy(update={"files": data})
-            write_catalogue(header, _rows_without(holder), catalogue)
+            write_catalogue(header, _rows_without(holder, data), catalogue)
         files[path] = described(sources[path], files[path].name, "json")
 
         splits = {split: dict(counts) for split, counts in version.splits.items()}

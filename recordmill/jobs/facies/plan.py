@@ -7,12 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from recordmill.dataset.layout import Destination, Series
+from recordmill.engine.history import History
 from recordmill.engine.job import Findings
 from recordmill.engine.plan import Forecast, Plan
 from recordmill.engine.run import Run
 from recordmill.engine.units import Input, Unit
 from recordmill.formats.files import stat_input
 from recordmill.formats.stacks import Stack
+from recordmill.jobs.facies.earlier import earlier_members
 from recordmill.jobs.facies.labels import facies_labels
 from recordmill.jobs.facies.models import Models, is_text
 from recordmill.jobs.facies.sets import Numbers, Sets, divide, generator
@@ -83,7 +85,8 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
     plan.tally.rejected = [f"model {number}" for number in rejects]
     plan.check_rejects()
     usable = np.delete(np.arange(len(models)), list(rejects))
-    divided = divide(usable, models, config)
+    divided = divide(usable, models, earlier_members(History(plan.destination), config), config)
+    plan.memo = divided.members.as_memo()
     train, test = divided.train, divided.test
     plan.count -= divided.left_out
     # GANSim's own preparation lets the test set take part in the scale.

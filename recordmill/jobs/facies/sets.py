@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from recordmill.errors import RecordmillError
 from recordmill.jobs.facies.conditions import has_code
+from recordmill.jobs.facies.earlier import DIGEST, DIGEST_BYTES, Digests, Members
 from recordmill.jobs.facies.models import Models
 from recordmill.schemas.facies import FaciesConfig
 from recordmill.schemas.pyramids import UPSTREAM_SEED
 
 # With the default seed, this is GANSim's own.
 _SPLIT_SEED = 232
-_DIGEST_BYTES = 16
 
 Numbers = NDArray[np.intp]
 
@@ -28,6 +28,7 @@ class Sets(NamedTuple):
     test: Numbers
     left_out: int = 0
     """How many windows are in neither, since they would put the same cells into both."""
+    members: Members = Members()
 
 
 def generator(upstream_seed: int, config: FaciesConfig) -> np.random.RandomState:
@@ -45,12 +46,15 @@ def _digest(grid: NDArray[Any], config: FaciesConfig) -> bytes:
         for columns in (1, -1)
     ]
     _, least = min((view.shape, view.tobytes()) for view in views)
-    return hashlib.blake2b(least, digest_size=_DIGEST_BYTES).digest()
+    return hashlib.blake2b(least, digest_size=DIGEST_BYTES).digest()
 
 
-def _first_twins(grids: Iterable[NDArray[Any]], config: FaciesConfig) -> Numbers:
+def _digests(grids: Iterable[NDArray[Any]], config: FaciesConfig) -> Digests:
+    return np.fromiter((_digest(grid, config) for grid in grids), DIGEST)
+
+
+def _first_twins(digests: Digests) -> Numbers:
     """Returns for each grid the number of the first that is the same, or a flip or turn of it."""
-    digests = np.fromiter((_digest(grid, config) for grid in grids), f"S{_DIGEST_BYTES}")
     _, firsts, kinds = np.unique(digests, return_index=True, return_inverse=True)
     return firsts[kinds]
 
@@ -75,15 +79,25 @@ def _refuse(why: str, remedy: str) -> NoReturn:
     )
 
 
-def _by_groups(usable: Numbers, groups: Numbers, wanted: int, config: FaciesConfig) -> Sets:
-    """Fills the test set with whole groups, from the end of their seeded order."""
+def _by_groups(
+    usable: Numbers, groups: Numbers, wanted: int, config: FaciesConfig, kept: Sets | None = None
+) -> Sets:
+    """Fills the test set with whole groups, from the end of their seeded order.
+
+    A group with a model in `kept` stays in that model's set.
+    """
     _, own_group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order = generator(_SPLIT_SEED, config).permutation(len(sizes))
-    is_test, room = np.zeros(len(sizes), bool), len(usable) - wanted
+    is_test, is_placed = np.zeros((2, len(sizes)), bool)
+    if kept:
+        is_test[own_group[np.isin(usable, kept.test)]] = True
+        is_placed[own_group[np.isin(usable, kept.train)]] = True
+        is_placed |= is_test
+    room = len(usable) - wanted - sizes[is_test].sum()
     for group in order[::-1].tolist():
         if room <= 0:
             break
-        if sizes[group] < 2 * room:
+        if not is_placed[group] and sizes[group] < 2 * room:
             is_test[group] = True
             room -= sizes[group]
     if is_test.all():
@@ -114,13 +128,15 @@ def _by_bands(usable: Numbers, models: Models, wanted: int, config: FaciesConfig
     return Sets(usable[order][steps[order] <= start - reach], usable[order][steps[order] >= start])
 
 
-def _apart(usable: Numbers, models: Models, wanted: int, config: FaciesConfig) -> Sets:
+def _apart(
+    usable: Numbers, models: Models, digests: Digests, kept: Sets, wanted: int, config: FaciesConfig
+) -> Sets:
     """Returns two sets with models in each, without flips."""
-    twins = _first_twins(models.in_order(), config)
+    twins = _first_twins(digests)
     grids = models.places(usable)[0]
     grid_twins = grids
     if len(models) > len(models.grids) > 1:
-        grid_twins = _first_twins(models.each_grid(), config)[grids]
+        grid_twins = _first_twins(_digests(models.each_grid(), config))[grids]
     # Windows of a grid and of its flip overlap, even if those of one grid do not.
     has_twin_grids = bool((grid_twins != grids).any())
     if not (models.overlap or has_twin_grids):
@@ -128,13 +144,13 @@ def _apart(usable: Numbers, models: Models, wanted: int, config: FaciesConfig) -
             _refuse("there is one model", "Add models, cut windows with --resolution")
         if len(np.unique(twins[usable])) == 1:
             _refuse("all models are the same, or flips of one", "Add other models")
-        return _by_groups(usable, twins[usable], wanted, config)
+        return _by_groups(usable, twins[usable], wanted, config, kept)
     if len(np.unique(grid_twins)) > 1:
-        train, test, _ = _by_groups(usable, grid_twins, wanted, config)
+        train, test, *_ = _by_groups(usable, grid_twins, wanted, config, kept)
     elif has_twin_grids:
         _refuse("all grids are the same, or flips of one", "Give just one of them")
     else:
-        train, test, _ = _by_bands(usable, models, wanted, config)
+        train, test, *_ = _by_bands(usable, models, wanted, config)
     # Such a twin cannot go to training, since it overlaps other test windows.
     test = test[~np.isin(twins[test], twins[train])]
     if not len(test):
@@ -142,7 +158,7 @@ def _apart(usable: Numbers, models: Models, wanted: int, config: FaciesConfig) -
     return Sets(train, test, len(usable) - len(train) - len(test))
 
 
-def divide(usable: Numbers, models: Models, config: FaciesConfig) -> Sets:
+def divide(usable: Numbers, models: Models, earlier: Members, config: FaciesConfig) -> Sets:
     """`usable` has the numbers of the models that were not rejected."""
     if config.separate_flips and config.flip:
         usable = np.concatenate([usable, usable + len(models)])
@@ -151,7 +167,11 @@ def divide(usable: Numbers, models: Models, config: FaciesConfig) -> Sets:
     if not has_test:
         sets = Sets(generator(_SPLIT_SEED, config).permutation(usable), usable[:0])
     elif not config.separate_flips:
-        sets = _apart(usable, models, wanted, config)
+        digests = _digests(models.in_order(), config)
+        kept_train, kept_test = (np.flatnonzero(np.isin(digests, each)) for each in earlier)
+        sets = _apart(usable, models, digests, Sets(kept_train, kept_test), wanted, config)
+        now = Members(digests[sets.train], digests[sets.test])
+        sets = sets._replace(members=earlier.with_those_of(now))
     elif len(usable) > 1:
         sets = _by_groups(usable, usable, wanted, config)
     else:
