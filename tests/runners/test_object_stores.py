@@ -164,7 +164,9 @@ def test_each_pass_fetches_at_most_twice_the_volume(job, layout, s3_bucket, cli,
         "partitions": [*partitions, "--lom_radius=8,8,8", "--thresholds=0.3"],
     }
     cli(*changed(*words[job]), "--direct_num_workers=1")
-    per_pass = sum(fetched) / storage.stat(url).size / 2
+    # A new input is read once whole for its digest, before the two passes.
+    times_fetched = sum(fetched) / storage.stat(url).size
+    per_pass = (times_fetched - 1) / 2
     print(f"{per_pass:.2f} times the file per pass, in {len(fetched)} requests")
     assert 0.5 < per_pass < 2
 
