@@ -62,6 +62,9 @@ class Catalogue:
             raise InputError(path, "it was written by a newer recordmill.", "Upgrade to use it.")
         return cls(path, header)
 
+    def converted_rows(self) -> Iterator[CatalogueRow]:
+        return (row for row in self.rows() if row.status == CONVERTED)
+
     def rows(self) -> Iterator[CatalogueRow]:
         with storage.open_file(self.path) as file, igzip.open(file) as lines:
             for line in itertools.islice(lines, 1, None):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recordmill.dataset.catalogue import (
-    CONVERTED,
     GONE,
     Catalogue,
     CatalogueRow,
@@ -114,7 +113,7 @@ def _converted(output: Output) -> Iterator[CatalogueRow]:
             f"Version {_version_of(output).dataset_version} of the dataset in "
             f"{output.destination.folder} has no list of its inputs, so it cannot be compared."
         )
-    return (row for row in catalogue.rows() if row.status == CONVERTED)
+    return catalogue.converted_rows()
 
 
 def _compare_inputs(old: Output, new: Output) -> Difference:
@@ -184,7 +183,8 @@ def _sources(output: Output) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _changing(destination: Destination) -> Iterator[None]:
+def changing(destination: Destination) -> Iterator[None]:
+    """Holds the lock, and first finishes a commit that was stopped."""
     with locked(destination):
         finish_commit(destination)
         yield
@@ -219,7 +219,7 @@ def _refuse_strangers(wanted: Output, current: Output) -> None:
 
 def check_out(destination: Destination, number: int) -> Manifest:
     """Commits a new version that has the data of an earlier one, and returns it."""
-    with _changing(destination):
+    with changing(destination):
         wanted = read_output(destination.folder, destination.name, number)
         current = read_output(destination.folder, destination.name)
         version, sources = _version_of(wanted), _sources(wanted)
@@ -280,6 +280,6 @@ def delete_old_versions(destination: Destination, keep: int) -> tuple[list[int],
 
 
 def prune(destination: Destination, keep: int) -> dict[str, Any]:
-    with _changing(destination):
+    with changing(destination):
         deleted, freed = delete_old_versions(destination, keep)
         return {"deleted": deleted, "kept": version_numbers(destination), "freed_bytes": freed}

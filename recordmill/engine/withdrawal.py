@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recordmill.dataset.catalogue import (
-    CONVERTED,
     GONE,
     Catalogue,
     CatalogueRow,
@@ -23,8 +22,8 @@ from recordmill.dataset.catalogue import (
 from recordmill.dataset.checksums import described
 from recordmill.dataset.commit import finish_commit, latest_version
 from recordmill.dataset.documents import encode_document
+from recordmill.dataset.history import changing
 from recordmill.dataset.layout import SURVEY_SUFFIX, Destination, block_table_path
-from recordmill.dataset.locking import locked
 from recordmill.dataset.outputs import Output, read_output
 from recordmill.dataset.rewriting import (
     Numbers,
@@ -95,16 +94,13 @@ def _holders(destination: Destination, name: str) -> list[_Holder]:
             raise RecordmillError(str(output.fault), code="damaged_output")
         if catalogue is None:
             raise _cannot_tell(version, name, "it has no list of its inputs")
-        rows = (row for row in catalogue.rows() if row.status == CONVERTED)
-        row = next((row for row in rows if row.name == name), None)
+        row = next((row for row in catalogue.converted_rows() if row.name == name), None)
         if row:
             holders.append(
                 _Holder(output, version, catalogue, row, _places(version, catalogue, row))
             )
     if not holders:
-        names = (
-            (row.name for row in catalogue.rows() if row.status == CONVERTED) if catalogue else ()
-        )
+        names = (row.name for row in catalogue.converted_rows()) if catalogue else ()
         similar = did_you_mean(name, (each for each in names if name.lower() in each.lower()))
         raise RecordmillError(
             f"No version of the dataset in {destination.folder} has an input '{name}'.{similar} "
@@ -208,8 +204,7 @@ class _Rewriter:
 
 def withdraw(destination: Destination, name: str) -> dict[int, int]:
     """Returns, by version, how many records went. After a kill, the same call does the rest."""
-    with locked(destination):
-        finish_commit(destination)
+    with changing(destination):
         current = latest_version(destination)
         holders = _holders(destination, name)
         if current is None:
