@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
+from recordmill.engine.shuffle import Bucket, read_bucket, with_random_keys
 from recordmill.jobs.build.convert import convert_samples, load_converter, prepare_processes
 from recordmill.jobs.build.demo import build_commands
 from recordmill.jobs.build.pictures import sections_with
@@ -25,12 +26,23 @@ from recordmill.jobs.build.staleness import is_stale
 from recordmill.report.described import described_sections
 from recordmill.schemas.build import BuildConfig, DatasetConfig
 
+if TYPE_CHECKING:
+    from recordmill.transforms import Results, Tasks
+
 
 def steps(pipeline: Any, run: Run) -> None:
-    is_mixed = run.get("found.brief").config.shuffle == "records"
-    write = transforms.MixRecords if is_mixed else transforms.WriteRecords
-    units = pipeline | transforms.PlanUnits(run, "Trying the converter")
-    units | write(run, convert_samples, "Converting") | transforms.Commit(run)
+    tried: Results = pipeline | transforms.Inspect(run, "Trying the converter")
+    tasks: Tasks[None] = tried | transforms.MakePlan(run)
+    results: Results
+    if run.listing.config.shuffle == "records":
+        keyed = with_random_keys(convert_samples)
+        results = tasks | transforms.SortRecords(run, keyed, "Converting")
+        buckets: Tasks[Bucket] = results | transforms.ShuffleRecords(run)
+        _, chunks = buckets | transforms.Convert(run, read_bucket)
+    else:
+        results, chunks = tasks | transforms.Convert(run, convert_samples, "Converting")
+    shards: Results = chunks | transforms.WriteShards(run)
+    (results, shards) | transforms.Commit(run)
 
 
 JOB = Job(

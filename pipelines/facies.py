@@ -1,6 +1,6 @@
 """Facies models to GANSim's training and test sets."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recordmill import transforms
 from recordmill.engine.job import Job
@@ -10,10 +10,15 @@ from recordmill.jobs.pyramids.pictures import pyramid_sections
 from recordmill.schemas.facies import SETS, FaciesConfig
 from recordmill.schemas.pyramids import decode_level, largest_levels, level_members
 
+if TYPE_CHECKING:
+    from recordmill.transforms import Results, Tasks
+
 
 def steps(pipeline: Any, run: Run) -> None:
-    units = pipeline | transforms.PlanUnits(run, prepare=plan.copy_stacks)
-    units | transforms.WriteRecords(run, convert.convert_models) | transforms.Commit(run)
+    tasks: Tasks[list[int] | None] = pipeline | transforms.MakePlan(run)
+    results, chunks = tasks | transforms.Convert(run, convert.convert_models)
+    shards: Results = chunks | transforms.WriteShards(run)
+    (results, shards) | transforms.Commit(run)
 
 
 JOB = Job(
@@ -21,6 +26,7 @@ JOB = Job(
     revision=2,
     find=plan.find_models,
     arrange=plan.arrange_models,
+    prepare=plan.copy_stacks,
     steps=steps,
     review=convert.write_labels,
     decode=decode_level,

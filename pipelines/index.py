@@ -1,25 +1,29 @@
 """TFRecord files to their indexes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.jobs.index import convert, demo, plan
+from recordmill.jobs.index import convert, course, demo, plan
 from recordmill.schemas.reading import IndexConfig
+
+if TYPE_CHECKING:
+    from recordmill.transforms import Results, Tasks
 
 
 def steps(pipeline: Any, run: Run) -> None:
-    units = pipeline | transforms.PlanUnits(run)
-    units | "Index" >> transforms.ForEachUnit(run, convert.index_files) | transforms.Commit(run)
+    tasks: Tasks[None] = pipeline | transforms.Distribute(run, plan.index_tasks)
+    indexed: Results = tasks | "Index" >> transforms.ForEachTask(
+        run, convert.index_files, count_metrics=convert.index_counts
+    )
+    indexed | transforms.Finish(run, course.summarize)
 
 
 JOB = Job(
     config=IndexConfig,
     find=plan.find_files,
-    arrange=plan.arrange_files,
-    forecast=plan.forecast_indexes,
+    course=course.INDEX_COURSE,
     steps=steps,
-    review=convert.prune_indexes,
     demo=demo.index_commands,
 )

@@ -1,18 +1,24 @@
 """Images and their masks to train, val and test shards."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recordmill import transforms
-from recordmill.engine.converting import one_by_one
+from recordmill.engine.convert import one_by_one
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
 from recordmill.jobs.pairs import channels, convert, demo, pictures, plan, review
 from recordmill.schemas.pairs import PairsConfig, mask_value_names, pair_members
 
+if TYPE_CHECKING:
+    from recordmill.transforms import Results, Tasks
+
 
 def steps(pipeline: Any, run: Run) -> None:
-    units = pipeline | transforms.PlanUnits(run)
-    units | transforms.WriteRecords(run, one_by_one(convert.convert_pair)) | transforms.Commit(run)
+    headers: Results = pipeline | transforms.Inspect(run)
+    tasks: Tasks[None] = headers | transforms.MakePlan(run)
+    results, chunks = tasks | transforms.Convert(run, one_by_one(convert.convert_pair))
+    shards: Results = chunks | transforms.WriteShards(run)
+    (results, shards) | transforms.Commit(run)
 
 
 JOB = Job(

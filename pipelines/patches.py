@@ -1,23 +1,27 @@
 """Images and volumes to shuffled patches."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recordmill import transforms
 from recordmill.engine.job import Job, Survey, each_input
 from recordmill.engine.run import Run
-from recordmill.engine.shares import prepare_shares
-from recordmill.jobs.patches import cutting, demo, pictures, plan, statistics
+from recordmill.engine.shuffle import Bucket
+from recordmill.jobs.patches import cutting, demo, keyed, pictures, plan, statistics
 from recordmill.schemas.pairs import mask_value_names
 from recordmill.schemas.patches import PatchesConfig
 
+if TYPE_CHECKING:
+    from recordmill.transforms import Results, Tasks
+
 
 def steps(pipeline: Any, run: Run) -> None:
-    (
-        pipeline
-        | transforms.PlanUnits(run, measure="sources", prepare=prepare_shares)
-        | transforms.MixShares(run, cutting.cut_share, statistics.Watcher, "Cutting")
-        | transforms.Commit(run)
-    )
+    origins: Results = pipeline | transforms.Inspect(run, measure="sources")
+    tasks: Tasks[dict[str, cutting.Patches]] = origins | transforms.MakePlan(run)
+    cut: Results = tasks | transforms.SortRecords(run, keyed.cut_patches, "Cutting")
+    buckets: Tasks[Bucket] = cut | transforms.ShuffleRecords(run, plan.keys_of_inputs)
+    watched, chunks = buckets | transforms.Convert(run, statistics.read_and_watch)
+    shards: Results = chunks | transforms.WriteShards(run)
+    (cut, watched, shards) | transforms.Commit(run)
 
 
 JOB = Job(
@@ -28,6 +32,7 @@ JOB = Job(
     survey=Survey(each_input(plan.survey_source), plan.agree_on_conventions),
     inspect=plan.inspect_sources,
     arrange=plan.arrange_patches,
+    reads_kept_shards=True,
     steps=steps,
     review=plan.review_patches,
     value_names=mask_value_names,

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from recordmill.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from recordmill.engine.execution import plan as plan, run as run
     from recordmill.errors import (
         RecordmillError as RecordmillError,
         Reject as Reject,
         UsageError as UsageError,
     )
+    from recordmill.execution import plan as plan, run as run
     from recordmill.formats.arrays import Array as Array, open_array as open_array
     from recordmill.jobs.build.samples import Sample as Sample
     from recordmill.jobs.build.values import EncodedImage as EncodedImage
@@ -55,7 +55,7 @@ _MODULES = {
     "jobs.build.values": ("EncodedImage",),
     "schemas.build": ("BuildConfig", "DatasetConfig"),
     "errors": ("RecordmillError", "Reject", "UsageError"),
-    "engine.execution": ("plan", "run"),
+    "execution": ("plan", "run"),
     "reading.reader": ("RecordReader",),
     "schemas.coordinates": ("Coordinate", "CoordinatesConfig"),
     "schemas.pairs": ("Pair", "PairsConfig"),

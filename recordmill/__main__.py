@@ -1,6 +1,6 @@
 """The `recordmill` command."""
 
-from recordmill.engine.collector import lasting_imports
+from recordmill.collector import lasting_imports
 
 
 def main() -> int:

@@ -1,6 +1,6 @@
 """Cutting a stream of items into batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,3 +18,9 @@ def runs_of(items: Iterable[T], cost: Callable[[T], float], budget: float) -> It
             run, spent = [], 0
     if run:
         yield run
+
+
+def spaced(items: Sequence[T], most: int) -> list[T]:
+    """Returns up to `most` of them, at even steps."""
+    count = min(most, len(items))
+    return [items[at * len(items) // count] for at in range(count)]

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError, RecordmillError
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord import index_files
 from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.scan import Scanner
@@ -28,6 +27,7 @@ from recordmill.schemas.config import absolute_path
 from recordmill.schemas.example import Example
 from recordmill.schemas.features import feature_values
 from recordmill.schemas.reading import IndexFormat, ReadLimits
+from recordmill.storage import FileInfo
 
 __all__ = [
     "FEATURE_DESCRIPTION",

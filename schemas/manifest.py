@@ -163,8 +163,6 @@ class CatalogueHeader(Stored):
     signature: str
     """A digest of all that decides an input's records, but for the input itself."""
     files: list[OutputFile]
-    staged: list[str] = []
-    """Where each of them waits, if the run failed before it could publish them."""
     memo: dict[str, Any] = {}
     """What the job wants to know again in its next run."""
     classes: list[str] = []

@@ -10,7 +10,7 @@ import filelock
 import pytest
 
 from recordmill.cores import usable_cores
-from recordmill.engine.runners.launcher import WORKER_VARIABLES
+from recordmill.runners.launcher import WORKER_VARIABLES
 from tests.helpers import run_process
 from tests.quick_beam import remember_what_beam_asks_again
 
@@ -77,7 +77,7 @@ def runner(monkeypatch):
 
     from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 
-    from recordmill.engine.runners import cluster
+    from recordmill.runners import cluster
 
     def use(attempts=1, restarts=0):
         def run(pipeline):

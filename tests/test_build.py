@@ -13,8 +13,8 @@ from PIL import Image
 from scipy import stats
 
 import recordmill
-from recordmill.engine import converting, mixing
-from recordmill.engine.assignment import draw
+from recordmill.engine import convert, shuffle
+from recordmill.inputs.splits.assignment import draw
 from tests.helpers import data_files, read_payloads, snapshot
 
 BY_HASH = sorted(range(10), key=lambda number: draw(0, f"{number}.txt"))
@@ -66,8 +66,8 @@ def test_groups_share_a_split(build):
 
 @pytest.mark.parametrize("failure", ["1 / (n - 7)", "n == 7 and __import__('sys').exit(3)"])
 def test_an_exception_is_a_reject_with_the_users_line(failure, build, monkeypatch):
-    monkeypatch.setattr(converting, "_BATCH_BYTES", 50)
-    monkeypatch.setattr(converting, "_MOST_HELD_BYTES", 200)
+    monkeypatch.setattr(convert, "_BATCH_BYTES", 50)
+    monkeypatch.setattr(convert, "_MOST_HELD_BYTES", 200)
     body = f"yield from ({{'n': n, 'at': at}} for at in range(30))\n{failure}"
     (reject,) = build(body, expect=1)["rejects"]
     assert reject["path"].endswith("in/7.txt")
@@ -237,7 +237,7 @@ def test_mixed_records_are_uniform_and_do_not_depend_on_the_buckets(build, monke
     for place in (lambda n: n // 400, lambda n: n % 400 // 40):
         cells = Counter((at // 400, place(n)) for at, n in enumerate(order))
         assert stats.chisquare(list(cells.values())).pvalue > 1e-3
-    monkeypatch.setattr(mixing, "HELD_BYTES", 30_000)
+    monkeypatch.setattr(shuffle, "HELD_BYTES", 30_000)
     assert mixed("--force") == order
     for name, data in snapshot("out").items():
         if "manifest" not in name and "/versions/" not in name:

@@ -66,7 +66,7 @@ def test_a_file_and_what_it_imports(convert, lab, cli):
 
 
 def test_workers_need_none_of_the_users_files(lab, runner, cli, monkeypatch):
-    from recordmill.engine.runners import local
+    from recordmill.runners import local
 
     def without_the_files(*arguments, run_locally=local.run_locally):
         for name in ("mine.py", "lab_units.py"):

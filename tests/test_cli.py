@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from recordmill.cli.run_config import read_run_configs
-from recordmill.engine.runners.options import beam_flags, pipeline_options
+from recordmill.runners.options import beam_flags, pipeline_options
 from tests.helpers import JOBS, RECORDMILL, changed, coordinates_command, run_process
 
 TOOLS = ["run", "demo", "verify", "inspect", "inputs", "salvage", "report", "overlap", "export"]

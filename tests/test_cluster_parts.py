@@ -14,17 +14,15 @@ import pytest
 from PIL import Image
 
 from recordmill import RecordmillError
-from recordmill.engine import joining
-from recordmill.engine.runners import options
-from recordmill.engine.runners.dask.elements import Filed, Packer, unpack
-from recordmill.engine.runners.dask.settings import BATCH_SYSTEMS
-from recordmill.engine.runners.dask.stages import Store
 from recordmill.formats.images.picture import unlimited
 from recordmill.jobs.index import convert as indexing
 from recordmill.jobs.tiles import slide_files
-from recordmill.transforms import write
-from tests.cases import CASES, comparable, make_inputs
-from tests.helpers import CLUSTER, coordinates_command, data_files, flip, snapshot
+from recordmill.runners import options
+from recordmill.runners.dask.elements import Filed, Packer, unpack
+from recordmill.runners.dask.settings import BATCH_SYSTEMS
+from recordmill.runners.dask.stages import Store
+from tests.cases import CASES, make_inputs
+from tests.helpers import coordinates_command, data_files, flip, snapshot
 
 SLURM = ["--runner=DaskRunner", "--dask_cluster=slurm"]
 
@@ -100,7 +98,7 @@ def test_a_machine_without_slurm(cli, tmp_path, monkeypatch):
 def job_maker():
     """Importing dask_jobqueue replaces the handler of Ctrl-C."""
     handler = signal.getsignal(signal.SIGINT)
-    from recordmill.engine.runners.dask import batch
+    from recordmill.runners.dask import batch
 
     signal.signal(signal.SIGINT, handler)
     return batch.job_maker
@@ -198,7 +196,7 @@ def test_a_banner_is_not_taken_for_the_jobs_id(
 def test_credentials_from_a_machine_whose_clock_differs(minutes, tmp_path, monkeypatch):
     from distributed import comm
 
-    from recordmill.engine.runners.dask import credentials
+    from recordmill.runners.dask import credentials
 
     its_time = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=minutes)
     its_clock = types.SimpleNamespace(now=lambda _: its_time)
@@ -237,43 +235,6 @@ def test_elements_come_back_as_they_were_packed(seed, tmp_path):
         flip(filed.path, filed.offset + filed.size // 2)
         with pytest.raises(RecordmillError, match="changed after it was written"):
             unpack([filed])
-
-
-@pytest.fixture
-def in_stretches(runner, monkeypatch, tmp_path):
-    make_inputs(tmp_path / "in")
-    runner(attempts=2)
-    monkeypatch.setattr(joining, "STRETCH_BYTES", 1500)
-
-
-@pytest.mark.parametrize(
-    ("case", "alignment"),
-    [("coordinates", 4096), ("pairs", 1), ("pyramids", 7), ("facies", 1 << 16)],
-)
-def test_files_that_several_workers_join(case, alignment, in_stretches, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "ALIGNMENT", alignment)
-    starts, within = [], joining._stretch_bytes
-    monkeypatch.setattr(
-        joining, "_stretch_bytes", lambda each, run: starts.append(each.start) or within(each, run)
-    )
-    cli(*CASES[case]("in", "local"), "--direct_num_workers=1")
-    cli(*CASES[case]("in", "out"), *CLUSTER)
-    found, expected = (comparable(case, snapshot(tmp_path / out)) for out in ("out", "local"))
-    assert found == expected
-    assert starts
-    assert not any(start % alignment for start in starts)
-    cli("verify", "out")
-
-
-def skip_the_first(unit, run, tally):
-    if unit.part.start:
-        joining.fill_stretch(unit, run, tally)
-
-
-def test_a_stretch_that_nobody_filled_is_not_published(in_stretches, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(write, "fill_stretch", skip_the_first)
-    assert "do not balance" in cli(*CASES["pairs"]("in", "out"), *CLUSTER, expect=1).err
-    assert not snapshot(tmp_path / "out")
 
 
 def test_pillows_limit_stays_lifted_until_the_last_thread_is_done():

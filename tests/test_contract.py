@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import recordmill
-from recordmill.engine import parts
-from recordmill.formats import storage
-from recordmill.jobs.coordinates import shuffle
-from recordmill.transforms import write
+from recordmill import storage
+from recordmill.engine import chunks
+from recordmill.engine.shuffle import Group
 from tests.helpers import (
     changed,
     coordinates_command,
@@ -144,21 +143,22 @@ def earlier_dataset(cli, tmp_path):
 
 @pytest.mark.parametrize("shards", [2, "auto"])
 def test_a_lost_record_stops_the_commit(shards, earlier_dataset, cli, tmp_path, monkeypatch):
-    read_pieces = shuffle.read_pieces
-    monkeypatch.setattr(shuffle, "read_pieces", lambda pieces: read_pieces(pieces)[:-4])
+    read = Group.read
+    monkeypatch.setattr(Group, "read", lambda group, run: read(group, run)[:-4])
     error = cli(*coordinates_command(tmp_path, "--shards", shards), expect=1).err
-    assert "The books do not balance" in error
-    assert snapshot(tmp_path / "out") == earlier_dataset
+    assert "The counts do not agree" in error
+    assert published(tmp_path / "out") == earlier_dataset
+    assert not list(tmp_path.rglob("*.staging"))
 
 
-def test_a_part_that_rots_stops_the_run(earlier_dataset, cli, tmp_path, monkeypatch):
+def test_a_chunk_that_rots_stops_the_run(earlier_dataset, cli, tmp_path, monkeypatch):
     def write_and_flip(*arguments):
-        written = parts.write_parts(*arguments)
+        written = chunks.write_chunks(*arguments)
         with open(written[0].path, "r+b") as file:
             file.write(b"\xff")
         return written
 
-    monkeypatch.setattr(write, "write_parts", write_and_flip)
+    monkeypatch.setattr("recordmill.engine.convert.write_chunks", write_and_flip)
     assert "changed after it was written" in cli(*coordinates_command(tmp_path), expect=1).err
     assert published(tmp_path / "out") == earlier_dataset
 

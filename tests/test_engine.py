@@ -10,10 +10,10 @@ from collections import Counter
 import pytest
 from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
 
-from recordmill.engine.runners import cluster
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.formats.files import OpenFiles, kept_open
-from recordmill.jobs.tiles import slide_files
+from recordmill.jobs.tiles import cutting
+from recordmill.runners import cluster
 from tests.cases import CASES, SPOILERS, make_inputs
 from tests.helpers import CLUSTER, run_process
 
@@ -24,9 +24,8 @@ for command in json.loads(sys.argv[1]):
     assert main([*command, "--direct_num_workers", "0", "--runner=DirectRunner"]) == 0
 assert not {"apache_beam", "tensorflow"} & sys.modules.keys()
 """
-# Beam's own sink adds two for each split.
-# On a shared disk, the ordered writer has one more than elsewhere, to join large files.
-SHUFFLES = {"pairs": 6, "proteins": 6, "facies": 4, "tiles": 2, "index": 2, "partitions": 4}
+# Each step in which one worker makes tasks for all has two, and the commit has one.
+SHUFFLES = {"pairs": 6, "proteins": 6, "facies": 4, "tiles": 4, "index": 2, "partitions": 6}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +56,7 @@ def test_up_to_date_is_decided_without_beam(inputs, cli, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_metrics_agree_with_the_books(case, inputs, results, cli, tmp_path):
+def test_the_metrics_agree_with_the_summary(case, inputs, results, cli, tmp_path):
     shutil.copytree(inputs, tmp_path / "in")
     if not case.startswith("partitions"):
         SPOILERS[case.removesuffix("-auto")](tmp_path / "in")
@@ -99,13 +98,13 @@ def test_a_worker_keeps_its_latest_files_open():
 
 
 def test_a_finished_slide_outlives_a_failed_run(inputs, cli, tmp_path, monkeypatch):
-    def cut_or_fail(slide, *arguments, cut_share=slide_files.cut_share):
-        if slide.name == "slide.tif":
+    def cut_or_fail(grid, *arguments, tiles_of_part=cutting.tiles_of_part):
+        if grid.slide.path.endswith("/slide.tif"):
             raise OSError(28, "No space left on device")
-        return cut_share(slide, *arguments)
+        return tiles_of_part(grid, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(slide_files, "cut_share", cut_or_fail)
+        patch.setattr(cutting, "tiles_of_part", cut_or_fail)
         cli(*CASES["tiles"](inputs, "out"), expect=1)
     assert not list(tmp_path.glob("out/*.tfrecords"))
     assert cli(*CASES["tiles"](inputs, "out"), "--json").json["changes"]["reused"] == 1
@@ -123,7 +122,7 @@ def test_a_scratch_file_that_someone_else_wrote_is_not_unpickled(inputs, cli, mo
     def forged(path, data, write_bytes=storage.write_bytes, **options):
         # Loading this would make a folder.
         pickled = b"cos\nmkdir\n(Vforged\ntR."
-        write_bytes(path, data[:32] + pickled if path.endswith("/found") else data, **options)
+        write_bytes(path, data[:32] + pickled if path.endswith("/listed") else data, **options)
 
     monkeypatch.setattr(storage, "write_bytes", forged)
     assert "changed after it was written" in cli(*CASES["pairs"](inputs, "out"), expect=1).err

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import recordmill
-from recordmill.formats import storage
+from recordmill import storage
 from tests.cases import CASES, SPOILERS, comparable, make_inputs
 from tests.helpers import CLUSTER, flip, published, snapshot
 

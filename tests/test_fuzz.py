@@ -21,15 +21,15 @@ from recordmill import (
     open_array,
     protein_labels,
 )
-from recordmill.engine.books import Tally
-from recordmill.engine.samples import Samples
-from recordmill.engine.units import Input
+from recordmill.engine.result import Result
 from recordmill.formats.images import open_picture
 from recordmill.formats.regions import read_regions
 from recordmill.formats.stacks import Stack
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.index_files import encode_index, read_index
+from recordmill.inputs.input import Input
+from recordmill.inputs.samples import Samples
 from recordmill.jobs.facies.gslib import read_gslib
 from recordmill.jobs.facies.labels import facies_labels
 from recordmill.jobs.proteins.clusters import with_clusters
@@ -113,12 +113,12 @@ def label_table(path):
 def samples_table(path):
     flags = {"samples": path, "group_column": "patient", "stratify_column": "kind"}
     config = PairsConfig(image_dir=".", train_size=0.5, validation_size=0, **flags)
-    Samples.matched(["a.jpg", "b.jpg"], ".", config, Tally())
+    Samples.matched(["a.jpg", "b.jpg"], ".", config, Result())
 
 
 def clusters(path):
     config = ProteinsConfig(data_dir=".", output_dir=".", clusters=path, train_size=0.5)
-    with_clusters([Input(name, place=name) for name in ("1abcA", "2xyzB")], config, Tally())
+    with_clusters([Input(name, place=name) for name in ("1abcA", "2xyzB")], config, Result())
 
 
 def anyones_record(path):

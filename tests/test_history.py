@@ -16,8 +16,8 @@ from hypothesis import HealthCheck, Phase, settings, strategies
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import recordmill
+from recordmill import storage
 from recordmill.dataset import history
-from recordmill.formats import storage
 from tests.helpers import read_payloads
 
 CONVERTER = """

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from recordmill import storage
 from recordmill.dataset.layout import Destination
-from recordmill.engine import known_digests, twins
-from recordmill.engine.known_digests import KnownDigests
-from recordmill.engine.units import Input
-from recordmill.formats import storage
 from recordmill.formats.files import stat_input
+from recordmill.inputs import known_digests
+from recordmill.inputs.input import Input
+from recordmill.inputs.known_digests import KnownDigests
+from recordmill.inputs.splits import twins
 from recordmill.jobs.tiles.demo import write_slide
 from tests.test_splits import RATIOS, Cohort, patients, write_table
 

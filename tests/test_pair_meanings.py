@@ -9,12 +9,11 @@ import tifffile
 from PIL import Image, ImageOps
 
 import recordmill
-from recordmill import Pair, PairsConfig, RecordReader
-from recordmill.engine.entries import Entry
-from recordmill.engine.units import Input
+from recordmill import Pair, PairsConfig, RecordReader, storage
+from recordmill.engine.result import Entry
 from recordmill.errors import InputError, RecordmillError
-from recordmill.formats import storage
 from recordmill.formats.images import encode_png
+from recordmill.inputs.input import Input
 from recordmill.jobs.masks.meanings import refuse_unlike_masks
 from recordmill.jobs.pairs.convert import read_pair
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask

@@ -7,10 +7,11 @@ import shlex
 import pytest
 
 from recordmill import PairsConfig
-from recordmill.engine.books import Tally
-from recordmill.engine.history import History
-from recordmill.engine.splits import split_destination, split_inputs
-from recordmill.engine.units import Input
+from recordmill.dataset.parent import Parent
+from recordmill.engine.result import Result
+from recordmill.engine.split_outputs import split_destination
+from recordmill.inputs.input import Input
+from recordmill.inputs.splits.splitting import split_inputs
 from recordmill.jobs.masks.pairing import NameFlags, Naming, pair_names
 
 
@@ -21,8 +22,8 @@ def config(**fields):
 def split_names(names, config):
     found = [Input(name) for name in names]
     config = config.model_copy(update={"duplicates": "ignore"})
-    history = History(split_destination(config.output_dir, config, ()))
-    inputs = split_inputs(found, config, history, Tally(), "pairs")
+    parent = Parent(split_destination(config.output_dir, config, ()))
+    inputs = split_inputs(found, config, parent, Result(), "pairs")
     return [[each.name for each in inputs if each.split == split] for split in config.shares]
 
 

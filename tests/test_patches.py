@@ -14,7 +14,7 @@ import zarr
 from PIL import Image
 
 import recordmill
-from recordmill.engine import placing
+from recordmill.engine import shuffle
 from recordmill.formats.arrays import chunked, sweep
 from recordmill.jobs.patches import cutting, plan
 from recordmill.jobs.patches.demo import make_stack, write_stacks
@@ -88,7 +88,7 @@ def test_the_grid_covers_every_voxel_and_ends_inside(patches, arrays):
 
 
 def test_every_format_gives_the_same_patches(patches, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_UNIT_BYTES", (1, 1))
+    monkeypatch.setattr(plan, "_TASK_BYTES", (1, 1))
     monkeypatch.setattr(cutting, "_LEAST_SPAN", 1)
     flags = (
         "--patch_size=4,8,8",
@@ -325,7 +325,7 @@ def test_regions_share_no_voxel(patches, arrays):
     assert "in its test region, its shape is z, y, x = (4, 50, 70)" in reason(thin)
 
 
-def test_placing_spilling_and_updating_give_the_same_dataset(patches, monkeypatch):
+def test_an_update_gives_a_fresh_builds_dataset(patches):
     write_stacks("stacks", 5)
     Path("rows.csv").write_text("file,dose\n" + "".join(f"well{at}.tif,{at}\n" for at in range(7)))
     flags = (
@@ -336,23 +336,14 @@ def test_placing_spilling_and_updating_give_the_same_dataset(patches, monkeypatc
         "--samples=rows.csv",
         "--keep_columns=dose",
     )
-    placed, place = [], placing.Slots.place
-    monkeypatch.setattr(
-        placing.Slots, "place", lambda *arguments: placed.append(1) or place(*arguments)
-    )
     patches(*flags)
-    patches(*flags, "--max_rejects=1", out="spilt")
     write_stacks("more", 7)
     for name in ("well6.tif", "well6_mask.tif"):
         os.rename(f"more/{name}", f"stacks/{name}")
     os.remove("stacks/well1.tif")
     os.remove("stacks/well1_mask.tif")
     summaries = [patches(*flags), patches(*flags, out="fresh")]
-    assert placed
-    placed.clear()
-    summaries.append(patches(*flags, "--max_rejects=1", out="spilt"))
-    assert not placed
-    assert [each["changes"]["reused"] for each in summaries] == [4, 0, 4]
+    assert [each["changes"]["reused"] for each in summaries] == [4, 0]
     assert len({each["fingerprint"] for each in summaries}) == 1
     assert len({str(each["details"]["tables"]) for each in summaries}) == 1
     assert {each["dose"] for each in records()} <= {b"0", b"2", b"3", b"4", b"6"}
@@ -369,7 +360,7 @@ def chunk_reads(monkeypatch):
         return read(array, region)
 
     monkeypatch.setattr(chunked.Chunked, "read", counted)
-    monkeypatch.setattr(plan, "_UNIT_BYTES", (1 << 17, 1 << 17))
+    monkeypatch.setattr(plan, "_TASK_BYTES", (1 << 17, 1 << 17))
     monkeypatch.setattr(sweep, "_CELL_BYTES", 1 << 14)
     return reads
 
@@ -385,7 +376,7 @@ def test_each_chunk_is_read_about_once(flags, most, chunk_reads, patches, tmp_pa
     assert_cut_from(records(most=50), values)
 
 
-def test_a_source_that_fails_in_one_share_is_left_out_of_all(chunk_reads, patches, tmp_path):
+def test_a_source_that_fails_in_one_part_is_left_out_of_all(chunk_reads, patches, tmp_path):
     os.mkdir("in")
     for name in "ab":
         save.zarr_array(tmp_path / f"in/{name}", np.tile(GREY, (2, 2, 1)), (8, 16, 16))
@@ -400,24 +391,25 @@ def test_a_source_that_fails_in_one_share_is_left_out_of_all(chunk_reads, patche
 
 
 @pytest.mark.parametrize("harm", [False, True])
-def test_a_failed_run_goes_on_from_the_patches_it_has_placed(
+def test_a_failed_run_goes_on_from_the_patches_it_has_cut(
     harm, chunk_reads, patches, tmp_path, monkeypatch
 ):
     path = save.zarr_array(tmp_path / "v", np.tile(GREY, (4, 3, 2))[:, :128, :128], (8, 32, 32))
     flags = f"--image={path}", "--patch_size=8,32,32"
     fresh, total = patches(*flags, out="fresh"), chunk_reads.total()
-    place, allowed = placing.Slots.place, iter(range(14))
+    write_sorted, allowed = shuffle.write_sorted, iter(range(14))
 
     def until_the_disk_fails(*arguments):
         if next(allowed, None) is None:
             raise OSError(28, "No space left on device")
-        place(*arguments)
+        return write_sorted(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(placing.Slots, "place", until_the_disk_fails)
+        patch.setattr(shuffle, "write_sorted", until_the_disk_fails)
         patches(*flags, expect=1)
-    for file in Path("out").rglob("placed-*") if harm else ():
-        file.write_bytes(bytes(file.stat().st_size))
+    for file in Path("out").glob(".recordmill/*.staging/work/*") if harm else ():
+        if not file.suffix:
+            file.write_bytes(bytes(file.stat().st_size))
     chunk_reads.clear()
     assert patches(*flags)["fingerprint"] == fresh["fingerprint"]
     assert chunk_reads.total() == total if harm else 0 < chunk_reads.total() < 0.7 * total

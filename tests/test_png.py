@@ -140,8 +140,8 @@ def test_what_only_a_late_strip_shows(monkeypatch):
         config = PairsConfig(image_dir="in", train_size=1, validation_size=0, class_ids=classes)
         return encoding.encode_mask(opened(encode_png(pixels)), config)
 
-    assert encoded().remarks[0].startswith("Colour masks")
-    assert "transparency varies" in encoded("0-1=0,#090000=1").remarks[0]
+    assert encoded().warnings[0].startswith("Colour masks")
+    assert "transparency varies" in encoded("0-1=0,#090000=1").warnings[0]
     with pytest.raises(InputError, match=r"in rows 30 to 39, .* #090000 \(1\)"):
         encoded("0-1=0")
 

@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from recordmill.formats.storage.ranged import RangedReader
+from recordmill.storage.ranged import RangedReader
 
 DATA = np.random.default_rng(0).bytes(3_000_000)
 

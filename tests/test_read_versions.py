@@ -12,9 +12,9 @@ import tensorflow as tf
 from PIL import Image
 
 import recordmill
+from recordmill import storage
 from recordmill.dataset.documents import encode_document
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.loaders import SingleFileDataset, TFRecordDataset
 from recordmill.schemas.manifest import Journal
 

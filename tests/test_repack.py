@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 import recordmill
-from recordmill.engine import mixing
+from recordmill.engine import shuffle
 from recordmill.formats.tfrecord.framing import frame_records
-from recordmill.jobs.repack import census, choosing, groups
+from recordmill.jobs.repack import choosing, counting, groups
 from recordmill.schemas.example import Example, encode_example
 from tests.cases import CASES, build, coordinates, make_inputs, pairs, patches, proteins
 from tests.helpers import (
@@ -31,10 +31,10 @@ from tests.helpers import (
 @pytest.fixture
 def small_units(monkeypatch):
     """So that small files take the paths of large ones."""
-    monkeypatch.setattr(census, "RANGE_BYTES", 5000)
+    monkeypatch.setattr(counting, "RANGE_BYTES", 5000)
     monkeypatch.setattr(choosing, "BLOCK_RECORDS", 128)
-    monkeypatch.setattr(mixing, "HELD_BYTES", 30_000)
-    monkeypatch.setattr(mixing, "_MOST_HELD_BYTES", 30_000)
+    monkeypatch.setattr(shuffle, "HELD_BYTES", 30_000)
+    monkeypatch.setattr(shuffle, "_MOST_HELD_BYTES", 30_000)
 
 
 def written(folder, start=""):
@@ -67,8 +67,8 @@ def test_resharding_keeps_every_record_and_the_order(seed, small_units, cli):
 
 def test_a_large_plain_file_is_shared_out(small_units, cli, monkeypatch):
     write_records("a.tfrecord", random_payloads(1000))
-    spans, scanned = [], census._scanned
-    monkeypatch.setattr(census, "_scanned", lambda *each: spans.append(each[0]) or scanned(*each))
+    spans, scanned = [], counting._scanned
+    monkeypatch.setattr(counting, "_scanned", lambda *each: spans.append(each[0]) or scanned(*each))
     cli("repack", "a.tfrecord", "--output", "out/x")
     assert [each.start for each in spans] == list(range(0, spans[0].source.size, 5000))
 
@@ -271,6 +271,6 @@ def test_mixed_shards_of_a_size_still_tell_a_records_input(inputs, cli):
 def test_a_worker_for_each_shard_writes_the_same_bytes(small_units, cli, monkeypatch):
     write_records("a.tfrecord", random_payloads(30_000, most=20))
     for cores in (1, 99):
-        monkeypatch.setattr(mixing, "usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(shuffle, "usable_cores", lambda cores=cores: cores)
         cli("repack", "a.tfrecord", f"--output={cores}/x@7", "--shuffle")
     assert written("1") == written("99")

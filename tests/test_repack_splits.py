@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import recordmill
-from recordmill.jobs.repack import census, choosing, groups
+from recordmill.jobs.repack import choosing, counting, groups
 from recordmill.reading.contents import Contents
 from recordmill.schemas.example import encode_example
 from recordmill.schemas.reading import HeedsManifests
@@ -127,7 +127,7 @@ def test_a_cohorts_splits_are_kept(demo, cli):
     ],
 )
 def test_other_tools_splits_are_kept(files, cli, monkeypatch):
-    monkeypatch.setattr(census, "RANGE_BYTES", 500)
+    monkeypatch.setattr(counting, "RANGE_BYTES", 500)
     expected = defaultdict(list)
     for name, split in files.items():
         payloads = [f"{name} {number}".encode() for number in range(31)] if split else []

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from recordmill.jobs.repack import census, groups
+from recordmill.jobs.repack import counting, groups
 from recordmill.schemas.example import Example, encode_example
 from tests.helpers import read_payloads, write_records
 from tests.older_formats import as_format_2
@@ -76,7 +76,7 @@ def test_a_group_keeps_its_split_and_is_never_parted(cli):
 def test_an_update_of_its_input_does_not_disturb_it(cli, monkeypatch):
     write_records("in.tfrecord", [b"a", b"b", b"c"])
     cli("repack", "in.tfrecord", "--output=ours/x@2")
-    scanned = census._scanned
+    scanned = counting._scanned
 
     def scan_after_an_update(*arguments):
         for path in Path("ours").glob("x-*"):
@@ -84,6 +84,6 @@ def test_an_update_of_its_input_does_not_disturb_it(cli, monkeypatch):
             write_records(path, [b"other"])
         return scanned(*arguments)
 
-    monkeypatch.setattr(census, "_scanned", scan_after_an_update)
+    monkeypatch.setattr(counting, "_scanned", scan_after_an_update)
     cli("repack", "ours", "--output=copy/x")
     assert read_payloads(["copy/x"], "") == [b"a", b"b", b"c"]

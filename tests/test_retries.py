@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from recordmill import RecordmillError
-from recordmill.engine import commit, joining, parts
-from recordmill.engine.runners import cluster
-from recordmill.formats import storage
-from recordmill.transforms import regroup, steps, write
-from recordmill.transforms.stock_sink import sink_files
+from recordmill import RecordmillError, storage
+from recordmill.engine import commit, shards, shuffle
+from recordmill.engine.sink import sink_files
+from recordmill.runners import cluster
+from recordmill.transforms import steps
 from tests.cases import comparable
 from tests.helpers import (
     CLUSTER,
@@ -49,7 +48,6 @@ def at_once(function):
 @pytest.mark.parametrize("faults", [{"attempts": 3}, {"restarts": 1}])
 @pytest.mark.parametrize("shards", [3, "auto"])
 def test_repeated_bundles_and_a_restarted_job(faults, shards, runner, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(regroup, "MAX_ELEMENT_BYTES", 1001)
     flags = ["--shards", shards, "--per_partition", 70_000 if shards == 3 else 500]
     cli(*coordinates_command(tmp_path, *flags, output="local/c.gz"))
     runner(**faults)
@@ -77,8 +75,8 @@ def test_concurrent_attempts_at_writing_joining_and_committing(
     cli(*coordinates_command(tmp_path, "--shards=20", output="local/c.gz"))
     cli(*coordinates_command(tmp_path, "--shards=30", output="out/c.gz"))
     runner()
-    monkeypatch.setattr(write, "write_parts", at_once(parts.write_parts))
-    monkeypatch.setattr(write, "join_parts", at_once(joining.join_parts))
+    monkeypatch.setattr(shards, "write_shard", at_once(shards.write_shard))
+    monkeypatch.setattr(shuffle, "write_sorted", at_once(shuffle.write_sorted))
     monkeypatch.setattr(steps, "commit", at_once(commit.commit))
     cli(*coordinates_command(tmp_path, "--shards=20", *CLUSTER, output="out/c.gz"))
     assert dataset(tmp_path / "out") == dataset(tmp_path / "local")

@@ -9,37 +9,40 @@ import pytest
 from scipy import stats
 
 from recordmill import Coordinate, CoordinatesConfig
-from recordmill.engine.books import Tally
-from recordmill.engine.units import Unit
+from recordmill.engine.result import Result
+from recordmill.engine.task import Task
 from recordmill.formats.boxes import Box, block_shape
-from recordmill.jobs.coordinates import census, permuting, shuffle
+from recordmill.jobs.coordinates import counting, permuting, shuffle
 from recordmill.jobs.coordinates.balance import Balance, plan_selections, split_sample
 from tests.helpers import assert_balanced, random_partitions, save_volume
 
 
 def prepare(tmp_path, monkeypatch, volumes, block_voxels, **settings):
     """Returns a function from a seed to the records of each shard, with no Beam in between."""
-    monkeypatch.setattr(census, "BLOCK_VOXELS", block_voxels)
+    monkeypatch.setattr(counting, "BLOCK_VOXELS", block_voxels)
     specs = [f"{name}:{save_volume(tmp_path / 'v.h5', v, name)}" for name, v in volumes.items()]
     config = CoordinatesConfig(partition_volumes=specs, coordinate_output="unused", **settings)
-    sources = [census.check_volume(volume, config)[0] for volume in config.partition_volumes]
+    sources = [counting.check_volume(volume, config)[0] for volume in config.partition_volumes]
     monkeypatch.setattr(
-        census, "read_box", lambda info, box: volumes[info.volume.dataset][box.slices()]
+        counting, "read_box", lambda info, box: volumes[info.volume.dataset][box.slices()]
     )
-    plan, counts = SimpleNamespace(context=[shuffle.Volumes(sources)]), Tally()
-    for unit in census.list_blocks(plan):
-        census.count_block(unit, plan, counts)
-    (blocks,), _ = census.settle_census(counts.findings, [sources])
+    plan, counts = SimpleNamespace(context=[shuffle.Volumes(sources)]), Result()
+    for task in counting.list_blocks(plan):
+        counting.count_block(task, plan, counts)
+    (blocks,), _ = counting.settle_counts(counts.stats, [sources])
     balance, run = Balance.of(blocks, config), SimpleNamespace(plan=plan)
 
     def records(seed, shards, size):
         plan.config = SimpleNamespace(seed=seed)
         buckets, by_shard = defaultdict(list), [[] for _ in range(shards)]
         for order, selection in enumerate(plan_selections(blocks, balance, shards, seed, size)):
-            for bucket, data in shuffle.deal_selection(Unit(part=selection, order=order), run):
+            for bucket, data in shuffle.distribute_selection(
+                Task(part=selection, order=order), run
+            ):
                 buckets[bucket].append(data)
         for bucket, pieces in sorted(buckets.items()):
-            for batch in shuffle.frame_bucket(Unit(part=pieces, order=bucket), run, Tally()):
+            group = SimpleNamespace(key=bucket, read=lambda _, own=pieces: b"".join(own))
+            for batch in shuffle.frame_bucket(Task(part=group), run, Result()):
                 by_shard[batch.shard] += map(Coordinate.decode, batch.frames.payloads())
         return by_shard
 

@@ -11,8 +11,7 @@ import tifffile
 from PIL import Image
 
 from benchmarks.made_up import make_tiles
-from recordmill import RecordmillError, RecordReader, Tile, tile_at
-from recordmill.formats import storage
+from recordmill import RecordmillError, RecordReader, Tile, storage, tile_at
 from recordmill.formats.slide import Slide
 from recordmill.jobs.tiles.demo import write_slide
 from recordmill.loaders import OutOfRangeError, SlideDataset
@@ -100,7 +99,7 @@ def test_the_order_depends_on_the_seed_and_not_on_the_shares(slide, cli, tmp_pat
         return read_tiles(tmp_path / "out/a.b.tfrecords")
 
     whole = cut()
-    monkeypatch.setattr("recordmill.jobs.tiles.plan._BYTES_PER_SHARE", 50_000)
+    monkeypatch.setattr("recordmill.jobs.tiles.plan._BYTES_PER_PART", 50_000)
     assert cut("--direct_num_workers=2") == whole != sorted(whole, key=lambda tile: tile[:1:-1])
     assert whole != (other := cut("--seed=1", "--direct_num_workers=1"))
     assert sorted(other) == sorted(whole)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import recordmill
-from recordmill.engine.assignment import by_shortage
+from recordmill.inputs.splits.assignment import by_shortage
 from tests.helpers import ROOT, flip, read_payloads, save_image, snapshot
 
 RATIOS = "--train_size=0.6", "--validation_size=0.2"

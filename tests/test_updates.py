@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.jobs.pairs import convert as pairs_convert
 from recordmill.jobs.pairs.demo import write_pairs
 from recordmill.jobs.partitions import plan as partitions_plan
@@ -199,7 +199,7 @@ def test_joined_files_count_as_work_and_work_for_other_settings_goes(cli, tmp_pa
 
 def test_the_plan_of_a_long_run_says_what_allows_resuming(cli, tmp_path, monkeypatch):
     write_pairs("in/pairs", 5, 8, 8)
-    monkeypatch.setattr("recordmill.engine.execution._LONG_RUN_INPUTS", 4)
+    monkeypatch.setattr("recordmill.engine.course._LONG_RUN_INPUTS", 4)
     assert "With a number for --shards" in cli(*pairs("in", "out", "--plan")).out
     assert "--shards" not in cli(*pairs("in", "out", "--plan", "--shards=2")).out
 
@@ -249,8 +249,10 @@ def test_a_copied_folder_is_up_to_date_and_is_read_once(case, cli, tmp_path, mon
     shutil.rmtree("in")
     summary = cli(*CASES[case]("copy", "out"), "--json").json
     assert (summary["status"], summary["dataset_version"]) == ("up to date", 1)
-    monkeypatch.setattr("recordmill.engine.known_digests.read_digest", None)
-    monkeypatch.setattr("recordmill.engine.twins._sampled", lambda *_, **__: pytest.fail("read"))
+    monkeypatch.setattr("recordmill.inputs.known_digests.read_digest", None)
+    monkeypatch.setattr(
+        "recordmill.inputs.splits.twins._sampled", lambda *_, **__: pytest.fail("read")
+    )
     assert cli(*CASES[case]("copy", "out"), "--json").json["status"] == "up to date"
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from recordmill import storage
 from recordmill.dataset import commit
 from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.jobs.tiles.demo import write_slide
 from recordmill.schemas.example import Example
 from tests.helpers import ROOT, read_payloads, save_image

@@ -7,27 +7,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recordmill.transforms.regroup import Regroup as Regroup
+    from recordmill.transforms.base import Results as Results, Tasks as Tasks
+    from recordmill.transforms.shuffle import (
+        Regroup as Regroup,
+        ShuffleRecords as ShuffleRecords,
+        SortRecords as SortRecords,
+    )
     from recordmill.transforms.steps import (
         Commit as Commit,
-        Deal as Deal,
-        ForEachUnit as ForEachUnit,
-        PlanUnits as PlanUnits,
+        Inspect as Inspect,
+        MakePlan as MakePlan,
     )
-    from recordmill.transforms.write import (
-        MixRecords as MixRecords,
-        MixShares as MixShares,
-        WriteRecords as WriteRecords,
+    from recordmill.transforms.tasks import (
+        Distribute as Distribute,
+        Finish as Finish,
+        ForEachTask as ForEachTask,
     )
+    from recordmill.transforms.write import Convert as Convert, WriteShards as WriteShards
 
-_MODULES = {
-    **dict.fromkeys(["PlanUnits", "Deal", "ForEachUnit", "Commit"], "steps"),
-    **dict.fromkeys(["WriteRecords", "MixRecords", "MixShares"], "write"),
-    "Regroup": "regroup",
+_NAMES_BY_MODULE = {
+    "shuffle": ("Regroup", "ShuffleRecords", "SortRecords"),
+    "steps": ("Commit", "Inspect", "MakePlan"),
+    "tasks": ("Distribute", "Finish", "ForEachTask"),
+    "write": ("Convert", "WriteShards"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

@@ -1,4 +1,4 @@
-"""What all transforms share: units flow down a pipeline, and tallies flow to its commit."""
+"""What all transforms share: tasks flow down a pipeline, and results flow to its commit."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,30 +11,31 @@ from apache_beam.coders.typecoders import registry
 from apache_beam.metrics.metric import Metrics
 from apache_beam.pvalue import PCollection
 from apache_beam.typehints.decorators import IOTypeHints
+from typing_extensions import TypeVar
 
-from recordmill.engine.books import Tally
-from recordmill.engine.entries import Part
-from recordmill.engine.packed import pack, unpack
-from recordmill.engine.run import Run
-from recordmill.engine.units import Unit
+from recordmill.engine.result import Result
+from recordmill.engine.run import FAILURE, Run
+from recordmill.engine.shards import Written
+from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.formats.files import OpenFiles
+from recordmill.packed import pack, unpack
 
-Units = PCollection[Unit]
-Tallies = PCollection[Tally]
+Part = TypeVar("Part", default=Any)
+Tasks = PCollection[Task[Part]]
+Results = PCollection[Result]
 
 
 class _DeflatingCoder(PickleCoder):
-    """Tallies name every input, and a runner holds several copies of all as it gathers them."""
+    """Results name every input, and a runner holds several copies of all as it gathers them."""
 
     def _create_impl(self) -> Any:
         return CallbackCoderImpl(pack, unpack)
 
 
-registry.register_coder(Unit, PickleCoder)
-registry.register_coder(Part, PickleCoder)
-registry.register_coder(Tally, _DeflatingCoder)
+registry.register_coder(Task, PickleCoder)
+registry.register_coder(Written, PickleCoder)
+registry.register_coder(Result, _DeflatingCoder)
 
 
 class Transform(beam.PTransform[Any, Any]):
@@ -73,20 +74,10 @@ class RunFn(beam.DoFn):
                 yield
         except RecordmillError as error:
             # A cluster tells the driver no more than a traceback.
-            if not self.run.is_local and storage.stat(self.run.marker):
-                self.run.put("failure", (str(error), error.rejects, error.code))
+            if not self.run.is_local and self.run.is_current:
+                self.run.save(FAILURE, (str(error), error.rejects, error.code))
             raise
 
-    @contextlib.contextmanager
-    def tallying(self, unit: Unit) -> Iterator[Tally]:
-        with self.working():
-            yield (tally := Tally(unit.order))
-        published = tally.published.values()
-        count(
-            inputs=tally.inputs + len(published),
-            rejects=len(tally.rejects),
-            records=sum(file.records for file in published),
-            bytes=sum(file.bytes for file in published),
-        )
+    def advance(self, task: Task) -> None:
         if self.stage:
-            self.run.events.advance(self.stage, unit.size)
+            self.run.events.advance(self.stage, task.size)

@@ -14,27 +14,28 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.combiners import ToList
 
-from recordmill.engine.books import Tally, check_rejects
-from recordmill.engine.entries import Entry
-from recordmill.engine.inputs import quick_reject
+from recordmill import storage
 from recordmill.engine.job import load_job
 from recordmill.engine.plan import Plan
-from recordmill.engine.survey import arranged_here
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.planning import arrange_here
+from recordmill.engine.result import Entry, Result
+from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import quick_reject
+from recordmill.inputs.log import check_rejects
 from recordmill.jobs.masks.meanings import MaskValues, refuse_unlike_masks
-from recordmill.jobs.pairs.convert import PairFacts, all_mask_values, read_pair
+from recordmill.jobs.pairs.convert import PairStats, all_mask_values, read_pair
 from recordmill.jobs.pairs.plan import find_pairs
 from recordmill.jobs.proteins.convert import read_protein
 from recordmill.jobs.proteins.plan import find_proteins
 from recordmill.jobs.tiles.cohort import find_cohort
-from recordmill.jobs.tiles.cutting import no_tiles, open_grid, share_tiles
-from recordmill.jobs.tiles.grid import Fate
-from recordmill.jobs.tiles.plan import shares_of
-from recordmill.jobs.tiles.surveys import count_fates
+from recordmill.jobs.tiles.cutting import no_tiles, open_grid, tiles_of_part
+from recordmill.jobs.tiles.grid import Status
+from recordmill.jobs.tiles.plan import slide_parts
+from recordmill.jobs.tiles.surveys import count_statuses
 from recordmill.reading.promises import find_checked
 from recordmill.schemas.config import JobConfig, absolute_path
 from recordmill.schemas.pairs import PairsConfig
@@ -55,10 +56,10 @@ def _log(notes: Iterable[str]) -> None:
         _LOG.warning("%s", note)
 
 
-def _log_once(remarks: Iterable[str], name: str) -> None:
-    for remark in set(remarks) - _logged:
-        _logged.add(remark)
-        _log([f"{remark} The first is {name}."])
+def _log_once(warnings: Iterable[str], name: str) -> None:
+    for warning in set(warnings) - _logged:
+        _logged.add(warning)
+        _log([f"{warning} The first is {name}."])
 
 
 @dataclass
@@ -87,11 +88,11 @@ class ReadRecords(Transform):
 
 
 Read = Callable[[Input, Any, Entry], Any]
-_FACTS = "facts"
+_STATS = "stats"
 
 
 class _Read(beam.DoFn):
-    """Yields each input's record, and apart from those its facts."""
+    """Yields each input's record, and apart from those its stats."""
 
     def __init__(self, read: Read, config: JobConfig) -> None:
         self.read, self.config = read, config
@@ -100,23 +101,23 @@ class _Read(beam.DoFn):
         entry = Entry()
         with blaming(each.path, each.files):
             record = self.read(each, self.config, entry)
-        _log_once((text for text, _ in entry.remarks), each.name)
+        _log_once((text for text, _ in entry.warnings), each.name)
         count(inputs=1, records=1)
         yield (each.split, record) if each.split else record
-        yield beam.pvalue.TaggedOutput(_FACTS, (each.files[-1].path, entry.facts))
+        yield beam.pvalue.TaggedOutput(_STATS, (each.files[-1].path, entry.stats))
 
 
 def _read_each(pipeline: Any, plan: Plan[Any], read: Read) -> tuple[Any, Any]:
-    """Returns the records, and each input's last file with its facts."""
-    check_rejects(plan.tally.rejects, plan.count, 0)
-    _log(plan.tally.notes)
-    reading = beam.ParDo(_Read(read, plan.config)).with_outputs(_FACTS, main="records")
+    """Returns the records, and each input's last file with its stats."""
+    check_rejects(plan.result.rejects, plan.count, 0)
+    _log(plan.result.notes)
+    reading = beam.ParDo(_Read(read, plan.config)).with_outputs(_STATS, main="records")
     outputs = pipeline | beam.Create(plan.inputs) | reading
-    return outputs.records, outputs[_FACTS]
+    return outputs.records, outputs[_STATS]
 
 
-def _check_masks(facts: Iterable[tuple[str, Any]], config: PairsConfig) -> None:
-    masks = [(path, MaskValues(*PairFacts(*own).values)) for path, own in facts]
+def _check_masks(stats: Iterable[tuple[str, Any]], config: PairsConfig) -> None:
+    masks = [(path, MaskValues(*PairStats(*own).values)) for path, own in stats]
     masks.sort(key=lambda mask: mask[0])
     refuse_unlike_masks(masks, lambda path: all_mask_values(path, config))
 
@@ -130,11 +131,11 @@ class ReadPairs(Transform):
     def expand(self, pipeline: Any) -> Any:
         found = find_pairs(self.config)
         found.job = load_job(self.config.job)
-        plan = arranged_here(found)
+        plan = arrange_here(found)
         read = functools.partial(read_pair, channels=plan.context)
-        pairs, facts = _read_each(pipeline, plan, read)
+        pairs, stats = _read_each(pipeline, plan, read)
         if not self.config.class_ids:
-            facts | "All masks" >> ToList() | "Compare" >> beam.Map(_check_masks, self.config)
+            stats | "All masks" >> ToList() | "Compare" >> beam.Map(_check_masks, self.config)
         return pairs
 
 
@@ -160,28 +161,28 @@ class ReadTiles(Transform):
 
     def expand(self, pipeline: Any) -> Any:
         config = self.config
-        slides = find_cohort(config, tally := Tally()).slides
+        slides = find_cohort(config, result := Result()).slides
         empty = filter(None, (quick_reject(file) for slide in slides for file in slide.files))
-        check_rejects([*tally.rejects, *empty], len(slides) + len(tally.rejects), 0)
-        _log(tally.notes)
+        check_rejects([*result.rejects, *empty], len(slides) + len(result.rejects), 0)
+        _log(result.notes)
 
-        def cut(unit: Unit) -> Iterator[Any]:
-            (each,), tiles = unit.inputs, 0
+        def cut(task: Task) -> Iterator[Any]:
+            (each,), tiles = task.inputs, 0
             with blaming(each.path, each.files), open_grid(each, config) as grid:
-                _log_once((text for text, _ in grid.remarks()), each.path)
-                for tile in share_tiles(grid, unit.part, fates := grid.new_fates()):
+                _log_once((text for text, _ in grid.warnings()), each.path)
+                for tile in tiles_of_part(grid, task.part, statuses := grid.new_statuses()):
                     tiles += 1
                     yield (each.split, tile) if each.split else tile
-            counts = Counter(count_fates(fates[fates > 0]) | {Fate.KEPT.meaning: tiles})
+            counts = Counter(count_statuses(statuses[statuses > 0]) | {Status.KEPT.meaning: tiles})
             yield beam.pvalue.TaggedOutput("counts", (each.path, counts))
 
         def insist(path: str, counts: Counter[str]) -> None:
-            if not counts[Fate.KEPT.meaning]:
+            if not counts[Status.KEPT.meaning]:
                 raise RecordmillError(str(reject := no_tiles(path, +counts)), [reject])
 
         tiles, counts = (
             pipeline
-            | beam.Create(shares_of(slides, config))
+            | beam.Create(slide_parts(slides, config))
             | beam.FlatMap(cut).with_outputs("counts", main="tiles")
         )
         counts | beam.CombinePerKey(lambda shares: sum(shares, Counter())) | beam.MapTuple(insist)

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, Task, TaskID, TextColumn, TimeRem
 from rich.table import Table
 from rich.text import Text
 
-from recordmill.engine.events import ProgressCallback
+from recordmill.engine.progress import ProgressCallback
 from recordmill.errors import RecordmillError, Reject
 from recordmill.schemas.manifest import Row, shown_cell
 from recordmill.schemas.summary import Changes, Summary

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from recordmill import execution, runners
 from recordmill.cli import display
 from recordmill.cli.flags import (
     Parser,
@@ -21,12 +22,11 @@ from recordmill.cli.flags import (
 )
 from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_configs
 from recordmill.cli.tools import run_report
+from recordmill.collector import lasting_imports, rarely_collecting
 from recordmill.dataset.upgrade import RETIRED_KEYS
-from recordmill.engine import execution, runners
-from recordmill.engine.collector import lasting_imports, rarely_collecting
 from recordmill.engine.job import job_names, load_job
-from recordmill.engine.runners.launcher import start_launcher_early
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
+from recordmill.runners.launcher import start_launcher_early
 
 _LOG = logging.getLogger(__name__)
 _CLI_FLAGS = ("plan", "json", "verbose")
@@ -35,7 +35,7 @@ _CLI_FLAGS = ("plan", "json", "verbose")
 def _beam_options() -> Any:
     """Only for flags that cannot be understood without Beam."""
     with lasting_imports():
-        return importlib.import_module("recordmill.engine.runners.options")
+        return importlib.import_module("recordmill.runners.options")
 
 
 def _takes_a_value(flag: str) -> bool:

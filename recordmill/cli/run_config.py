@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from recordmill.engine.runners import PLAIN_FLAGS
+from recordmill import storage
 from recordmill.errors import UsageError
-from recordmill.formats import storage
+from recordmill.runners import PLAIN_FLAGS
 
 _VARIABLE = re.compile(r"\$(\$\{)|\$\{(\w+)(?::-([^}]*))?\}")
 _LINE_LEAD = re.compile(r"^[ \xa0-]*(?:[\w-]+[ \xa0]*:[ \xa0]*)?", re.M)
@@ -155,7 +155,7 @@ def as_beam_args(key: str, setting: Setting, job_keys: Iterable[str]) -> list[st
     """Spells a key that is not the job's as a flag of Beam's."""
     if key in PLAIN_FLAGS and isinstance(setting.value, str):
         return [f"--{key}={expanded(setting)}"]
-    from recordmill.engine.runners.options import beam_flags, nearest_flag
+    from recordmill.runners.options import beam_flags, nearest_flag
 
     action = beam_flags().get(key)
     if action is None:

@@ -102,7 +102,7 @@ def run_prune(words: Sequence[str]) -> int:
         deleted, freed = counted(len(result["deleted"]), "version"), result["freed_bytes"]
         lines.append(f"prune: deleted {deleted}, of {filesize.decimal(freed)}.")
     if config.input is not None:
-        from recordmill.engine.withdrawal import withdraw
+        from recordmill.dataset.withdrawal import withdraw
 
         records = withdraw(dataset, config.input)
         result["withdrawn"] = [{"version": key, "records": count} for key, count in records.items()]

@@ -11,10 +11,10 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from isal import igzip, isal_zlib
 
+from recordmill import storage
 from recordmill.batches import runs_of
 from recordmill.dataset.checksums import mismatch
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.schemas.manifest import FORMAT_VERSION, CatalogueHeader, Manifest
 
 if TYPE_CHECKING:
@@ -33,9 +33,9 @@ class CatalogueRow(NamedTuple):
     fingerprint: str = ""
     records: int | None = None
     """None if they are not one input's own."""
-    spans: Sequence[Sequence[int]] = ()
-    remarks: Sequence[Sequence[str]] = ()
-    facts: Any = None
+    ranges: Sequence[Sequence[int]] = ()
+    warnings: Sequence[Sequence[str]] = ()
+    stats: Any = None
     images: str = ""
     content: str = ""
     """A digest of the input's bytes alone, by which a renamed one is known. It may be empty."""

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from isal import isal_zlib
 
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.formats.tfrecord.framing import Bytes, Frames
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.schemas.manifest import FileFormat, OutputFile

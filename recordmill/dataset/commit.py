@@ -6,6 +6,7 @@ Creating the version's file is the commit. All that follows can be repeated afte
 import time
 from collections.abc import Collection, Mapping
 
+from recordmill import storage
 from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.documents import encode_document, read_document, read_manifest
 from recordmill.dataset.layout import Destination, block_table_path
@@ -13,7 +14,6 @@ from recordmill.dataset.store import remove_unused_shards, store_files
 from recordmill.dataset.upgrade import in_this_format, replace_tile_receipts
 from recordmill.dataset.versions import read_version, shards_of, stored_numbers
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.schemas.manifest import Journal, Manifest
 

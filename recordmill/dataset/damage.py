@@ -5,9 +5,9 @@ A run only glances at the files before it says "up to date", and would miss a fl
 
 import contextlib
 
+from recordmill import storage
 from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 
 _SUFFIX = ".damaged"
 _TEXT = b"'recordmill verify' found damage. The next run mends it, and removes this file.\n"

@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from recordmill import storage
 from recordmill.dataset.layout import Destination, receipt_path
 from recordmill.errors import InputError, Reject
-from recordmill.formats import storage
 from recordmill.schemas.manifest import FORMAT_VERSION, Manifest, Receipt, Stored
 
 Document = TypeVar("Document", bound=Stored)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from recordmill import storage
 from recordmill.dataset.catalogue import (
     GONE,
     Catalogue,
@@ -29,7 +30,6 @@ from recordmill.dataset.versions import (
     version_numbers,
 )
 from recordmill.errors import RecordmillError, UsageError, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.schemas.manifest import Changes, Manifest, OutputFile
 

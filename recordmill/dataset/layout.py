@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from recordmill import storage
 from recordmill.errors import UsageError
-from recordmill.formats import storage
 from recordmill.schemas.config import MAX_SHARDS, NamesShards
 from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile
 
@@ -122,7 +122,7 @@ class Destination:
 
     @property
     def work_folder(self) -> str:
-        """It outlives a run that fails, with the units that it finished."""
+        """It outlives a run that fails, with the tasks that it finished."""
         return storage.join(self.staging_root, "work")
 
     @property

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import filelock
 
+from recordmill import storage
 from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.schemas.manifest import OWN_FOLDER
 
 _LOG = logging.getLogger(__name__)

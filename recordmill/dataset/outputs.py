@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from recordmill import storage
 from recordmill.dataset.catalogue import Catalogue
 from recordmill.dataset.documents import read_document
 from recordmill.dataset.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, RECEIPT_SUFFIX, Destination
 from recordmill.dataset.upgrade import TILE_RECEIPT_SUFFIX, TILES, tiles_from_receipts
 from recordmill.dataset.versions import read_version
 from recordmill.errors import InputError, RecordmillError, Reject
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.schemas.manifest import OWN_FOLDER, Journal, Manifest, OutputFile, Receipt
 

@@ -7,8 +7,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.dataset.checksums import TRUSTED, Checksum
-from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.gzip_blocks import (
     GZIP_HEADER,

@@ -6,10 +6,10 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from recordmill import storage
 from recordmill.dataset.checksums import Checksum, checksum_file, mismatch
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.versions import read_version, shards_of, stored_numbers
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.schemas.manifest import Manifest, OutputFile
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from recordmill import storage
 from recordmill.dataset.catalogue import (
     CONVERTED,
     GONE,
@@ -27,10 +28,8 @@ from recordmill.dataset.layout import (
     receipt_path,
 )
 from recordmill.dataset.versions import digest_of, id_of, stored_numbers
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.formats.slideflow import SLIDEFLOW_MANIFEST
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import SHARD_COUNT
 from recordmill.schemas.description import CLASS_ID_SUFFIX
 from recordmill.schemas.manifest import (
@@ -42,6 +41,7 @@ from recordmill.schemas.manifest import (
     OutputFile,
     Receipt,
 )
+from recordmill.storage import FileInfo
 
 # Up to format version 2, this job gave each slide's file a receipt, and had no manifest.
 TILES = "tiles"
@@ -116,7 +116,7 @@ def _slides_of(
     places = listed.header.places if listed else {}
     rows = {row.name: row for row in listed.rows()} if listed else {}
     converted = {_file_of(name): row for name, row in rows.items() if row.status == CONVERTED}
-    rows |= {row.name: row._replace(status=GONE, spans=()) for row in converted.values()}
+    rows |= {row.name: row._replace(status=GONE, ranges=()) for row in converted.values()}
     files = []
     for number, receipt in enumerate(receipts):
         file = receipt.file
@@ -126,8 +126,8 @@ def _slides_of(
         if row.name in rows and row is unlisted:
             # The file outlived its slide. It is in no split, but its row must keep that.
             row = CatalogueRow(file.name)
-        span = number, 0, file.records, 0, file.bytes, file.crc32
-        rows[row.name] = row._replace(records=file.records, spans=[span])
+        place = number, 0, file.records, 0, file.bytes, file.crc32
+        rows[row.name] = row._replace(records=file.records, ranges=[place])
         split = places.get(file.name, ("", ""))[0]
         files.append(file.model_copy(update={"input": row.name, "split": split}))
     return files, sorted(rows.values(), key=lambda row: row.name)

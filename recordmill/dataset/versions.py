@@ -4,10 +4,10 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 
+from recordmill import storage
 from recordmill.dataset.documents import read_document, read_manifest
 from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.schemas.manifest import Manifest, OutputFile
 
 _VERSION_FILE = re.compile(r"(\d{6,})\.json")

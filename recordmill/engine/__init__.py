@@ -1,1 +1,1 @@
-"""What every job shares: planning, units of work, writing, the books and the commit."""
+"""What every job shares: planning, tasks of work, writing, the counts and the commit."""

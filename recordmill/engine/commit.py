@@ -1,140 +1,177 @@
-"""The last step of every run: the job's review, the check of the books, and publishing."""
+"""The last step of every run: the job's review, the check of the counts, and publishing."""
 
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from recordmill.dataset.catalogue import GONE, REJECTED, CatalogueRow, write_catalogue
+from recordmill import storage
+from recordmill.dataset.catalogue import CONVERTED, GONE, REJECTED, CatalogueRow, write_catalogue
 from recordmill.dataset.commit import commit_version
 from recordmill.dataset.damage import clear_damage_mark
 from recordmill.dataset.documents import encode_rejects, read_manifest
 from recordmill.dataset.layout import block_table_path
+from recordmill.dataset.parent import Parent
+from recordmill.dataset.place import Place
+from recordmill.dataset.staging import StagedFile
 from recordmill.dataset.versions import digest_of, id_of_files
 from recordmill.engine import summaries
-from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.changes import compare, stale_index_notes
-from recordmill.engine.entries import Span, image_forms
-from recordmill.engine.history import History
-from recordmill.engine.identity import content_of, digest_of_files
-from recordmill.engine.joining import empty_shards
-from recordmill.engine.kept_shards import add_kept_shards
-from recordmill.engine.kept_splits import keeps_splits
-from recordmill.engine.known_digests import save_entries
-from recordmill.engine.notes import UNPUBLISHED
-from recordmill.engine.parts import stage_file
+from recordmill.engine.guards import Comparison, compare, stale_index_notes
 from recordmill.engine.plan import Plan
-from recordmill.engine.published import Place
-from recordmill.engine.resume import reused_count
-from recordmill.engine.run import Run
-from recordmill.errors import InputError, RecordmillError
-from recordmill.formats import storage
+from recordmill.engine.result import ByteRange, Entry, Result, image_forms
+from recordmill.engine.resume import save_shards_as_chunks
+from recordmill.engine.run import SUMMARY, Handoff, Run
+from recordmill.engine.shards import stage_file
+from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats.files import check_unchanged
+from recordmill.inputs.identity import content_of, digest_of_files
+from recordmill.inputs.known_digests import save_entries
+from recordmill.inputs.splits.kept import keeps_splits
 from recordmill.schemas.config import is_by_the_sink
 from recordmill.schemas.manifest import OWN_FOLDER, CatalogueHeader, Manifest
 from recordmill.version import VERSION
 
+# Only the first attempt at a commit finds the last dataset as it was.
+_FIRST_COMPARISON = Handoff[Comparison]("comparison")
 
-def commit(tallies: Iterable[Tally], run: Run) -> None:
+
+def commit(results: Iterable[Result], run: Run) -> None:
     """Leaves the summary for the driver. The staging folder stays, for a restarted job."""
     try:
-        plan = run.get("plan")
-        manifest = None if plan.file_by_file else read_manifest(plan.destination)
-        if not manifest or manifest.run_id != run.id or not run.has("summary"):
-            books = plan.tally = Tally.total([plan.tally, *tallies])
-            try:
-                _settle(plan, run)
-            except RecordmillError:
-                # The sink's files are no unit's, so nothing else tells the next run of them.
-                if run.uses_the_sink and books.entries and storage.stat(run.marker):
-                    _leave_unpublished(plan, run)
-                raise
+        plan = run.whole_plan()
+        manifest = read_manifest(plan.destination)
+        if manifest and manifest.run_id == run.id and run.has(SUMMARY):
+            return
+        plan.result = Result.total([plan.result, *results])
+        try:
+            _review(plan, run)
+            _publish_dataset(plan, run)
+        except RecordmillError:
+            if run.sink_series and plan.result.entries and run.is_current:
+                _save_for_the_next_run(plan, run)
+            raise
     except FileNotFoundError:
         run.require_current()
         raise
 
 
-def _settle(plan: Plan[Any], run: Run) -> None:
-    books = plan.tally
+def _changed_input(error: InputError) -> RecordmillError:
+    message = "An input changed while it was being read. Nothing was written. Run again."
+    return RecordmillError(message, [error.reject], code="input_changed")
+
+
+def _enter_whole_inputs(plan: Plan[Any]) -> None:
+    """For inputs that were converted in parts, unless a later step has entered them."""
+    total = plan.result
+    whole_inputs, entered = total.whole_inputs(), {*total.entries, *total.rejected}
+    for each in plan.inputs if whole_inputs else ():
+        outcome = whole_inputs.get(each.name)
+        if outcome is None or each.name in entered:
+            continue
+        if isinstance(outcome, Reject):
+            total.reject(each.name, outcome)
+            continue
+        try:
+            check_unchanged(each.files)
+        except InputError as error:
+            raise _changed_input(error) from error
+        total.enter(each.name, outcome)
+
+
+def _review(plan: Plan[Any], run: Run) -> None:
     run.require_current()
+    _enter_whole_inputs(plan)
     plan.check_rejects()
     if plan.job.review:
-        plan.job.review(plan, run, books)
-    books.files += empty_shards(books.files, plan.destination.series, run)
-    add_kept_shards(plan)
-    books.check(plan.count)
-    if plan.file_by_file:
-        run.put("summary", summaries.of_receipts(plan, "done"))
-    else:
-        _publish_dataset(plan, run)
+        plan.job.review(plan, run, plan.result)
+    plan.result.check_counts(plan.count)
 
 
-def _rows(plan: Plan[Any], history: History | None) -> Iterator[CatalogueRow]:
-    books, rejected = plan.tally, set(plan.tally.rejected)
-    numbers = {staged.file.name: number for number, staged in enumerate(books.files)}
-    # Inputs with the very same records each take one of the places where those were found.
-    places = {key: itertools.cycle(sorted(found)) for key, found in books.places.items()}
+class _Placer:
+    """Turns byte ranges in chunks into those in the shards, which it numbers as `total.files`."""
 
-    def placed(span: Span) -> tuple[int, ...]:
-        name, first, offset = next(places[span.file])
-        return numbers[name], first + span.first, span.records, offset + span.offset, *span[4:]
+    def __init__(self, total: Result) -> None:
+        self._numbers = {staged.file.name: number for number, staged in enumerate(total.files)}
+        # Inputs with the very same records each take one of the places where those were found.
+        self._places = {key: itertools.cycle(sorted(found)) for key, found in total.places.items()}
 
+    def ranges_of(self, entry: Entry) -> list[ByteRange]:
+        ranges = []
+        for file, first, records, offset, size, crc32 in entry.ranges:
+            if file in self._places:
+                name, records_before, bytes_before = next(self._places[file])
+                first, offset = records_before + first, bytes_before + offset
+                ranges.append(ByteRange(self._numbers[name], first, records, offset, size, crc32))
+        return ranges
+
+
+def _save_for_the_next_run(plan: Plan[Any], run: Run) -> None:
+    total, placer = plan.result, _Placer(plan.result)
+
+    def in_the_shards(entry: Entry) -> Entry:
+        ranges = [e._replace(file=total.files[e.file].path) for e in placer.ranges_of(entry)]
+        return replace(entry, ranges=ranges)
+
+    entries = ((name, in_the_shards(entry)) for name, entry in total.entries.items())
+    save_shards_as_chunks(total.files, entries, run)
+
+
+def _rows(plan: Plan[Any], parent: Parent | None) -> Iterator[CatalogueRow]:
+    total, rejected, placer = plan.result, set(plan.result.rejected), _Placer(plan.result)
+    all_series = enumerate(plan.destination.series)
+    new_mixes = {series.split: plan.new_mix(number) for number, series in all_series}
     for each in plan.inputs:
-        row = CatalogueRow(each.name, each.split, each.group, content=each.content)
-        entry = books.entries.get(each.name)
-        if entry:
-            yield row._replace(
-                fingerprint=each.fingerprint(),
-                records=entry.records,
-                spans=[placed(span) for span in entry.spans if span.file in places],
-                remarks=entry.remarks,
-                facts=entry.facts,
-                images=entry.images,
-                mix=entry.mix,
+        entry = total.entries.get(each.name)
+        if entry is None:
+            status = REJECTED if each.name in rejected else CONVERTED
+            fingerprint = "" if each.name in rejected else each.fingerprint()
+            yield CatalogueRow(
+                each.name, each.split, each.group, status, fingerprint, content=each.content
             )
-        elif each.name in rejected:
-            yield row._replace(status=REJECTED)
-        else:
-            yield row._replace(fingerprint=each.fingerprint())
+            continue
+        yield CatalogueRow(
+            name=each.name,
+            split=each.split,
+            group=each.group,
+            fingerprint=each.fingerprint(),
+            records=entry.records,
+            ranges=placer.ranges_of(entry),
+            warnings=entry.warnings,
+            stats=entry.stats,
+            images=entry.images,
+            content=each.content,
+            mix=new_mixes.get(each.split, 0) if entry.mix is None else entry.mix,
+        )
     listed = {each.name for each in plan.inputs}
     # An input that comes back, and any new one of its group, belongs where it was.
-    for row in (history and history.rows()) or ():
+    for row in (parent and parent.rows()) or ():
         if row.name not in listed and row.split:
             status = REJECTED if row.name in rejected else GONE
             yield CatalogueRow(row.name, row.split, row.group, status, content=row.content)
             listed.add(row.name)
-    yield from (CatalogueRow(name, status=REJECTED) for name in sorted(rejected - listed))
+    for name in sorted(rejected - listed):
+        yield CatalogueRow(name, status=REJECTED)
 
 
-def _header(plan: Plan[Any], staged: Sequence[str] = ()) -> CatalogueHeader:
-    files = [each.file for each in plan.tally.files]
-    return CatalogueHeader(
-        signature=plan.signature, files=files, staged=list(staged), memo=plan.memo
-    )
-
-
-def _leave_unpublished(plan: Plan[Any], run: Run) -> None:
-    staged = [each.path.removeprefix(storage.join(run.staging, "")) for each in plan.tally.files]
-    with storage.create(storage.join(run.scratch, UNPUBLISHED)) as file:
-        write_catalogue(_header(plan, staged), _rows(plan, None), file)
-
-
-def _own_files(plan: Plan[Any], history: History, run: Run) -> dict[str, StagedFile]:
+def _own_files(plan: Plan[Any], parent: Parent, run: Run) -> dict[str, StagedFile]:
     """Returns the files of the own folder, by their documented paths."""
     destination, catalogue = plan.destination, io.BytesIO()
-    remembers_splits = keeps_splits(plan.config) and history.had_splits
-    write_catalogue(_header(plan), _rows(plan, history if remembers_splits else None), catalogue)
+    remembers_splits = keeps_splits(plan.config) and parent.had_splits
+    files = [staged.file for staged in plan.result.files]
+    header = CatalogueHeader(signature=plan.signature, files=files, memo=plan.memo)
+    write_catalogue(header, _rows(plan, parent if remembers_splits else None), catalogue)
     contents = {destination.catalogue_path: catalogue}
-    if plan.tally.rejects:
-        contents[destination.rejects_path] = io.BytesIO(encode_rejects(sorted(plan.tally.rejects)))
+    if plan.result.rejects:
+        contents[destination.rejects_path] = io.BytesIO(encode_rejects(sorted(plan.result.rejects)))
     own = {
         path: stage_file(storage.split(path)[1], "json", data, run)
         for path, data in contents.items()
     }
-    for each in plan.tally.files:
+    for each in plan.result.files:
         if each.block_table:
             own[block_table_path(destination.path(each.file.name))] = each.block_table
-    for each in plan.own_files:
+    for each in plan.result.own_files:
         own[storage.join(destination.folder, OWN_FOLDER, each.file.name)] = each
     return own
 
@@ -151,7 +188,7 @@ def _complete_identity(plan: Plan[Any]) -> tuple[str, bytearray]:
     """
     digests = plan.known_digests()
     fingerprint, entries = plan.read_fingerprint(digests)
-    plan.tally.digests.clear()
+    plan.result.digests.clear()
     plan.inputs = inputs = list(plan.inputs)
     for at, each in enumerate(inputs):
         if not each.content:
@@ -163,35 +200,41 @@ def _complete_identity(plan: Plan[Any]) -> tuple[str, bytearray]:
 
 def _content_id(plan: Plan[Any]) -> str:
     """Where the runner or the history picks the files and the order, those are no content."""
-    books = plan.tally
-    has_spans = books.entries and all(e.spans or not e.records for e in books.entries.values())
+    total = plan.result
+    has_ranges = total.entries and all(e.ranges or not e.records for e in total.entries.values())
     has_open_layout = is_by_the_sink(plan.config.settings()) or _may_be_updated_in_place(plan)
-    if not has_spans or not has_open_layout:
-        return id_of_files([staged.file for staged in books.files])
+    if not has_ranges or not has_open_layout:
+        return id_of_files([staged.file for staged in total.files])
     return digest_of(
         sorted(
-            (each.split, span.size, span.crc32)
+            (each.split, records.size, records.crc32)
             for each in plan.inputs
-            if each.name in books.entries
-            for span in books.entries[each.name].spans
+            if each.name in total.entries
+            for records in total.entries[each.name].ranges
         )
     )
 
 
+def _reused_count(plan: Plan[Any]) -> int:
+    """Counts inputs, or in a job that does not convert them one by one, tasks."""
+    if plan.result.entries:
+        return sum(entry.is_reused for entry in plan.result.entries.values())
+    return plan.finished_work.tasks
+
+
 def _publish_dataset(plan: Plan[Any], run: Run) -> None:
-    destination, config, books = plan.destination, plan.config, plan.tally
+    destination, config, total = plan.destination, plan.config, plan.result
     try:
         check_unchanged(plan.shared_files)
     except InputError as error:
-        message = "An input changed while it was being read. Nothing was written. Run again."
-        raise RecordmillError(message, [error.reject], code="input_changed") from error
-    books.files.sort(key=lambda staged: staged.file.name)
-    place, new_names = Place.of(destination), [staged.file.name for staged in books.files]
+        raise _changed_input(error) from error
+    total.files.sort(key=lambda staged: staged.file.name)
+    place, new_names = Place.of(destination), [staged.file.name for staged in total.files]
     old_names = place.names_to_replace(config.job, overwrite=config.overwrite, new=new_names)
-    history = History(destination, plan.job.splits_in_records)
+    parent = Parent(destination, plan.job.splits_in_records)
     fingerprint, digest_entries = _complete_identity(plan)
-    changed, notes = compare(plan, history, reused_count(books, run))
-    own_files = _own_files(plan, history, run)
+    changed, notes = compare(plan, parent, _reused_count(plan))
+    own_files = _own_files(plan, parent, run)
     manifest = Manifest(
         job=config.job,
         revision=plan.job.revision,
@@ -202,30 +245,30 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         tool_version=VERSION,
         run_id=run.id,
         features=plan.features,
-        images=plan.images or image_forms(books.entries.values()),
+        images=plan.images or image_forms(total.entries.values()),
         records_of=plan.records_of,
-        files=[staged.file for staged in books.files],
+        files=[staged.file for staged in total.files],
         own_files=[staged.file for staged in own_files.values()],
         globs=list(destination.globs),
         pattern=destination.pattern,
-        splits=summaries.split_counts(plan, [staged.file for staged in books.files]),
+        splits=summaries.split_counts(plan, [staged.file for staged in total.files]),
         classes=list(plan.classes),
         value_names=plan.value_names,
-        rejects=len(books.rejects),
-        details=books.details(),
+        rejects=len(total.rejects),
+        details=total.details(),
         id=_content_id(plan),
         changes=changed,
     )
-    # Only the first attempt finds the last dataset as it was.
-    if not run.has("changes"):
-        run.put("changes", (changed, notes + place.notes() + stale_index_notes(place, manifest)))
-    changed, notes = run.get("changes")
+    if not run.has(_FIRST_COMPARISON):
+        notes += place.notes() + stale_index_notes(place, manifest)
+        run.save(_FIRST_COMPARISON, Comparison(changed, notes))
+    changed, notes = run.load(_FIRST_COMPARISON)
 
-    sources = {destination.path(staged.file.name): staged.path for staged in books.files}
+    sources = {destination.path(staged.file.name): staged.path for staged in total.files}
     sources |= {path: staged.path for path, staged in own_files.items()}
     run.require_current()
     version = commit_version(destination, manifest, sources, old_names)
     save_entries(destination, digest_entries)
     clear_damage_mark(destination)
-    summary = summaries.of_manifest(plan, version, books.rejects, "done", notes)
-    run.put("summary", summary.model_copy(update={"changes": changed}))
+    summary = summaries.of_manifest(plan, version, total.rejects, "done", notes)
+    run.save(SUMMARY, summary.model_copy(update={"changes": changed}))

@@ -6,22 +6,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from recordmill.engine.books import Tally
-from recordmill.engine.history import SplitsInRecords
-from recordmill.engine.plan import Forecast, Plan
+from recordmill import storage
+from recordmill.dataset.parent import Parent, SplitsInRecords
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.result import Result
+from recordmill.engine.reuse import Earlier
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit, series_units
+from recordmill.engine.task import Task, series_tasks
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
+from recordmill.inputs.input import Input
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.description import Members
+from recordmill.schemas.summary import Summary
 
 ENTRY_POINTS = "recordmill.jobs"
 _INPUTS_PER_INSPECTION = 256
 
-Findings = dict[Any, Any]
-Inspect = Callable[[Unit, Plan[Any], Tally], None]
+Stats = dict[Any, Any]
+Inspect = Callable[[Task, Plan[Any], Result], None]
 Decoder = Callable[[bytes], Any]
 
 
@@ -29,12 +32,21 @@ class Survey(NamedTuple):
     """A look at every input's header, before any is inspected."""
 
     look: Inspect
-    conclude: Callable[[Plan[Any], Findings], None]
+    conclude: Callable[[Plan[Any], Stats], None]
     """Enters in the plan what the inspection must know of all inputs, and any rejects."""
 
 
-def _in_batches(plan: Plan[Any]) -> Iterator[Unit]:
-    return series_units(0, plan.inputs, 1, lambda _: 1, _INPUTS_PER_INSPECTION)
+class Course(NamedTuple):
+    """What the driver does, from the listing on."""
+
+    complete_listing: Callable[[Plan[Any]], None]
+    plan: Callable[[Plan[Any]], Summary]
+    run: Callable[[Plan[Any], Callable[[], Summary]], Summary]
+    """Is given a function that runs the pipeline. The output is locked meanwhile."""
+
+
+def _in_batches(plan: Plan[Any]) -> Iterator[Task]:
+    return series_tasks(0, plan.inputs, 1, lambda _: 1, _INPUTS_PER_INSPECTION)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,18 +62,22 @@ class Job:
     """Lists the inputs. It runs before Beam is imported, and must be cheap."""
     load_on_worker: Callable[[Plan[Any]], object] | None = None
     """Imports what the work needs, so that a worker that lacks it is found out at the start."""
-    inspections: Callable[[Plan[Any]], Iterable[Unit]] = _in_batches
+    inspections: Callable[[Plan[Any]], Iterable[Task]] = _in_batches
     survey: Survey | None = None
     inspect: Inspect | None = None
     """Runs on workers, and finds what `arrange` must know of the inputs."""
-    arrange: Callable[[Plan[Any], Findings], None]
-    """Completes the plan with its units and its forecast."""
-    forecast: Callable[[Plan[Any]], Forecast] | None = None
-    """For a forecast that costs so much that only `--plan` makes it."""
+    arrange: Callable[[Plan[Any], Stats], None] = lambda *_: None
+    """Completes the plan with its tasks and its estimate."""
+    estimate: Callable[[Plan[Any]], Estimate] | None = None
+    """For a estimate that costs so much that only `--plan` makes it."""
+    keep_files: Callable[[Plan[Any], Parent, Earlier], None] | None = None
+    """Where each input has files of its own: enters in the plan those that need no writing."""
+    prepare: Callable[[Plan[Any], Run], None] | None = None
+    """Writes any scratch files that the tasks will need."""
     steps: Callable[[Any, Run], None]
     """Applies the job's transforms to a Beam pipeline."""
-    review: Callable[[Plan[Any], Run, Tally], None] | None = None
-    """Completes the books with what only the whole dataset shows, just before the commit."""
+    review: Callable[[Plan[Any], Run, Result], None] | None = None
+    """Completes the counts with what only the whole dataset shows, just before the commit."""
     decode: Decoder | None = None
     """A record as arrays, unless the manifest describes its features."""
     members: Callable[[bytes], Members] | None = None
@@ -79,24 +95,32 @@ class Job:
     split_names: Mapping[str, str] = field(default_factory=dict)
     """What the starts of its files' names stand for, if they are not the splits' own names."""
     is_stale: Callable[[Plan[Any], Any], bool] | None = None
-    """From an entry's facts, whether something else that its records came from has changed."""
+    """From an entry's stats, whether something else that its records came from has changed."""
     before_workers: Callable[[], object] | None = None
     """Called on a local run before its workers start, to get ready while Beam is imported."""
     copies_records: bool = True
     """False if an input's records depend on the other inputs."""
+    reads_kept_shards: bool = False
+    """Whether its review needs to see the shuffled records that an update does not write again."""
+    course: Course | None = None
+    """For a job whose output is no dataset with versions."""
 
 
 def each_input(look: Callable[[Input, Any], Any]) -> Inspect:
-    """Makes an inspection whose findings are `look(input, config)`, by the input's number."""
+    """Makes an inspection whose stats are `look(input, config)`, by the input's number."""
 
-    def inspect(unit: Unit, plan: Plan[Any], tally: Tally) -> None:
-        def one(each: Input) -> Tally:
-            with (seen := Tally()).attempt(each) as own:
-                own.findings[each.number] = look(each, plan.config)
+    def inspect(task: Task, plan: Plan[Any], result: Result) -> None:
+        def look_at(each: Input) -> Result:
+            seen = Result()
+            with seen.attempt(each):
+                found = look(each, plan.config)
+            if not seen.rejects:
+                seen.stats[each.number] = found
             return seen
 
-        for seen in map_inputs(one, unit.inputs, is_remote=storage.is_url(unit.inputs[0].path)):
-            tally.add(seen)
+        is_remote = storage.is_url(task.inputs[0].path)
+        for seen in map_inputs(look_at, task.inputs, is_remote=is_remote):
+            result.add(seen)
 
     return inspect
 

@@ -6,18 +6,21 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
-from recordmill.dataset.layout import Destination, check_count
-from recordmill.engine.books import StagedFile, Tally, check_rejects
-from recordmill.engine.filled_splits import require_splits_after_rejects
-from recordmill.engine.identity import digest_of_files
-from recordmill.engine.known_digests import KnownDigests
-from recordmill.engine.units import Input, Unit
+from recordmill.dataset.layout import Destination
+from recordmill.dataset.mixes import is_in_key_order
+from recordmill.dataset.staging import StagedFile
+from recordmill.engine.result import Result
+from recordmill.engine.task import Task
 from recordmill.errors import Reject
-from recordmill.formats.storage import FileInfo
+from recordmill.inputs.identity import digest_of_files
+from recordmill.inputs.input import Input
+from recordmill.inputs.known_digests import KnownDigests
+from recordmill.inputs.log import check_rejects
+from recordmill.inputs.splits.filled import require_splits_after_rejects
 from recordmill.schemas.config import JobConfig, Several
 from recordmill.schemas.description import Feature, ImageForms
-from recordmill.schemas.manifest import Details
-from recordmill.version import VERSION
+from recordmill.schemas.manifest import Details, OutputFile
+from recordmill.storage import FileInfo
 
 if TYPE_CHECKING:
     from recordmill.engine.job import Job
@@ -25,8 +28,8 @@ if TYPE_CHECKING:
 Settings = TypeVar("Settings", bound=JobConfig)
 
 
-class Forecast(NamedTuple):
-    """What `--plan` prints, beyond the plan's own tally."""
+class Estimate(NamedTuple):
+    """What `--plan` prints, beyond the plan's own result."""
 
     records: int = 0
     bytes: int = 0
@@ -37,17 +40,15 @@ class Forecast(NamedTuple):
     """None if the destination's series say how many."""
 
 
-class FileByFile(NamedTuple):
-    """For a job whose inputs each have an output of their own."""
+@dataclass
+class FinishedWork:
+    """What a stopped run has left, as far as this one can use it."""
 
-    staging_folders: Sequence[str] = ()
-    """Any that workers use beside the run's."""
-    is_unfinished: bool = False
-    """Whether the last step must run although no input needs work, as after a kill."""
-    earlier_outputs: Mapping[str, str] = {}
-    """By input, the file of an earlier run, which stays if that input is rejected now."""
-    gone: Sequence[str] = ()
-    """The paths of the outputs whose inputs are gone."""
+    files: set[str] = field(default_factory=set)
+    moved_chunks: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """By a chunk's name, the shard that it has become part of, and its offset there."""
+    tasks: int = 0
+    """How many are finished of those that convert no whole input, such as a volume's blocks."""
 
 
 @dataclass
@@ -62,8 +63,8 @@ class Plan(Generic[Settings]):
     """Those to convert."""
     count: int = 0
     """Of all inputs, rejected ones too. 0 until it is known."""
-    tally: Tally = field(default_factory=Tally)
-    """The books so far."""
+    result: Result = field(default_factory=Result)
+    """What is known so far of the inputs."""
     context: Any = None
     """What every worker needs to know."""
     workers: int = 1
@@ -74,13 +75,12 @@ class Plan(Generic[Settings]):
     """Of those files. Until the commit, it may stand on their listings."""
     names_digest: str = ""
     """Of the names of the inputs that were found."""
-    file_by_file: FileByFile | None = None
     code: str = ""
     """A digest of the user's code, if that makes the records."""
-    units: Iterable[Unit] = ()
-    forecast: Forecast = field(default_factory=Forecast)
+    tasks: Iterable[Task] = ()
+    estimate: Estimate = field(default_factory=Estimate)
     stages: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """Each progress bar's total and unit, if not just the records written."""
+    """Each progress bar's total and task, if not just the records written."""
     classes: Sequence[str] = ()
     """What each class number stands for."""
     features: dict[str, Feature] | None = None
@@ -94,16 +94,14 @@ class Plan(Generic[Settings]):
     memo: dict[str, Any] = field(default_factory=dict)
     """Plain data for the job's next run, which the catalogue keeps."""
     work_key: str = ""
-    """Tells this plan's finished units from any other's."""
+    """Tells this plan's finished tasks from any other's."""
     signature: str = ""
     """Tells whether an input's records from another run are those that this one would make."""
     is_outdated: bool = False
     """Set by `find` if the last dataset is out of date although no input or setting changed."""
-    own_files: list[StagedFile] = field(default_factory=list)
-    """The job's own, for `.recordmill/`."""
-    resumes: bool = False
-    kept_files: Sequence[tuple[int, StagedFile]] = ()
-    """Files of the last run that stay as they are, each with its series."""
+    kept_shards: Mapping[int, Sequence[StagedFile]] = field(default_factory=dict)
+    """By series, the files of the parent version that stay as they are."""
+    finished_work: FinishedWork = field(default_factory=FinishedWork)
     job: "Job" = field(init=False)
 
     def copy(self, **changes: Any) -> Self:
@@ -120,37 +118,41 @@ class Plan(Generic[Settings]):
         ]
         config = self.config.model_copy(update=dict.fromkeys(lists, ()))
         brief = Plan(config, self.destination, context=self.context, features=self.features)
-        brief.job, brief.resumes = self.job, self.resumes
-        brief.signature, brief.work_key = self.signature, self.work_key
+        brief.job, brief.signature, brief.work_key = self.job, self.signature, self.work_key
+        brief.kept_shards, brief.finished_work = self.kept_shards, self.finished_work
+        brief.estimate = Estimate(scratch_bytes=self.estimate.scratch_bytes)
         return brief
+
+    def with_rejects_of(self, other: Result) -> Self:
+        rejects = Result(rejects=other.rejects, rejected=other.rejected)
+        return self.copy(result=Result.total([self.result, rejects]))
 
     def check_rejects(self) -> None:
         """Fails if there are too many, or if they leave only one of the splits that were wanted."""
-        if self.count and not self.file_by_file:
-            check_rejects(self.tally.rejects, self.count, self.config.max_rejects)
-            require_splits_after_rejects(
-                self.inputs, self.config, self.tally, self.forecast.rejects
-            )
-
-    def arranged(self, inspected: Iterable[Tally]) -> Self:
-        """Returns the completed plan, and leaves this one as it is."""
-        seen = Tally.total(inspected)
-        plan = self.copy(
-            tally=Tally.total([self.tally, Tally(rejects=seen.rejects, rejected=seen.rejected)])
+        if not self.count:
+            return
+        result = self.result
+        check_rejects(result.rejects, self.count, self.config.max_rejects)
+        without_records = [name for name, entry in result.entries.items() if not entry.records]
+        require_splits_after_rejects(
+            self.inputs, self.config, result, self.estimate.rejects, without_records
         )
-        self.job.arrange(plan, seen.findings)
-        plan.check_rejects()
-        for series in (each for each in plan.destination.series if each.size and not each.gzip):
-            check_count(plan.forecast.bytes / len(plan.destination.series) / (series.size or 1))
-        plan.sign()
-        plan.work_key = plan.digest((), plan.conditions + VERSION)
-        return plan
+
+    def all_kept_shards(self) -> list[OutputFile]:
+        return [staged.file for shards in self.kept_shards.values() for staged in shards]
+
+    def new_mix(self, series: int) -> int:
+        """Returns the mix of the records that this run shuffles into a series."""
+        kept = self.kept_shards.get(series)
+        if kept and is_in_key_order(self.config.settings()):
+            return kept[-1].file.mix + 1
+        return 0
 
     def sign(self) -> None:
         self.signature = self.digest(self.config.placing, self.conditions)
 
     def known_digests(self) -> KnownDigests:
-        return KnownDigests(self.destination, self.tally.digests)
+        return KnownDigests(self.destination, self.result.digests)
 
     def read_fingerprint(self, digests: KnownDigests) -> tuple[str, bytearray]:
         """Returns the manifest's, and the entries for the cache. Reads the files not yet known."""

@@ -1,129 +1,220 @@
-"""Going on from the units that a stopped run finished.
+"""Saving a finished task's result beside its chunks, so that another run can go on from it.
 
-Each leaves its tally beside its scratch files, as JSON, under a name that only the same unit of the
-same plan has. The files are checked before they are trusted.
+The file is JSON. Its name is that of no other task or plan, and its chunks are checked before they
+are trusted.
 """
 
 import dataclasses
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Mapping
+import itertools
+import json
+import posixpath
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from isal import isal_zlib
+
+from recordmill import storage
+from recordmill.batches import runs_of
 from recordmill.dataset.checksums import Checksum
-from recordmill.engine.books import Tally
-from recordmill.engine.entries import Entry, Part, Span
-from recordmill.engine.inputs import may_have_passed
-from recordmill.engine.notes import FINISHED, read_note, write_note
-from recordmill.engine.parts import read_part
+from recordmill.dataset.staging import StagedFile
+from recordmill.engine.chunks import read_chunk
 from recordmill.engine.plan import Plan
-from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.result import ByteRange, Chunk, Entry, Result
+from recordmill.engine.run import FINISHED_SUFFIX, Run
+from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, Reject
-from recordmill.formats import storage
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import may_have_passed
+from recordmill.version import VERSION
 
-_RESUMED = "resumed"
-
-Work = Callable[[Unit, Run, Tally], None]
-Joined = Mapping[str, tuple[str, int]]
+_MOVED_SUFFIX = ".moved"
+_ENTRIES_PER_FILE = 10_000
 
 
-def _plain(tally: Tally) -> dict[str, Any]:
-    def name(path: str) -> str:
-        return storage.split(path)[1]
+def _write_checked(path: str, value: Any) -> None:
+    data = json.dumps(value, separators=(",", ":")).encode()
+    storage.write_bytes(path, b"%08x" % isal_zlib.crc32(data) + data)
 
-    return {
-        "totals": [tally.inputs, tally.records],
-        "rejects": [list(map(dataclasses.astuple, tally.rejects)), tally.rejected],
-        "entries": {
-            key: [each.records, each.remarks, each.facts, each.fingerprint]
-            + [(name(span.file), *span[1:]) for span in each.spans]
-            for key, each in tally.entries.items()
-        },
-        "images": {key: each.images for key, each in tally.entries.items() if each.images},
-        "parts": [dataclasses.asdict(replace(each, path=name(each.path))) for each in tally.parts],
-        "counts": list(tally.counts.items()),
-        "findings": list(tally.findings.items()),
-        "digests": tally.digests.hex(),
+
+def _read_checked(path: str) -> Any:
+    """Returns None if it is missing or damaged, as after a power cut."""
+    try:
+        data = storage.read_bytes(path)
+    except FileNotFoundError:
+        return None
+    checksum, text = data[:8], data[8:]
+    return json.loads(text) if checksum == b"%08x" % isal_zlib.crc32(text) else None
+
+
+class _Folders(NamedTuple):
+    """Paths are saved as names within these, since the output may be moved before the next run."""
+
+    scratch: str
+    staging: str
+
+    def name_of(self, path: str) -> tuple[int, str]:
+        number = 0 if path.startswith(storage.join(self.scratch, "")) else 1
+        return number, path.removeprefix(storage.join(self[number], ""))
+
+    def path_of(self, number: int, name: str) -> str:
+        return storage.join(self[number], posixpath.normpath("/" + name).lstrip("/"))
+
+
+def _plain_entry(entry: Entry, chunk_numbers: Mapping[str, int]) -> list[Any]:
+    ranges = [(chunk_numbers[each.file], *each[1:]) for each in entry.ranges]
+    return [entry.records, entry.warnings, entry.stats, ranges, entry.fingerprint, entry.images]
+
+
+def _entry_of(plain: Sequence[Any], chunks: Sequence[Chunk]) -> Entry:
+    records, warnings, stats, plain_ranges, fingerprint, images = plain
+    ranges = [ByteRange(chunks[number].path, *rest) for number, *rest in plain_ranges]
+    return Entry(records, list(map(tuple, warnings)), stats, ranges, fingerprint, True, images)
+
+
+def _save(name: str, result: Result, run: Run) -> None:
+    folders = _Folders(run.scratch, run.staging)
+    numbers = {chunk.path: number for number, chunk in enumerate(result.chunks)}
+    saved = {
+        "signature": run.plan.signature,
+        "work_key": run.plan.work_key,
+        "version": VERSION,
+        "inputs": result.inputs,
+        "records": result.records,
+        "rejects": list(map(dataclasses.astuple, result.rejects)),
+        "rejected": result.rejected,
+        "entries": {name: _plain_entry(each, numbers) for name, each in result.entries.items()},
+        "parts": [
+            (name, _plain_entry(part, numbers))
+            for name, part in result.parts
+            if isinstance(part, Entry)
+        ],
+        "chunks": [
+            dataclasses.asdict(replace(chunk, blocks=()))
+            | {"path": folders.name_of(chunk.path), "blocks": chunk.blocks}
+            for chunk in result.chunks
+        ],
+        "stats": list(result.stats.items()),
+        "digests": result.digests.hex(),
     }
+    _write_checked(storage.join(run.scratch, name + FINISHED_SUFFIX), saved)
 
 
-def tally_of(note: dict[str, Any], scratch: str, joined: Joined) -> Tally:
-    def path(name: str) -> str:
-        return storage.join(scratch, storage.split(name)[1])
-
-    tally, (rejects, rejected) = Tally(), note["rejects"]
-    for name, (records, remarks, facts, fingerprint, *rows) in note["entries"].items():
-        spans = [Span(path(file), *rest) for file, *rest in rows]
-        images = note.get("images", {}).get(name, "")
-        tally.enter(Input(name), Entry(records, remarks, facts, spans, fingerprint, True, images))
-    for each in note["parts"]:
-        sums = {key: Checksum(**each[key]) for key in ("stored", "inflated")}
-        blocks = tuple(map(tuple, each["blocks"]))
-        place = {"path": path(each["path"]), "joined": joined.get(each["path"])}
-        tally.parts.append(Part(**each | sums | place | {"blocks": blocks}))
-    tally.inputs, tally.records = note["totals"]
-    tally.rejects, tally.rejected = [Reject(*each) for each in rejects], rejected
-    tally.counts, tally.findings = Counter(dict(note["counts"])), dict(note["findings"])
-    tally.digests = bytearray.fromhex(note.get("digests", ""))
-    return tally
+class SavedResult(NamedTuple):
+    signature: str
+    work_key: str
+    result: Result
+    """Its entries count as reused."""
 
 
-def _may_be_stale(tally: Tally, plan: Plan[Any]) -> bool:
+def load_result(
+    path: str, staging: str, moved: Mapping[str, tuple[str, int]]
+) -> SavedResult | None:
+    saved = _read_checked(path)
+    if not saved or saved.get("version") != VERSION:
+        return None
+    folders, result = _Folders(storage.split(path)[0], staging), Result()
+    for fields in saved["chunks"]:
+        fields["within"] = moved.get(fields["path"][1])
+        fields["path"] = folders.path_of(*fields["path"])
+        fields["stored"] = Checksum(**fields["stored"])
+        fields["inflated"] = Checksum(**fields["inflated"])
+        fields["blocks"] = tuple(map(tuple, fields["blocks"]))
+        result.chunks.append(Chunk(**fields))
+    for name, plain in saved["entries"].items():
+        result.enter(name, _entry_of(plain, result.chunks))
+    result.parts = [(name, _entry_of(plain, ())) for name, plain in saved["parts"]]
+    result.inputs, result.records = saved["inputs"], saved["records"]
+    result.rejects = [Reject(*fields) for fields in saved["rejects"]]
+    result.rejected = saved["rejected"]
+    result.stats = dict(saved["stats"])
+    result.digests = bytearray.fromhex(saved["digests"])
+    return SavedResult(saved["signature"], saved["work_key"], result)
+
+
+def _name_of(step: str, task: Task, plan: Plan[Any], fingerprints: Iterable[str]) -> str:
+    # An update numbers its chunks otherwise than --compact does, with the same settings.
+    is_sized = any(series.size for series in plan.destination.series)
+    place = task.key or task.order, task.series, task.shard, is_sized
+    key = repr((plan.work_key, step, place, list(fingerprints)))
+    return hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def save_result(step: str, task: Task, run: Run, result: Result) -> None:
+    """The keys of its stats must be text or numbers, and their values plain data."""
+    if any(isinstance(part, Reject) for _, part in result.parts):
+        return
+    entries = result.entries
+    fingerprints = (
+        entries[each.name].fingerprint if each.name in entries else each.fingerprint()
+        for each in task.inputs
+    )
+    _save(_name_of(step, task, run.plan, fingerprints), result, run)
+
+
+def _may_be_stale(result: Result, plan: Plan[Any]) -> bool:
+    if any(map(may_have_passed, result.rejects)):
+        return True
     is_stale = plan.job.is_stale
     if is_stale is None:
         return False
     # A reject does not say what else it depended on.
-    return bool(tally.rejects) or any(is_stale(plan, each.facts) for each in tally.entries.values())
+    return bool(result.rejects) or any(is_stale(plan, e.stats) for e in result.entries.values())
 
 
-def _recalled(path: str, run: Run) -> Tally | None:
-    if not run.plan.resumes or not (note := read_note(path)):
-        return None
-    tally = tally_of(note, run.scratch, run.get("joined", keep=True))
-    if _may_be_stale(tally, run.plan):
-        return None
+def _are_intact(chunks: Iterable[Chunk]) -> bool:
     try:
-        for part in tally.parts:
-            for _ in read_part(part):
-                pass
+        for _ in itertools.chain.from_iterable(map(read_chunk, chunks)):
+            pass
     except (FileNotFoundError, RecordmillError):
-        return None
-    return None if any(map(may_have_passed, tally.rejects)) else tally
+        return False
+    return True
 
 
-def resumable(work: Work, step: str = "") -> Work:
-    """Skips a unit that was finished before.
-
-    `work` lists its scratch files in the tally's parts. The keys of its counts and findings must be
-    text or numbers, and their values plain data.
-    """
-    step = step or work.__name__
-
-    def resumed(unit: Unit, run: Run, tally: Tally) -> None:
-        plan, inputs = run.plan, [each.fingerprint() for each in unit.inputs]
-        # An update numbers its parts otherwise than --compact does, with the same settings.
-        place = unit.order, unit.series, unit.shard, run.sizes_shards
-        key = repr((plan.work_key, step, place, inputs))
-        name = hashlib.sha256(key.encode()).hexdigest()[:32]
-        path = storage.join(run.scratch, name + FINISHED)
-        if finished := _recalled(path, run):
-            tally.add(finished)
-            tally.is_resumed = True
-            # Not every step's tallies reach the commit.
-            run.put(f"{_RESUMED}/{name}", None)
-        else:
-            work(unit, run, tally)
-            write_note(
-                path, {"signature": plan.signature, "work_key": plan.work_key} | _plain(tally)
-            )
-
-    return resumed
+def resume(step: str, task: Task, run: Run, result: Result) -> bool:
+    """Fills the result with what `save_result` kept of this very task. Returns whether it could."""
+    plan, work = run.plan, run.plan.finished_work
+    if not work.files:
+        return False
+    name = _name_of(step, task, plan, map(Input.fingerprint, task.inputs))
+    path = storage.join(run.scratch, name + FINISHED_SUFFIX)
+    saved = load_result(path, run.staging, work.moved_chunks) if path in work.files else None
+    if not saved or _may_be_stale(saved.result, plan) or not _are_intact(saved.result.chunks):
+        return False
+    saved.result.chunks = [replace(chunk, order=task.order) for chunk in saved.result.chunks]
+    result.add(saved.result)
+    return True
 
 
-def reused_count(books: Tally, run: Run) -> int:
-    """Counts inputs, or in a job that does not convert them one by one, units."""
-    if books.entries:
-        return sum(each.is_reused for each in books.entries.values())
-    return sum(1 for _ in storage.list_files(storage.join(run.handoffs, _RESUMED)))
+def save_moves(starts: Mapping[str, int], shard_path: str, run: Run) -> None:
+    """Says where in a shard these chunks lie, so that their own files can go."""
+    by_name = {storage.split(path)[1]: start for path, start in starts.items()}
+    _write_checked(run.new_scratch_path() + _MOVED_SUFFIX, [storage.split(shard_path)[1], by_name])
+
+
+def load_moves(paths: Iterable[str], staging: str) -> Iterator[tuple[str, str, dict[str, int]]]:
+    """Yields the path of each file that `save_moves` wrote, its shard's, and the chunks' starts."""
+    for path in paths:
+        saved = _read_checked(path) if path.endswith(_MOVED_SUFFIX) else None
+        if saved:
+            name, starts = saved
+            yield path, storage.join(staging, storage.split(name)[1]), starts
+
+
+def save_shards_as_chunks(
+    files: Sequence[StagedFile], entries: Iterable[tuple[str, Entry]], run: Run
+) -> None:
+    """For Beam's sink, whose tasks leave no chunks. The entries' ranges have the files' paths."""
+    chunks = [
+        Chunk(
+            order=0,
+            path=staged.path,
+            stored=Checksum(staged.file.bytes, staged.file.crc32),
+            is_gzip=staged.file.format.endswith("gzip"),
+        )
+        for staged in files
+    ]
+    for some in runs_of(entries, lambda _: 1, _ENTRIES_PER_FILE):
+        _save(uuid.uuid4().hex, Result(entries=dict(some), chunks=chunks), run)

@@ -1,180 +1,135 @@
-"""Finding what need not be converted again: in the last dataset, and in a stopped run's work."""
+"""The one look-up of what an input gave before: in the parent version, or in a finished chunk.
 
-import itertools
+An entry is reused if the settings' signature and the input's fingerprint are what they were.
+"""
+
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from recordmill.dataset.catalogue import CONVERTED, Catalogue, CatalogueRow
+from recordmill import storage
 from recordmill.dataset.layout import block_table_path
-from recordmill.engine.entries import Entry, Source, Span
-from recordmill.engine.history import History
-from recordmill.engine.mixes import is_in_key_order
-from recordmill.engine.notes import FINISHED, JOINED, UNPUBLISHED, read_note
-from recordmill.engine.plan import Plan
-from recordmill.engine.published import in_place
-from recordmill.engine.resume import tally_of
-from recordmill.errors import InputError
-from recordmill.formats import storage
+from recordmill.dataset.mixes import is_in_key_order
+from recordmill.dataset.parent import Parent
+from recordmill.dataset.place import in_place
+from recordmill.engine.plan import FinishedWork, Plan
+from recordmill.engine.result import ByteRange, Entry, Source
+from recordmill.engine.resume import load_moves, load_result
+from recordmill.engine.run import FINISHED_SUFFIX
 from recordmill.schemas.manifest import OutputFile
 
 _MOST_MIXED_FILES = 512
 
 
-def _entry(row: CatalogueRow, spans: Sequence[Span]) -> Entry:
-    remarks = [(text, name) for text, name in row.remarks]
-    return Entry(
-        row.records or 0, remarks, row.facts, spans, row.fingerprint, True, sys.intern(row.images)
-    )
+class Earlier(NamedTuple):
+    """The inputs that need no converting, by name. The files of their ranges are `Source`s."""
+
+    in_parent: dict[str, Entry]
+    in_chunks: dict[str, Entry]
+    work: FinishedWork
+    in_finished_tasks: set[str]
+    """Other inputs, whose records can be reused only together with the rest of their task's."""
+
+    def reused_count(self) -> int:
+        """Returns how many inputs a run would reuse, or if they are volumes how many tasks."""
+        inputs = self.in_finished_tasks.union(self.in_parent, self.in_chunks)
+        return len(inputs) or self.work.tasks
 
 
-def _is_stale(plan: Plan[Any], facts: Any) -> bool:
-    return bool(plan.job.is_stale and plan.job.is_stale(plan, facts))
-
-
-def stored_source(history: History, file: OutputFile) -> Source:
+def stored_source(parent: Parent, file: OutputFile) -> Source:
     """Returns where a file of the parent version lies, whatever has become of its usual name."""
-    path, stored_path = history.destination.path(file.name), history.output.stored_path
+    path, stored_path = parent.destination.path(file.name), parent.output.stored_path
     if not file.format.endswith("gzip"):
         return Source(stored_path(path))
     return Source(stored_path(path), True, block_table=stored_path(block_table_path(path)))
 
 
-class Reusable:
-    """Looks, and changes nothing."""
-
-    def __init__(self, plan: Plan[Any], history: History, scratch: str) -> None:
-        self._plan, self._history, self._scratch = plan, history, scratch
-        self._now = {each.name: each for each in plan.inputs}
-        self.needed: set[str] = set()
-        """The temporary files that are still of use. `in_stopped_work` fills these four."""
-        self.joined: dict[str, tuple[str, int]] = {}
-        self.resumed: set[str] = set()
-        """The inputs of the units that this very plan has finished."""
-        self.units = 0
-        """Finished ones that have no inputs of their own."""
-
-    def _is_current(self, name: str, fingerprint: str, facts: Any) -> bool:
-        if name not in self._now or self._now[name].fingerprint() != fingerprint:
-            return False
-        return not _is_stale(self._plan, facts)
-
-    def _listed(
-        self, catalogue: Catalogue, sources: Sequence[Source]
-    ) -> Iterator[tuple[str, Entry]]:
-        if catalogue.header.signature != self._plan.signature:
-            return
-        files = zip(sources, catalogue.header.files, strict=True)
-        is_in_place = in_place({source.path: file for source, file in files})
-        is_there = [is_in_place[source.path] for source in sources]
-        for row in catalogue.rows():
-            if row.status != CONVERTED or row.records is None:
-                continue
-            are_there = all(is_there[at] for at, *_ in row.spans)
-            if are_there and self._is_current(row.name, row.fingerprint, row.facts):
-                yield row.name, _entry(row, [Span(sources[at], *rest) for at, *rest in row.spans])
-
-    def _unpublished(self) -> Iterator[tuple[str, Entry]]:
-        try:
-            catalogue = Catalogue.read(storage.join(self._scratch, UNPUBLISHED))
-        except InputError:
-            return
-        folder = self._plan.destination.work_folder
-        sources = [
-            Source(storage.join(folder, name), file.format.endswith("gzip"))
-            for name, file in zip(catalogue.header.staged, catalogue.header.files, strict=True)
-        ]
-        for name, entry in self._listed(catalogue, sources):
-            self.needed |= {catalogue.path, *(span.file.path for span in entry.spans)}
-            yield name, entry
-
-    def _finished(self) -> Iterator[tuple[str, Entry]]:
-        # The newest first, so that a chain of failed runs does not keep a copy from each.
-        files = sorted(storage.list_files(self._scratch), key=lambda file: -file.modified_ns)
-        plan, paths, seen = self._plan, [file.path for file in files], set()
-        notes: dict[str, str] = {}
-        for path in (path for path in paths if path.endswith(JOINED)):
-            name, starts = read_note(path) or ("", {})
-            if storage.stat(
-                file := storage.join(plan.destination.work_folder, storage.split(name)[1])
-            ):
-                self.joined |= {part: (file, start) for part, start in starts.items()}
-                notes |= dict.fromkeys(starts, path)
-        for path in (path for path in paths if path.endswith(FINISHED)):
-            if not (note := read_note(path)) or note["signature"] != plan.signature:
-                continue
-            tally = tally_of(note, self._scratch, self.joined)
-            sources = {part.path: part.source for part in tally.parts}
-            current = {
-                name: each
-                for name, each in tally.entries.items()
-                if name not in seen and self._is_current(name, each.fingerprint, each.facts)
-            }
-            is_ours = not tally.entries and note["work_key"] == plan.work_key
-            if (current or is_ours) and all(storage.stat(each.path) for each in sources.values()):
-                self.resumed.update(current if note["work_key"] == plan.work_key else ())
-                self.units += is_ours and not tally.rejects
-                self.needed |= {path, *(each.path for each in sources.values())}
-                self.needed |= {
-                    notes[e] for path in sources if (e := storage.split(path)[1]) in notes
-                }
-                for name, entry in current.items():
-                    seen.add(name)
-                    entry.spans = [span._replace(file=sources[span.file]) for span in entry.spans]
-                    yield name, entry
-
-    def _copyable(self, entries: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
-        """Of several entries for one input, the first stands."""
-        found: dict[str, Entry] = {}
-        if self._plan.config.force or self._plan.file_by_file:
-            return found
-        for name, entry in entries:
-            if entry.can_be_copied and self._plan.job.copies_records:
-                found.setdefault(name, entry)
-        return found
-
-    def in_parent(self) -> dict[str, Entry]:
-        """Returns the inputs whose records can be copied from the parent version."""
-        catalogue = self._history.catalogue
-        if not catalogue:
-            return {}
-        sources = [stored_source(self._history, file) for file in catalogue.header.files]
-        return self._copyable(self._listed(catalogue, sources))
-
-    def in_stopped_work(self) -> dict[str, Entry]:
-        """Returns the inputs whose records can be copied from what a stopped run has left."""
-        return self._copyable(itertools.chain(self._unpublished(), self._finished()))
-
-    def entries(self) -> Iterator[tuple[str, Entry]]:
-        """Yields each input once, if its records can be copied."""
-        yield from (self.in_parent() | self.in_stopped_work()).items()
-
-    def count(self) -> int:
-        """Returns how many inputs a run would reuse, or if they are volumes how many units."""
-        names = {name for name, _ in self.entries()}
-        return (
-            len(names.union(self.resumed, mixed_entries(self._plan, self._history))) or self.units
-        )
-
-
-def mixed_entries(plan: Plan[Any], history: History) -> dict[str, Entry]:
-    """Returns the inputs whose records can be picked out of files in which they are mixed."""
-    last, catalogue = history.manifest, history.catalogue
-    if not last or not catalogue or history.output.fault or plan.config.force:
-        return {}
-    if not is_in_key_order(last.config) or getattr(plan.config, "shuffle", None) != "records":
-        return {}
-    if catalogue.header.signature != plan.signature:
-        return {}
+def can_be_picked_out(plan: Plan[Any], parent: Parent) -> bool:
+    """Tells whether the parent's records are shuffled singly, in an order that this run can use."""
+    last = parent.manifest
+    if not last or parent.output.fault or not is_in_key_order(last.config):
+        return False
     # Each file's keys are drawn again from all of its mix's, which many files would not repay.
-    if max(Counter(file.mix for file in last.files).values(), default=0) > _MOST_MIXED_FILES:
-        return {}
-    now = {each.name: each for each in plan.inputs}
-    entries = {}
-    for row in catalogue.rows():
-        if not row.records or row.name not in now:
-            continue
-        if now[row.name].fingerprint() == row.fingerprint and not _is_stale(plan, row.facts):
-            entries[row.name] = _entry(row, ())
-    return entries
+    most_files = max(Counter(file.mix for file in last.files).values(), default=0)
+    return getattr(plan.config, "shuffle", None) == "records" and most_files <= _MOST_MIXED_FILES
+
+
+class _LookUp:
+    def __init__(self, plan: Plan[Any]) -> None:
+        self._plan = plan
+        self._inputs = {each.name: each for each in plan.inputs}
+
+    def _is_current(self, name: str, fingerprint: str, stats: Any) -> bool:
+        if name not in self._inputs or self._inputs[name].fingerprint() != fingerprint:
+            return False
+        is_stale = self._plan.job.is_stale
+        return not (is_stale and is_stale(self._plan, stats))
+
+    def in_parent(self, parent: Parent) -> Iterator[tuple[str, Entry]]:
+        catalogue = parent.catalogue
+        if not catalogue or catalogue.header.signature != self._plan.signature:
+            return
+        files, is_mixed = catalogue.header.files, can_be_picked_out(self._plan, parent)
+        sources = [stored_source(parent, file) for file in files]
+        is_there = in_place({each.path: file for each, file in zip(sources, files, strict=True)})
+        for row in catalogue.converted_rows():
+            if row.records is None or not self._is_current(row.name, row.fingerprint, row.stats):
+                continue
+            ranges = [ByteRange(sources[number], *rest) for number, *rest in row.ranges]
+            warnings = [(text, name) for text, name in row.warnings]
+            images = sys.intern(row.images)
+            entry = Entry(row.records, warnings, row.stats, ranges, row.fingerprint, True, images)
+            if is_mixed or (entry.can_be_copied and all(is_there[r.file.path] for r in ranges)):
+                yield row.name, entry
+
+    def in_scratch(self, scratch: str, earlier: Earlier) -> None:
+        """Enters the results that a stopped run has saved."""
+        plan, work, staging = self._plan, earlier.work, self._plan.destination.work_folder
+        # The newest first, so that a chain of failed runs does not keep a copy from each.
+        files = sorted(storage.list_files(scratch), key=lambda file: -file.modified_ns)
+        paths = [file.path for file in files]
+        told_by: dict[str, str] = {}
+        for path, shard, starts in load_moves(paths, staging):
+            if storage.stat(shard):
+                work.moved_chunks |= {name: (shard, start) for name, start in starts.items()}
+                told_by[shard] = path
+
+        seen: set[str] = set()
+        for path in (path for path in paths if path.endswith(FINISHED_SUFFIX)):
+            saved = load_result(path, staging, work.moved_chunks)
+            if not saved or saved.signature != plan.signature:
+                continue
+            result, is_of_this_plan = saved.result, saved.work_key == plan.work_key
+            current = {
+                name: entry
+                for name, entry in result.entries.items()
+                if name not in seen and self._is_current(name, entry.fingerprint, entry.stats)
+            }
+            is_other_work = is_of_this_plan and not result.entries
+            sources = {chunk.path: chunk.source for chunk in result.chunks}
+            chunk_files = {source.path for source in sources.values()}
+            if not (current or is_other_work) or not all(map(storage.stat, chunk_files)):
+                continue
+
+            seen.update(current)
+            work.files |= {path, *chunk_files, *(told_by[e] for e in chunk_files if e in told_by)}
+            if is_other_work and not result.rejects:
+                work.tasks += 1
+            for name, entry in current.items():
+                entry.ranges = [each._replace(file=sources[each.file]) for each in entry.ranges]
+                if entry.can_be_copied and plan.job.copies_records:
+                    earlier.in_chunks[name] = entry
+                elif is_of_this_plan:
+                    earlier.in_finished_tasks.add(name)
+
+
+def look_up(plan: Plan[Any], parent: Parent, scratch: str) -> Earlier:
+    """Changes nothing. With `--force` it finds nothing."""
+    earlier = Earlier({}, {}, FinishedWork(), set())
+    if not plan.config.force:
+        inputs = _LookUp(plan)
+        if plan.job.copies_records:
+            earlier.in_parent.update(inputs.in_parent(parent))
+        inputs.in_scratch(scratch, earlier)
+    return earlier

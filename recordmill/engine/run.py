@@ -1,40 +1,54 @@
-"""What every step of one run knows about it."""
+"""What every step of one run knows about it, and how steps hand each other large values."""
 
-import errno
+import contextlib
 import functools
 import glob
 import hmac
 import os
 import pickle
-import shutil
 import uuid
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import cloudpickle
 
+from recordmill import storage
+from recordmill.collector import rarely_collecting
 from recordmill.dataset.layout import Destination
-from recordmill.engine.collector import rarely_collecting
-from recordmill.engine.events import Events
+from recordmill.dataset.staging import clear_work, local_scratch
 from recordmill.engine.plan import Plan
-from recordmill.errors import RecordmillError
-from recordmill.formats import storage
+from recordmill.engine.progress import Events, timed
+from recordmill.errors import RecordmillError, Reject, explain
+from recordmill.schemas.summary import Summary
 
+T = TypeVar("T")
+FINISHED_SUFFIX = ".finished"
 _SEAL_BYTES = 32
 
 
-def _read(path: str, key: bytes) -> Any:
-    data = memoryview(storage.read_bytes(path))
-    # Others may be able to write to the folder, and only what this run pickled is unpickled.
-    if not hmac.compare_digest(data[:_SEAL_BYTES], hmac.digest(key, data[_SEAL_BYTES:], "sha256")):
-        raise changed_file(path)
-    return pickle.loads(data[_SEAL_BYTES:])
+@dataclass(frozen=True)
+class Handoff(Generic[T]):
+    """A reference to a value that one step has left in a file for others."""
+
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-_read_once = functools.lru_cache(maxsize=4)(_read)
-forget_handoffs = _read_once.cache_clear
+class PlanHandoff(NamedTuple):
+    whole: Handoff[Plan[Any]]
+    brief: Handoff[Plan[Any]]
+
+    @classmethod
+    def named(cls, name: str) -> "PlanHandoff":
+        return cls(Handoff(name), Handoff(f"{name}.brief"))
+
+
+# The plan as the listing, the survey and `make_plan` leave it.
+LISTED = PlanHandoff.named("listed")
+SURVEYED = PlanHandoff.named("surveyed")
+PLANNED = PlanHandoff.named("planned")
+SUMMARY = Handoff[Summary]("summary")
+FAILURE = Handoff[tuple[str, Sequence[Reject], str]]("failure")
 
 
 def changed_file(path: str) -> RecordmillError:
@@ -44,11 +58,24 @@ def changed_file(path: str) -> RecordmillError:
     )
 
 
+def _read(path: str, key: bytes) -> Any:
+    data = memoryview(storage.read_bytes(path))
+    seal, pickled = data[:_SEAL_BYTES], data[_SEAL_BYTES:]
+    # Others may be able to write to the folder, and only what this run pickled is unpickled.
+    if not hmac.compare_digest(seal, hmac.digest(key, pickled, "sha256")):
+        raise changed_file(path)
+    return pickle.loads(pickled)
+
+
+_read_once = functools.lru_cache(maxsize=4)(_read)
+forget_handoffs = _read_once.cache_clear
+
+
 @dataclass(frozen=True)
 class Run:
     """It is part of the pipeline's graph, whose size runners limit.
 
-    So anything that grows with the number of inputs is left in a file, by `put`.
+    So anything that grows with the number of inputs is left in a file, as a `Handoff`.
     """
 
     id: str
@@ -56,63 +83,54 @@ class Run:
     destination: Destination
     """As the job's `find` gave it."""
     handoffs: str
-    """Holds what `put` is given."""
     staging: str
     """Holds finished files until they are published. It is on the output's own disk or bucket."""
     scratch: str
-    """Holds intermediate files. Every worker can reach it."""
-    shuffles_in_memory: bool
-    """Whether the driver holds what is grouped, so that bulk data must go through files."""
+    """Holds chunks. Every worker can reach it."""
     events: Events
-    inspects: bool
     local_workers: int
     """0 on a cluster."""
-    surveys: bool = False
 
-    def put(self, name: str, value: object) -> None:
+    def path_of(self, handoff: Handoff[T]) -> str:
+        return storage.join(self.handoffs, handoff.name)
+
+    def save(self, handoff: Handoff[T], value: T) -> None:
         data = cloudpickle.dumps(value)
-        seal = hmac.digest(self.key, data, "sha256")
-        storage.write_bytes(storage.join(self.handoffs, name), seal + data)
+        storage.write_bytes(self.path_of(handoff), hmac.digest(self.key, data, "sha256") + data)
 
-    def has(self, name: str) -> bool:
-        return bool(storage.stat(storage.join(self.handoffs, name)))
+    def hand_off(self, value: T) -> Handoff[T]:
+        handoff = Handoff[T]()
+        self.save(handoff, value)
+        return handoff
 
-    def get(self, name: str, *, keep: bool = False) -> Any:
-        """With `keep`, a worker reads it only once."""
-        return (_read_once if keep else _read)(storage.join(self.handoffs, name), self.key)
+    def has(self, handoff: Handoff[T]) -> bool:
+        return bool(storage.stat(self.path_of(handoff)))
 
-    def take_each(self, folder: str) -> Iterator[Any]:
-        """Yields what was put there under numbers. Of several local callers, only one gets each."""
-        # Network disks leave files of their own, for one that is removed while it is open.
-        names = filter(str.isdecimal, os.listdir(os.path.join(self.handoffs, folder)))
-        for name in sorted(names, key=int):
-            try:
-                value = self.get(f"{folder}/{name}")
-                os.remove(os.path.join(self.handoffs, folder, name))
-            except OSError as error:
-                if error.errno in (errno.ENOENT, errno.ESTALE):
-                    continue
-                raise
-            yield value
+    def load(self, handoff: Handoff[T]) -> T:
+        return cast(T, _read(self.path_of(handoff), self.key))
 
-    def claim(self, name: str) -> bool:
-        """Is true for the first caller alone; or for all, where the first may yet fail."""
-        try:
-            if self.is_local:
-                os.mkdir(storage.join(self.handoffs, name))
-        except FileExistsError:
-            return False
-        return True
+    def load_once(self, handoff: Handoff[T]) -> T:
+        """All tasks in one process share the value, so they must not change it."""
+        return cast(T, _read_once(self.path_of(handoff), self.key))
 
     @rarely_collecting()
-    def put_plan(self, name: str, plan: Plan[Any]) -> None:
-        self.put(name, plan.copy(units=()))
-        self.put(f"{name}.brief", plan.brief())
+    def save_plan(self, handoff: PlanHandoff, plan: Plan[Any]) -> None:
+        self.save(handoff.whole, plan.copy(tasks=()))
+        self.save(handoff.brief, plan.brief())
+
+    @property
+    def listing(self) -> Plan[Any]:
+        """The brief of the plan as `find` made it. It is there before the pipeline starts."""
+        return self.load_once(LISTED.brief)
 
     @property
     def plan(self) -> Plan[Any]:
-        """The brief of the arranged plan."""
-        return cast(Plan[Any], self.get("plan.brief", keep=True))
+        """The brief of the finished plan."""
+        return self.load_once(PLANNED.brief)
+
+    def whole_plan(self) -> Plan[Any]:
+        """For the steps that one worker does, since it lists every input."""
+        return self.load(PLANNED.whole)
 
     @property
     def is_local(self) -> bool:
@@ -120,33 +138,26 @@ class Run:
         return bool(self.local_workers)
 
     @property
-    def writes_in_place(self) -> bool:
-        """On a network disk, two machines must never write within one page."""
-        return self.is_local and not storage.is_url(self.staging)
-
-    @property
-    def uses_the_sink(self) -> bool:
-        is_automatic = any(series.shards == "auto" for series in self.destination.series)
-        # Beam's sink finds its own files by a glob, and does not escape the folder's name.
-        return is_automatic and not glob.has_magic(self.staging)
-
-    @property
-    def sizes_shards(self) -> bool:
-        return any(series.size for series in self.destination.series)
-
-    @property
-    def joins_in_parallel(self) -> bool:
-        """A local run would lose the space that it frees by joining file after file."""
-        return not self.is_local and not storage.is_url(self.staging)
+    def sink_series(self) -> list[int]:
+        """Those that Beam's own sink writes."""
+        # It finds its files by a glob, and does not escape the folder's name.
+        if glob.has_magic(self.staging):
+            return []
+        all_series = enumerate(self.destination.series)
+        return [number for number, series in all_series if series.shards == "auto"]
 
     @property
     def marker(self) -> str:
         """A file that is gone once a later run has taken over the output."""
         return storage.join(self.destination.staging_root, self.id, "marker")
 
+    @property
+    def is_current(self) -> bool:
+        return bool(storage.stat(self.marker))
+
     def require_current(self) -> None:
         """For any step that is about to publish. A worker may outlive its run."""
-        if not storage.stat(self.marker):
+        if not self.is_current:
             raise RecordmillError(
                 f"{self.destination.staging_root} was emptied before the run could publish it, "
                 "probably by a later run on the same output. Do not let runs on one output "
@@ -171,33 +182,59 @@ class Run:
         if self.is_local:
             storage.remove(scratch_path)
 
+    def clear(self) -> None:
+        """Removes all temporary files, unless a later run has taken over from this one."""
+        if self.is_current:
+            clear_work(self.destination)
 
-def _free_bytes(folder: str) -> int | None:
-    """Returns None for a disk that does not say, as some mounted buckets do not."""
+
+def _is_private(folder: str) -> bool:
+    """Anyone can make a folder of that name in the system's temporary folder."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    return (found := os.lstat(folder)).st_uid == os.getuid() and found.st_mode & 0o77 == 0
+
+
+def _has_finished_tasks(run: Run) -> bool:
+    return any(file.path.endswith(FINISHED_SUFFIX) for file in storage.list_files(run.scratch))
+
+
+@contextlib.contextmanager
+def new_run(found: Plan[Any], temp_folder: str, local_workers: int) -> Iterator[Run]:
+    """Makes a run's folders. If it fails, only its finished work stays."""
+    run_id, destination = uuid.uuid4().hex, found.destination
+    own_folder = storage.join(destination.staging_root, run_id)
+    handoffs, scratch = own_folder, destination.work_folder
+    if local_workers and storage.is_url(destination.folder):
+        handoffs, scratch = temp_folder, local_scratch(destination)
+        if not _is_private(scratch):
+            scratch = temp_folder
+    run = Run(
+        id=run_id,
+        key=os.urandom(32),
+        destination=destination,
+        handoffs=handoffs,
+        staging=destination.work_folder,
+        scratch=scratch,
+        # Not beside the output: a worker must be able to report that its disk is full.
+        events=Events(os.path.join(temp_folder, "events") if local_workers else None),
+        local_workers=local_workers,
+    )
     try:
-        usage = shutil.disk_usage(folder)
-    except OSError:
-        return None
-    return usage.free if usage.total else None
-
-
-def require_space(needs: Sequence[tuple[str, int]]) -> None:
-    """Refuses if the disks that hold these folders lack these numbers of bytes."""
-    needed_on_disk: Counter[int] = Counter()
-    for folder, size in needs:
-        if storage.is_url(folder):
-            continue
-        while not os.path.exists(folder):
-            folder = os.path.dirname(folder)
-        disk = os.stat(folder).st_dev
-        needed_on_disk[disk] += size
-        free = _free_bytes(folder)
-        if free is not None and needed_on_disk[disk] > free:
-            raise RecordmillError(
-                f"Too little disk: the run needs about {needed_on_disk[disk] / 1e6:,.0f} MB, "
-                f"temporary files included, but the disk of {folder} has {free / 1e6:,.0f} MB "
-                "free. Free some space, as by deleting old versions with 'recordmill prune', "
-                "write elsewhere or ask for fewer records. "
-                "--no-check_disk skips this check.",
-                code="disk_full",
-            )
+        if not storage.is_url(scratch):
+            os.makedirs(scratch, exist_ok=True)
+        storage.write_bytes(run.marker, b"")
+        with timed("Handing over the list"):
+            run.save_plan(LISTED, found)
+        yield run
+    except Exception as error:
+        # Work that did not add up would fail every later run too.
+        if explain(error).code == "internal":
+            run.clear()
+        raise
+    finally:
+        # If the store is out of reach, that must not hide the run's own error.
+        with contextlib.suppress(RecordmillError):
+            if not _has_finished_tasks(run):
+                run.clear()
+            storage.remove_tree(own_folder)

@@ -6,17 +6,29 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from recordmill.dataset.versions import id_of
-from recordmill.engine.books import Published
-from recordmill.engine.plan import FileByFile, Plan
-from recordmill.errors import Reject, some_of
+from recordmill.engine.plan import Plan
+from recordmill.errors import Reject
 from recordmill.schemas.manifest import Details, Manifest, OutputFile
 from recordmill.schemas.summary import Changes, Status, Summary
 
 
-def _fingerprint(files: Sequence[OutputFile | Published]) -> str:
+class Checksummed(Protocol):
+    """A file of the output."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def records(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def crc32(self) -> int: ...
+
+
+def _fingerprint(files: Sequence[Checksummed]) -> str:
     """Piece by piece, and by one key at a time, since there may be millions."""
     ordered, digest = list(files), hashlib.sha256()
     for key in ("crc32", "bytes", "name"):
@@ -26,10 +38,10 @@ def _fingerprint(files: Sequence[OutputFile | Published]) -> str:
     return digest.hexdigest()
 
 
-def _of_files(
+def of_files(
     plan: Plan[Any],
     status: Status,
-    files: Sequence[OutputFile | Published],
+    files: Sequence[Checksummed],
     rejects: Sequence[Reject],
     details: Details,
     notes: Iterable[str],
@@ -50,7 +62,7 @@ def _of_files(
 
 
 def split_counts(plan: Plan[Any], files: Sequence[OutputFile] = ()) -> dict[str, dict[str, int]]:
-    rejected, records = set(plan.tally.rejected), Counter[str]()
+    rejected, records = set(plan.result.rejected), Counter[str]()
     inputs = Counter(each.split for each in plan.inputs if each.split and each.name not in rejected)
     for file in files:
         if file.input:
@@ -66,8 +78,8 @@ def split_counts(plan: Plan[Any], files: Sequence[OutputFile] = ()) -> dict[str,
     }
 
 
-def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> Summary:
-    forecast, details = plan.forecast, plan.tally.details()
+def of_estimate(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> Summary:
+    estimate, details = plan.estimate, plan.result.details()
     counts = [series.file_count for series in plan.destination.series]
     files = None if None in counts else sum(filter(None, counts))
     return Summary(
@@ -75,15 +87,15 @@ def of_forecast(plan: Plan[Any], status: Status, notes: Iterable[str] = ()) -> S
         status=status,
         output=plan.destination.describe(files),
         inputs=plan.count,
-        records=forecast.records,
-        files=files if forecast.files is None else forecast.files,
-        bytes=forecast.bytes,
-        scratch_bytes=forecast.scratch_bytes,
+        records=estimate.records,
+        files=files if estimate.files is None else estimate.files,
+        bytes=estimate.bytes,
+        scratch_bytes=estimate.scratch_bytes,
         splits=split_counts(plan),
-        rejects=sorted([*plan.tally.rejects, *forecast.rejects]),
+        rejects=sorted([*plan.result.rejects, *estimate.rejects]),
         details=Details(
-            tables=details.tables | forecast.details.tables,
-            notes=[*details.notes, *forecast.details.notes, *notes],
+            tables=details.tables | estimate.details.tables,
+            notes=[*details.notes, *estimate.details.notes, *notes],
         ),
     )
 
@@ -99,23 +111,7 @@ def of_manifest(
     plan = plan.copy(destination=destination, count=last.inputs)
     # Where each input has a file of its own, the indexes beside those are not counted.
     files = [file for file in last.files if file.input] or last.files
-    summary = _of_files(plan, status, files, rejects, last.details, notes)
+    summary = of_files(plan, status, files, rejects, last.details, notes)
     changes = Changes(reused=last.inputs - last.rejects)
     version = {"dataset_version": last.dataset_version, "dataset_id": id_of(last)}
     return summary.model_copy(update={"splits": last.splits, "changes": changes} | version)
-
-
-def of_receipts(plan: Plan[Any], status: Status) -> Summary:
-    """Counts the outputs that were current already together with the new ones."""
-    books, notes = plan.tally, []
-    files, rejects = list(books.published.values()), sorted(books.rejects)
-    known = plan.file_by_file or FileByFile()
-    earlier = known.earlier_outputs
-    if stale := [earlier[each.path] for each in rejects if each.path in earlier]:
-        notes.append(
-            f"An earlier run's {some_of(stale, 10)} stays in the folder, although its input is "
-            "rejected now. Delete it, unless you want it as it was."
-        )
-    if 0 < (new := sum(each.path in books.published for each in plan.inputs)) < len(files):
-        notes.append(f"Written: {new:,}. Up to date already: {len(files) - new:,}.")
-    return _of_files(plan, status, files, rejects, books.details(), notes)

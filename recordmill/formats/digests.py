@@ -14,11 +14,11 @@ from collections.abc import Callable
 import google_crc32c
 from isal import isal_zlib
 
+from recordmill import storage
 from recordmill.batches import runs_of
-from recordmill.formats import storage
 from recordmill.formats.files import data_files_below, map_inputs
-from recordmill.formats.storage import FileInfo
-from recordmill.formats.storage.local import change_time_ns
+from recordmill.storage import FileInfo
+from recordmill.storage.local import change_time_ns
 
 DIGEST_BYTES = 16
 KEY_BYTES = 8

@@ -10,11 +10,11 @@ from contextvars import ContextVar
 from tokenize import TokenError
 from typing import IO, Any, TypeVar
 
+from recordmill import storage
 from recordmill.errors import TRY_AGAIN, InputError, RecordmillError
-from recordmill.formats import storage
 from recordmill.formats.folders import each_file_below
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import OWN_FOLDER
+from recordmill.storage import FileInfo
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
+from recordmill import storage
+from recordmill.storage import FileInfo
 
 
 def files_below(folder: str) -> list[FileInfo]:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from recordmill import storage
 from recordmill.errors import InputError, import_extra
-from recordmill.formats import storage
 from recordmill.formats.files import opened_input
 from recordmill.formats.foreign import HEAD_BYTES, describe_foreign
 from recordmill.formats.images.tiff import Tiff

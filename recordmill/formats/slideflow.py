@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 
 SLIDEFLOW_MANIFEST = "manifest.json"
 UNFINISHED_SUFFIX = ".unfinished"

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.arrays import Limits, Stored, open_stored
 from recordmill.formats.arrays.hdf5 import Hdf5
 from recordmill.formats.arrays.raw import Raw
 from recordmill.formats.arrays.stored import Region
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.config import BlockLimit
 from recordmill.schemas.volumes import Volume
+from recordmill.storage import FileInfo
 
 _SLAB_BYTES = 128 << 20
 _DEFAULT_BLOCK_MB = BlockLimit().max_block_mb

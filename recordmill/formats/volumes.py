@@ -15,8 +15,8 @@ from recordmill.formats.arrays.hdf5 import Hdf5
 from recordmill.formats.arrays.stored import UNNAMED
 from recordmill.formats.boxes import Box, Zyx, zyx
 from recordmill.formats.class_ids import is_marked
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.volumes import Volume, VolumeJobConfig
+from recordmill.storage import FileInfo
 
 _SLAB_VOXELS = 1 << 21
 
@@ -40,7 +40,7 @@ def inspect_volume(
 ) -> VolumeInfo:
     """Checks, from its headers alone, that an array is a 3-D volume of integers."""
     stored = open_stored(volume, Limits(config.max_block_mb), as_labels=True)
-    files, notes = stored.files(), [f"{stored}: {remark}" for remark in stored.remarks]
+    files, notes = stored.files(), [f"{stored}: {warning}" for warning in stored.warnings]
     if isinstance(stored, Hdf5) and len(stored.shape) == 3 and not axes:
         # FFN's trainer heeds no labels, and the coordinates must fit what it reads.
         axes = "zyx"

@@ -14,11 +14,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.dataset.outputs import Output, outputs_around
 from recordmill.errors import InputError, RecordmillError, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.arrays import wrappings
 from recordmill.formats.tfrecord.framing import FOOTER, HEADER, crc32c, extend_crc32c, mask_crc
 from recordmill.formats.tfrecord.scan import Scanner
@@ -32,6 +31,7 @@ from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.pyramids import LEVEL_ENDING, Level
 from recordmill.schemas.reading import ReadLimits
+from recordmill.storage import FileInfo
 
 VALIDATION = "validation-"
 # TensorFlow takes an array's memory as it is if that starts at a multiple of this.

@@ -5,10 +5,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError, RecordmillError
-from recordmill.formats import storage
 from recordmill.formats.files import stat_input
-from recordmill.formats.storage import FileInfo
 from recordmill.loaders.core import Loader, check_resolution
 from recordmill.loaders.files import (
     ArrayFile,
@@ -24,6 +23,7 @@ from recordmill.reading.promises import Promises, heed_manifest, refuse_broken
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.config import PathLike
 from recordmill.schemas.pyramids import level_sides
+from recordmill.storage import FileInfo
 
 _MOST_BUFFER_MB = 256
 _MIRRORING = 1

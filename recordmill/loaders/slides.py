@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.cores import usable_cores
 from recordmill.errors import InputError, RecordmillError, Reject
-from recordmill.formats import storage
 from recordmill.formats.slide import Slide, import_openslide
 from recordmill.loaders.core import Loader, check_resolution
 from recordmill.loaders.files import Folder, first_columns, load_labels, resolved

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter, PngImagePlugin
 from scipy import ndimage
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.files import read_input, stat_input
 from recordmill.formats.images import open_picture
 from recordmill.formats.slide import Slide

@@ -14,10 +14,9 @@ from google_crc32c import value as crc32c
 from isal import isal_zlib
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.framing import FOOTER, HEADER, OVERHEAD, frame_header, mask_crc
 from recordmill.formats.tfrecord.gzip_blocks import FINAL_BLOCK, GZIP_HEADER
 from recordmill.formats.tfrecord.index import Index, build_index
@@ -31,6 +30,7 @@ from recordmill.formats.tfrecord.streams import (
 )
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.reading import ReadLimits
+from recordmill.storage import FileInfo
 
 _LOG = logging.getLogger(__name__)
 _TRAILER_BYTES = len(FINAL_BLOCK) + 8

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from recordmill import storage
 from recordmill.errors import RecordmillError, import_tensorflow, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.reading.contents import Contents, payloads_of
 from recordmill.reading.interleaving import Stretch, interleaved, seeds_from, shuffled

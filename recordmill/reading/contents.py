@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from recordmill import storage
 from recordmill.dataset.catalogue import vouched_catalogue
 from recordmill.dataset.outputs import Output, owners_of
 from recordmill.engine.job import Job, job_names, load_job
 from recordmill.errors import InputError, RecordmillError, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
 from recordmill.formats.images import image_form
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.formats.tfrecord.streams import is_gzip_file
 from recordmill.reading.access import access_file
@@ -38,6 +37,7 @@ from recordmill.schemas.description import (
 from recordmill.schemas.features import parse_message
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.reading import HeedsManifests, ReadLimits
+from recordmill.storage import FileInfo
 
 
 def payloads_of(path: str, limits: ReadLimits, source: str = "") -> Iterator[bytes]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from recordmill import storage
 from recordmill.errors import import_tensorflow
-from recordmill.formats import storage
 from recordmill.reading.stored import StoredFile, content_digest, way_back
 
 _WILDCARD = re.compile(r"[*?\[\\]")

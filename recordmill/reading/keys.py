@@ -2,8 +2,8 @@
 
 import hashlib
 
-from recordmill.engine.splits import group_of
 from recordmill.errors import InputError, some_of
+from recordmill.inputs.splits.splitting import group_of
 from recordmill.schemas.features import feature_values, parse_message
 from recordmill.schemas.reading import NamesAKey
 

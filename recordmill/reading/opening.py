@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from recordmill import storage
 from recordmill.dataset.outputs import Output, read_output
-from recordmill.engine.inputs import split_glob
 from recordmill.errors import InputError, RecordmillError, Reject, as_text
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
-from recordmill.formats.storage import FileInfo
+from recordmill.inputs.listing import split_glob
 from recordmill.reading.paths import Found, find_records, select
 from recordmill.reading.promises import UNCHECKED, Promises, outputs_by, refuse_broken
 from recordmill.reading.stored import StoredFile, checked_version
 from recordmill.schemas.manifest import Manifest
+from recordmill.storage import FileInfo
 
 _ATTEMPTS = 3
 Result = TypeVar("Result")

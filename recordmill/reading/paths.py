@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from recordmill import storage
 from recordmill.dataset.outputs import read_output
-from recordmill.engine.inputs import glob_files, link_notes, matches_glob, split_glob
 from recordmill.errors import Reject, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import is_folder
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.streams import SNIFF_BYTES, starts_with_a_record
+from recordmill.inputs.listing import glob_files, link_notes, matches_glob, split_glob
 from recordmill.schemas.config import MAX_SHARDS, SHARD_COUNT
+from recordmill.storage import FileInfo
 
 _NOT_DATA = re.compile(
     r"(\.(index|index\.np[yz]|tfindex|idx|unfinished)|^manifest\.json|-index\.parquet)$", re.I
@@ -46,7 +46,7 @@ class Found:
             for root, parts in self.globs
         )
 
-    def remarks(self) -> list[str]:
+    def warnings(self) -> list[str]:
         names = [storage.split(path)[1] for path in self.passed_over]
         note = f"Passed over, since they are not TFRecords: {some_of(names)}."
         return self.notes + [note] * bool(names)

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from recordmill import storage
 from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.outputs import Output, outputs_around
-from recordmill.engine.inputs import name_reject
 from recordmill.errors import RecordmillError, Reject, as_text
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
+from recordmill.inputs.listing import name_reject
 from recordmill.reading.paths import Found, find_records, is_side_file
 from recordmill.schemas.manifest import OutputFile
 from recordmill.schemas.reading import HeedsManifests

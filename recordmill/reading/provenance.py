@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from recordmill import storage
 from recordmill.dataset.catalogue import (
     CONVERTED,
     REJECTED,
@@ -10,10 +11,9 @@ from recordmill.dataset.catalogue import (
     vouched_catalogue,
 )
 from recordmill.dataset.documents import read_rejects
+from recordmill.dataset.mixes import input_of_record
 from recordmill.dataset.outputs import Output, outputs_in, owners_of
-from recordmill.engine.mixes import input_of_record
 from recordmill.errors import InputError, RecordmillError, UsageError
-from recordmill.formats import storage
 from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt
 from recordmill.schemas.reading import InputsConfig
 
@@ -56,8 +56,8 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
     files = [shown(file.name) for file in catalogue.header.files]
     for row in catalogue.rows():
         start = row.name, row.group.replace("\0", ", "), row.split, row.status
-        spans = [(files[at], first, first + records - 1) for at, first, records, *_ in row.spans]
-        yield from [Origin(*start, *span) for span in spans] or [Origin(*start)]
+        ranges = [(files[at], first, first + records - 1) for at, first, records, *_ in row.ranges]
+        yield from [Origin(*start, *place) for place in ranges] or [Origin(*start)]
 
 
 def _mixed_origin(output: Output, name: str, record: int) -> Origin | None:

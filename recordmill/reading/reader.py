@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, Self, SupportsIndex
 
+from recordmill import storage
 from recordmill.dataset.outputs import Output
 from recordmill.engine.job import Decoder
 from recordmill.errors import RecordmillError, Reject, some_of
-from recordmill.formats import storage
 from recordmill.formats.tfrecord.index_files import stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import Access, Fetch, access_file

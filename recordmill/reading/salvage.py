@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from recordmill import storage
 from recordmill.dataset.checksums import Checksum
 from recordmill.dataset.outputs import protect_datasets
 from recordmill.errors import InputError, RecordmillError, UsageError
-from recordmill.formats import storage
 from recordmill.formats.files import stat_input
 from recordmill.formats.tfrecord.framing import HEADER, OVERHEAD, Frames, header_length
 from recordmill.formats.tfrecord.gzip_blocks import (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from recordmill import storage
 from recordmill.dataset.catalogue import Catalogue
 from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.documents import read_document, read_rejects
@@ -17,13 +18,11 @@ from recordmill.dataset.layout import (
 )
 from recordmill.dataset.outputs import Output
 from recordmill.errors import InputError, Reject
-from recordmill.formats import storage
 from recordmill.formats.slideflow import (
     SLIDEFLOW_MANIFEST,
     UNFINISHED_SUFFIX,
     read_slideflow_manifest,
 )
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import Stat, existing_indexes, read_index
 from recordmill.reading.access import BlockAccess, block_table
@@ -31,6 +30,7 @@ from recordmill.reading.promises import REBUILD
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt, Stored
 from recordmill.schemas.reading import ReadLimits
+from recordmill.storage import FileInfo
 
 _INDEX_AGAIN = "Run 'recordmill index --overwrite', or delete it."
 

@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from recordmill import storage
 from recordmill.dataset.outputs import Output
 from recordmill.engine.job import job_names, load_job
 from recordmill.errors import RecordmillError, some_of
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import Manifest
+from recordmill.storage import FileInfo
 
 ALL = "all"
 _TRAINING, _FOLD = "train(?:ing)?", r"fold\d+"

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from recordmill import storage
 from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.outputs import Output
 from recordmill.dataset.versions import read_version, shards_of, stored_numbers
 from recordmill.errors import RecordmillError, Reject
-from recordmill.formats import storage
 from recordmill.reading.promises import REBUILD
 from recordmill.schemas.manifest import Manifest
 

@@ -4,14 +4,14 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from recordmill import storage
 from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.layout import Destination, block_table_path
 from recordmill.dataset.outputs import Output, read_output
 from recordmill.dataset.versions import digest_of, no_such_version, version_numbers
 from recordmill.errors import InputError, RecordmillError, Reject
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.manifest import Manifest, OutputFile
+from recordmill.storage import FileInfo
 
 
 class Version(NamedTuple):

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from recordmill import storage
 from recordmill.dataset.checksums import TRUSTED, check_file, checksum_file
 from recordmill.dataset.damage import mark_as_damaged
 from recordmill.dataset.outputs import Output, owners_of
-from recordmill.engine.published import sizes_in_folder
+from recordmill.dataset.place import sizes_in_folder
 from recordmill.errors import InputError, Reject, as_text
-from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.index_files import Stat, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from recordmill import storage
+from recordmill.batches import spaced
 from recordmill.dataset.documents import read_rejects
 from recordmill.dataset.history import describe_versions
 from recordmill.dataset.versions import id_of
-from recordmill.engine.units import spaced
 from recordmill.errors import InputError, RecordmillError, Reject
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.described import described_features
 from recordmill.reading.promises import Promises
 from recordmill.schemas.description import Features
 from recordmill.schemas.manifest import Details, Manifest
 from recordmill.schemas.reading import ReadLimits
+from recordmill.storage import FileInfo
 
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 96 << 20

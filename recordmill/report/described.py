@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from recordmill.engine.units import spaced
+from recordmill.batches import spaced
 from recordmill.formats.images import decode_pixels
 from recordmill.reading.described import described_arrays
 from recordmill.report.datasets import Dataset

@@ -5,9 +5,9 @@ from typing import Any
 
 import jinja2
 
+from recordmill import storage
 from recordmill.dataset.outputs import protect_datasets
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.schemas.manifest import shown_cell
 from recordmill.version import VERSION
 

@@ -12,15 +12,15 @@ import pytest
 from apache_beam.portability.api import beam_runner_api_pb2 as model
 
 import recordmill
-from recordmill.engine.runners import cluster
-from recordmill.engine.runners.options import pipeline_options
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.formats.arrays import Array
 from recordmill.formats.arrays.hdf5 import Hdf5
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.volumes import VolumeInfo
-from recordmill.jobs.coordinates import census
+from recordmill.jobs.coordinates import counting
 from recordmill.reading import promises
+from recordmill.runners import cluster
+from recordmill.runners.options import pipeline_options
+from recordmill.storage import FileInfo
 from tests.cases import CASES, make_inputs
 from tests.helpers import JOBS, ROOT, run_process
 from tests.test_install import OFFLINE, PIP, copy_source
@@ -114,7 +114,7 @@ def many_volumes(monkeypatch, folder, count):
     def imagined(volume, *_):
         return VolumeInfo(volume, shape, (64, 64, 64), array, (FileInfo(volume.path, 1, 1),))
 
-    monkeypatch.setattr(census, "inspect_volume", imagined)
+    monkeypatch.setattr(counting, "inspect_volume", imagined)
     imagine_files(monkeypatch, lambda _: [])
     return recordmill.CoordinatesConfig(
         partition_volumes=volumes,

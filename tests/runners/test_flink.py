@@ -11,8 +11,8 @@ from apache_beam.runners.portability.flink_runner import FlinkRunner
 
 from recordmill import UsageError
 from recordmill.cores import usable_cores
-from recordmill.engine.runners import cluster
-from recordmill.engine.runners.options import check_beam_args, pipeline_options
+from recordmill.runners import cluster
+from recordmill.runners.options import check_beam_args, pipeline_options
 from tests.cases import CASES, comparable, coordinates, make_inputs
 from tests.helpers import RECORDMILL, snapshot
 from tests.runners.servers import wait_until

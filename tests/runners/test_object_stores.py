@@ -9,9 +9,8 @@ import pytest
 import yaml
 
 import recordmill
-from recordmill import RecordmillError
-from recordmill.formats import storage
-from recordmill.formats.storage.objects import ObjectStore
+from recordmill import RecordmillError, storage
+from recordmill.storage.objects import ObjectStore
 from tests.cases import make_inputs
 from tests.helpers import (
     ROOT,

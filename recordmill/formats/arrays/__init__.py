@@ -4,8 +4,9 @@ import functools
 import math
 import os
 
+from recordmill import storage
 from recordmill.errors import InputError, UsageError
-from recordmill.formats import images, storage
+from recordmill.formats import images
 from recordmill.formats.arrays import hdf5, mrc, nifti, raw, stores
 from recordmill.formats.arrays.array import Array
 from recordmill.formats.arrays.axes import resolve_axes
@@ -17,9 +18,9 @@ from recordmill.formats.arrays.tiffs import open_tiff
 from recordmill.formats.files import blaming, is_folder, stat_input
 from recordmill.formats.foreign import is_dicom, refuse_foreign
 from recordmill.formats.images.tiff import Tiff
-from recordmill.formats.storage.base import is_hidden
 from recordmill.schemas.description import NUMBERS
 from recordmill.schemas.volumes import Volume, axis_order
+from recordmill.storage.base import is_hidden
 
 __all__ = ["Array", "Limits", "Stored", "open_array", "open_stored", "resolve_axes"]
 

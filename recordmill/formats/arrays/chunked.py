@@ -13,13 +13,13 @@ import numpy as np
 from isal import igzip
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import TRY_AGAIN, InputError, RecordmillError, import_extra
-from recordmill.formats import storage
 from recordmill.formats.arrays import attributes
 from recordmill.formats.arrays.raw import GZIP_ERRORS
 from recordmill.formats.arrays.stored import COPY_AGAIN, Region, Stored, chosen, chunks_in, place_of
 from recordmill.formats.arrays.stores import Node, find_array, image_of, node_at, store_files
-from recordmill.formats.storage import FileInfo
+from recordmill.storage import FileInfo
 
 _PRECOMPUTED = "neuroglancer_precomputed"
 _OF_THE_CONTENT = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE")
@@ -177,7 +177,7 @@ def open_chunked(path: str, name: str) -> Chunked:
     else:
         more |= attributes.from_attributes(node, store, is_x_first)
     if any(store.domain.origin):
-        more["remarks"] = [
+        more["warnings"] = [
             "Positions count from the volume's own corner, without its voxel_offset."
         ]
     array = Chunked(

@@ -13,8 +13,8 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import TRY_AGAIN, InputError, import_extra
-from recordmill.formats import storage
 from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.arrays.stored import (
     COPY_AGAIN,
@@ -28,8 +28,8 @@ from recordmill.formats.arrays.stored import (
     region_shape,
 )
 from recordmill.formats.files import kept_open, stat_input
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.volumes import Volume
+from recordmill.storage import FileInfo
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _DAMAGE: Any = (OSError, KeyError, RuntimeError, ValueError, TypeError, isal_zlib.error)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from recordmill import storage
 from recordmill.errors import InputError, import_extra
-from recordmill.formats import storage
 from recordmill.formats.arrays.raw import Raw, start_of
 from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.images.picture import decoding
@@ -106,7 +106,7 @@ def open_nifti(path: str) -> Raw:
             if slope is not None and (slope, intercept or 0) != (1, 0):
                 more["scaling"] = slope, intercept or 0
                 more["dtype"] = np.result_type(dtype, "f8")
-                more["remarks"] = [_SCALED]
+                more["warnings"] = [_SCALED]
         offset = header.get_data_offset()
 
     values: str | None = path

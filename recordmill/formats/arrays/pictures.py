@@ -35,7 +35,7 @@ class WholePicture(Stored):
             exif_turn=picture.orientation,
             colouring=None if has_colours else colouring,
             is_read_whole=True,
-            remarks=[_PALETTE] if has_colours else [],
+            warnings=[_PALETTE] if has_colours else [],
             max_pixels=max_pixels,
             has_colours=has_colours,
         )

@@ -14,11 +14,11 @@ import numpy as np
 from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.arrays.stored import COPY_AGAIN, Region, Stored, region_shape
 from recordmill.formats.files import NPY_ERRORS, stat_input
-from recordmill.formats.storage import FileInfo, ReadAt
+from recordmill.storage import FileInfo, ReadAt
 
 GZIP = b"\x1f\x8b"
 GZIP_ERRORS: Any = EOFError, igzip.BadGzipFile, isal_zlib.error

@@ -14,8 +14,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError, some_of
-from recordmill.formats import storage
 from recordmill.formats.arrays.spacing import Spacing, converted
 from recordmill.formats.arrays.stored import (
     UNNAMED,
@@ -27,9 +27,9 @@ from recordmill.formats.arrays.stored import (
 )
 from recordmill.formats.files import blaming
 from recordmill.formats.images.picture import Colouring
-from recordmill.formats.storage import FileInfo
-from recordmill.formats.storage.base import is_hidden
 from recordmill.formats.suffixes import one_spelling, spellings_of
+from recordmill.storage import FileInfo
+from recordmill.storage.base import is_hidden
 
 _NUMBER, _DECIMAL = re.compile(r"\d+"), re.compile(r"\d+(?:\.\d+)?")
 _MOST_CHANNELS = 16
@@ -152,7 +152,7 @@ class Slices(Stored):
             spacing=_in_plane(first.spacing),
             exif_turn=first.exif_turn,
             colouring=first.colouring,
-            remarks=first.remarks,
+            warnings=first.warnings,
             suffixes=suffixes,
             open_slice=open_slice,
         )

@@ -14,7 +14,7 @@ from recordmill.errors import InputError, did_you_mean, some_of
 from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.files import stat_input
 from recordmill.formats.images.picture import COPY_AGAIN as COPY_AGAIN, Colouring
-from recordmill.formats.storage import FileInfo
+from recordmill.storage import FileInfo
 
 Region = tuple[slice, ...]
 UNNAMED = "?"
@@ -116,7 +116,7 @@ class Stored(abc.ABC):
     """Whether a mask's pages differ in them. `colouring` has the first."""
     is_read_whole: bool = False
     """Whether the first read decodes all of it, which this object then keeps."""
-    remarks: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
     @abc.abstractmethod
     def read(self, region: Region) -> NDArray[Any]:

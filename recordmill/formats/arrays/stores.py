@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.arrays.stored import COPY_AGAIN, chosen
 from recordmill.formats.files import folder_info
-from recordmill.formats.storage import FileInfo
+from recordmill.storage import FileInfo
 
 DRIVERS = {
     "zarr.json": "zarr3",

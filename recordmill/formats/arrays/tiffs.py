@@ -13,8 +13,8 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.arrays.pictures import WholePicture
 from recordmill.formats.arrays.raw import Raw, read_region
 from recordmill.formats.arrays.spacing import Spacing
@@ -37,7 +37,7 @@ from recordmill.formats.images.tiff import (
     check_pages_end,
     is_smaller_copy,
 )
-from recordmill.formats.storage import FileInfo
+from recordmill.storage import FileInfo
 
 _INDICES = "TIFF files with a colour table were taken as their stored values, not as its colours."
 
@@ -301,7 +301,7 @@ def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: b
             "axis_names": _axis_names(series),
             "may_have_planes_as_colours": _has_guessed_colours(tiff, series),
             "colouring": look.colouring(),
-            "remarks": [_INDICES] * (look.model == "palette" and not as_labels),
+            "warnings": [_INDICES] * (look.model == "palette" and not as_labels),
         }
         if series.offset is not None and page.is_final and not others:
             on_disk = page.dtype.newbyteorder(tiff.byteorder)

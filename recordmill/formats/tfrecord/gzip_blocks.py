@@ -7,9 +7,11 @@ workers concatenate, and any block inflates without those before it.
 
 import struct
 from collections.abc import Iterable, Iterator
+from typing import IO
 
 import numpy as np
 from isal import isal_zlib
+from numpy.typing import NDArray
 
 from recordmill.formats.tfrecord.framing import Frames
 
@@ -68,3 +70,36 @@ class BlockCutter:
         """Returns the unfinished block, if there is one."""
         block, self._pending, self._records = (self._pending, self._records), bytearray(), 0
         return [block] if block[1] else []
+
+
+class BlockReader:
+    """Reads a gzip stream at any offset, by going on from the nearest block's start."""
+
+    def __init__(self, file: IO[bytes], table: NDArray[np.int64]) -> None:
+        """Each row of `table` starts with a block's offset in the file and in the stream."""
+        self._file, self._table = file, np.asfortranarray(table)
+        self._inflater = isal_zlib.decompressobj(-15)
+        self._offset = -1
+
+    def _take(self, size: int) -> bytes:
+        taken = bytearray()
+        while len(taken) < size and not self._inflater.eof:
+            data = self._inflater.unconsumed_tail or self._file.read(1 << 16)
+            piece = self._inflater.decompress(data, size - len(taken))
+            if not data and not piece:
+                break
+            taken += piece
+        self._offset += len(taken)
+        return bytes(taken)
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        block = self._table[:, 1].searchsorted(offset, "right") - 1
+        stored, inflated = self._table[block, :2].tolist()
+        if not inflated <= self._offset <= offset:
+            self._file.seek(stored)
+            self._inflater, self._offset = isal_zlib.decompressobj(-15), inflated
+        while self._offset < offset:
+            skipped = self._take(min(offset - self._offset, 1 << 20))
+            if not skipped:
+                break
+        return self._take(size)

@@ -8,13 +8,13 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
+from recordmill import storage
 from recordmill.formats.tfrecord.framing import HEADER, OVERHEAD, header_length
 from recordmill.formats.tfrecord.locations import tile_locations
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.formats.tfrecord.streams import SNIFF_BYTES, detect_compression
 from recordmill.schemas.reading import ReadLimits
+from recordmill.storage import FileInfo
 
 _FINGERPRINT_BYTES = 4096
 _SPOT_CHECKS = 8

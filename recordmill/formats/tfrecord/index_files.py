@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.framing import OVERHEAD
 from recordmill.formats.tfrecord.index import Index, matches
 from recordmill.schemas.manifest import OWN_FOLDER
 from recordmill.schemas.reading import IndexFormat
+from recordmill.storage import FileInfo
 
 FORMAT_VERSION = 1
 _RECORDS_SUFFIX = re.compile(r"(?<=.)\.tfrecords?$")

@@ -6,8 +6,8 @@ from typing import IO, Any, Literal
 
 from isal import isal_zlib
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import HEADER, header_length
 from recordmill.formats.tfrecord.gzip_blocks import BLOCK_BYTES
 

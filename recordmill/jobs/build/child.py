@@ -1,6 +1,6 @@
 """The converter's own process: it loads the user's code, and runs it on the inputs that it is sent.
 
-It answers `Load` with a `Done`, and each input of a `Task` with lists of payloads and a `Done`.
+It answers `Load` with a `Done`, and each input of a `Request` with lists of payloads and a `Done`.
 """
 
 import contextlib
@@ -15,15 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.random
 
+from recordmill import storage
 from recordmill.batches import runs_of
-from recordmill.engine.entries import Entry
-from recordmill.engine.inputs import TRIED_AGAIN
-from recordmill.engine.isolation import Channel
-from recordmill.engine.units import Input
+from recordmill.engine.result import Entry
 from recordmill.errors import InputError, RecordmillError, explain
-from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import TRIED_AGAIN
 from recordmill.jobs.build.dependencies import Dependency, encode
 from recordmill.jobs.build.encoding import Encoder
 from recordmill.jobs.build.images import ImageStore
@@ -31,6 +30,7 @@ from recordmill.jobs.build.samples import Sample, sample_of
 from recordmill.jobs.build.tracebacks import told
 from recordmill.jobs.build.trials import trial_of
 from recordmill.jobs.build.watching import Opened, Watcher, is_at_import
+from recordmill.runners.isolation import Channel
 from recordmill.schemas.build import BuildConfig, DatasetConfig
 from recordmill.schemas.description import Features
 
@@ -46,7 +46,7 @@ class Load(NamedTuple):
     inputs_folder: str
 
 
-class Task(NamedTuple):
+class Request(NamedTuple):
     inputs: Sequence[Input]
     features: Features | None
     """None for a trial."""
@@ -55,7 +55,7 @@ class Task(NamedTuple):
 
 class Done(NamedTuple):
     result: Any
-    """A Trial; an entry's remarks, facts and images; or a RecordmillError."""
+    """A Trial; an entry's warnings, stats and images; or a RecordmillError."""
     payloads: Sequence[bytes]
     """The last ones, so that a small input takes one message."""
     shared: Sequence[Dependency]
@@ -102,9 +102,9 @@ class _Conversion:
         self._table_folder = storage.split(self._config.samples or "")[0]
         channel.send(Done(None, (), [*opened, *self._watcher.new_imports()]))
 
-    def _records(self, each: Input, task: Task) -> Generator[Any, None, None]:
+    def _records(self, each: Input, request: Request) -> Generator[Any, None, None]:
         seed_randomness(self._config.seed, each.name)
-        with sample_of(each, self._config, task.temp_folder) as sample:
+        with sample_of(each, self._config, request.temp_folder) as sample:
             try:
                 result = self._convert(sample)
                 if isinstance(result, Mapping | Bytes) or hasattr(result, "SerializeToString"):
@@ -130,20 +130,20 @@ class _Conversion:
                 self._channel.send(last)
             last = payloads
         if not last:
-            entry.remark(_NO_RECORDS, each.name)
-        facts = {"shapes": encoder.shapes, "colours": images.colours}
-        return Done((entry.remarks, facts, entry.images), last, ())
+            entry.warn(_NO_RECORDS, each.name)
+        stats = {"shapes": encoder.shapes, "colours": images.colours}
+        return Done((entry.warnings, stats, entry.images), last, ())
 
-    def _attempt(self, each: Input, task: Task) -> Done:
+    def _attempt(self, each: Input, request: Request) -> Done:
         try:
-            with blaming(each.path), contextlib.closing(self._records(each, task)) as records:
-                if task.features is None:
+            with blaming(each.path), contextlib.closing(self._records(each, request)) as records:
+                if request.features is None:
                     return Done(trial_of(records, each.path), (), ())
-                return self._encoded(each, records, task.features)
+                return self._encoded(each, records, request.features)
         except Exception as error:
             return Done(explain(error), (), ())
 
-    def _learn_what_is_kept(self, each: Input, task: Task, opened: Opened) -> None:
+    def _learn_what_is_kept(self, each: Input, request: Request, opened: Opened) -> None:
         """A file that is opened for one input may sit in a cache, and shape all that follow.
 
         So when a line first opens a file, the input is converted again. If the file is then not
@@ -156,9 +156,9 @@ class _Conversion:
             return
         self._channel.send(RESTART_THE_CLOCK)
         with (
-            self._watcher.watching(each, task.temp_folder or "") as again,
+            self._watcher.watching(each, request.temp_folder or "") as again,
             contextlib.suppress(Exception),
-            contextlib.closing(self._records(each, task)) as records,
+            contextlib.closing(self._records(each, request)) as records,
         ):
             for _ in records:
                 if len(again) >= len(unknown) and unknown.keys() <= {e.name for e in list(again)}:
@@ -168,17 +168,17 @@ class _Conversion:
             if file.name in unknown:
                 self._keeps[site] = self._keeps.get(site, False) or file.name not in opened_again
 
-    def convert(self, each: Input, task: Task) -> None:
+    def convert(self, each: Input, request: Request) -> None:
         if not self._has_a_store_client and storage.is_url(each.path):
             # Made here, so that a new version of its packages converts nothing again.
             with contextlib.suppress(RecordmillError, OSError):
                 storage.stat(each.path)
             self._watcher.pass_over_imports()
             self._has_a_store_client = True
-        with self._watcher.watching(each, task.temp_folder or "") as opened:
-            result, payloads, _ = self._attempt(each, task)
+        with self._watcher.watching(each, request.temp_folder or "") as opened:
+            result, payloads, _ = self._attempt(each, request)
         own = self._watcher.named_in_row(each, self._table_folder)
-        self._learn_what_is_kept(each, task, opened)
+        self._learn_what_is_kept(each, request, opened)
         shared = self._watcher.new_imports()
         for file, site in opened.items():
             (shared if self._keeps[site] else own).append(file)
@@ -186,9 +186,9 @@ class _Conversion:
             # A reject has no entry that could remember those files.
             remedy = result.reject.remedy.removesuffix(f" {TRIED_AGAIN}")
             result = InputError.of(replace(result.reject, remedy=f"{remedy} {TRIED_AGAIN}"))
-        elif own and task.features is not None and not isinstance(result, RecordmillError):
-            _, facts, _ = result
-            facts["files"] = encode(own)
+        elif own and request.features is not None and not isinstance(result, RecordmillError):
+            _, stats, _ = result
+            stats["files"] = encode(own)
         self._channel.send(Done(result, payloads, shared))
 
 
@@ -200,6 +200,6 @@ def serve(channel: Channel) -> None:
         channel.send(Done(RecordmillError(told(error)), (), ()))
         return
     while True:
-        task = channel.receive()
-        for each in task.inputs:
-            conversion.convert(each, task)
+        request = channel.receive()
+        for each in request.inputs:
+            conversion.convert(each, request)

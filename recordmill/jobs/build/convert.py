@@ -12,22 +12,22 @@ from typing import Any
 
 import cloudpickle
 
-from recordmill.engine import isolation
-from recordmill.engine.books import Tally
-from recordmill.engine.converting import one_by_one
-from recordmill.engine.entries import Entry
-from recordmill.engine.inputs import TRIED_AGAIN
-from recordmill.engine.parts import Batch
+from recordmill.engine.chunks import Batch
+from recordmill.engine.convert import one_by_one
 from recordmill.engine.plan import Plan
+from recordmill.engine.result import Entry, Result
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError
-from recordmill.jobs.build.child import RESTART_THE_CLOCK, Done, Load, Task, serve
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import TRIED_AGAIN
+from recordmill.jobs.build.child import RESTART_THE_CLOCK, Done, Load, Request, serve
 from recordmill.jobs.build.dependencies import Checker, Dependency, encode
 from recordmill.jobs.build.functions import FunctionCode
 from recordmill.jobs.build.samples import Sample
 from recordmill.jobs.build.sources import SourceCode
 from recordmill.jobs.build.trials import Trial
+from recordmill.runners import isolation
 
 # With all that `make_job` needs, so that none of it counts as the converter's imports.
 _PRELOADED = "recordmill.pipelines.build"
@@ -81,7 +81,7 @@ class _Process:
                 "sample, and every worker needs what it imports."
             )
 
-    def send(self, request: Load | Task) -> None:
+    def send(self, request: Load | Request) -> None:
         self._process.send(request)
 
     def receive(self) -> Any:
@@ -154,20 +154,20 @@ class Converter:
             self._idle_processes().append(process)
 
 
-def _interned(facts: dict[str, Any]) -> dict[str, Any]:
+def _interned(stats: dict[str, Any]) -> dict[str, Any]:
     """Unpickled keys would be new texts in each of a million entries."""
     return {
         sys.intern(key): _interned(value) if isinstance(value, dict) else value
-        for key, value in facts.items()
+        for key, value in stats.items()
     }
 
 
 class _Results:
-    """Sends all of a task's inputs ahead, since asking for each would slow small ones down."""
+    """Sends all of a request's inputs ahead, since asking for each would slow small ones down."""
 
-    def __init__(self, task: Task, plan: Plan[Any]) -> None:
-        self._task, self._plan = task, plan
-        self._places = {each.name: place for place, each in enumerate(task.inputs)}
+    def __init__(self, request: Request, plan: Plan[Any]) -> None:
+        self._request, self._plan = request, plan
+        self._places = {each.name: place for place, each in enumerate(request.inputs)}
         self._process: _Process | None = None
         self._next_place: int | None = None
         """None while an input is being received."""
@@ -179,7 +179,7 @@ class _Results:
         if self._process is None or place != self._next_place:
             self.close()
             self._process = self._plan.context.take_process(self._plan)
-            self._process.send(self._task._replace(inputs=self._task.inputs[place:]))
+            self._process.send(self._request._replace(inputs=self._request.inputs[place:]))
         self._next_place = None
         try:
             message = self._process.receive()
@@ -200,17 +200,17 @@ class _Results:
         for message in self.messages(each):
             yield from message.payloads if isinstance(message, Done) else message
         assert self._process
-        entry.remarks, entry.facts, images = message.result
+        entry.warnings, entry.stats, images = message.result
         entry.images = sys.intern(images)
-        entry.facts = _interned(entry.facts)
-        entry.facts["shared"] = self._process.shared_text
+        entry.stats = _interned(entry.stats)
+        entry.stats["shared"] = self._process.shared_text
 
     def close(self) -> None:
         process, self._process = self._process, None
         if process is None:
             return
         self.shared |= process.shared
-        if self._next_place == len(self._task.inputs):
+        if self._next_place == len(self._request.inputs):
             self._plan.context.give_back(process)
         else:
             process.end()
@@ -225,7 +225,7 @@ def load_converter(plan: Plan[Any]) -> None:
 
 
 def try_on(each: Input, plan: Plan[Any]) -> Trial:
-    results = _Results(Task([each], None, None), plan)
+    results = _Results(Request([each], None, None), plan)
     try:
         *_, done = results.messages(each)
     finally:
@@ -234,11 +234,11 @@ def try_on(each: Input, plan: Plan[Any]) -> Trial:
     return trial
 
 
-def convert_samples(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
-    """The tally's findings get, as their keys, what all of these inputs may depend on."""
-    results = _Results(Task(unit.inputs, run.plan.features or {}, run.temp_folder), run.plan)
+def convert_samples(task: Task, run: Run, result: Result) -> Iterator[Batch]:
+    """The result's stats get, as their keys, what all of these inputs may depend on."""
+    results = _Results(Request(task.inputs, run.plan.features or {}, run.temp_folder), run.plan)
     try:
-        yield from one_by_one(results.payloads)(unit, run, tally)
+        yield from one_by_one(results.payloads)(task, run, result)
     finally:
         results.close()
-    tally.findings |= dict.fromkeys(encode([each]) for each in results.shared)
+    result.stats |= dict.fromkeys(encode([each]) for each in results.shared)

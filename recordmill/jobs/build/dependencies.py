@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.formats.digests import read_digest
 
 FILE, LISTING, PACKAGE = "file", "listing", "package"

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.entries import Entry
-from recordmill.engine.units import Input
+from recordmill.engine.result import Entry
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.images import (
     Picture,
@@ -18,6 +17,7 @@ from recordmill.formats.images import (
     turned,
 )
 from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.inputs.input import Input
 from recordmill.jobs.build.values import EncodedImage, Value, as_value
 from recordmill.schemas.build import DatasetConfig
 from recordmill.schemas.description import NUMBERS
@@ -74,9 +74,9 @@ class ImageStore:
             pixels = self._class_ids(name, picture) if image.is_mask else picture.shown()
             values = png_values(picture, pixels, _AS_AN_ARRAY, bool(image.is_mask))
             data = encode_png(turned(values, turn))
-            self._entry.remark(_CONVERTED if turn == 1 else _TURNED, self._source.name)
+            self._entry.warn(_CONVERTED if turn == 1 else _TURNED, self._source.name)
         if picture.doubt:
-            self._entry.remark(picture.doubt, self._source.name)
+            self._entry.warn(picture.doubt, self._source.name)
         self._entry.saw_images({name: image_form(data, picture)})
         return data
 

@@ -1,36 +1,38 @@
-"""From a user's inputs and converter to units of work, and from the results to the manifest."""
+"""From a user's inputs and converter to tasks of work, and from the results to the manifest."""
 
 import heapq
 import json
 import os
 from collections.abc import Iterator, Sequence
 
+from recordmill import storage
 from recordmill.dataset.layout import Series
-from recordmill.engine.assignment import draw
-from recordmill.engine.books import Tally, check_rejects
-from recordmill.engine.history import History
-from recordmill.engine.identity import content_of
-from recordmill.engine.job import Findings
-from recordmill.engine.plan import Forecast, Plan
+from recordmill.dataset.parent import Parent
+from recordmill.engine.job import Stats
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.result import Result
 from recordmill.engine.run import Run
-from recordmill.engine.samples import (
+from recordmill.engine.split_outputs import (
+    shards_for,
+    split_destination,
+    split_details,
+    split_tasks,
+    with_records,
+)
+from recordmill.engine.task import Task
+from recordmill.errors import InputError, RecordmillError, Reject, UsageError
+from recordmill.inputs.identity import content_of
+from recordmill.inputs.input import Input
+from recordmill.inputs.log import check_rejects
+from recordmill.inputs.samples import (
     Samples,
     kept_features,
     table_files,
     with_columns,
     with_samples,
 )
-from recordmill.engine.splits import (
-    shards_for,
-    split_destination,
-    split_details,
-    split_inputs,
-    split_units,
-    with_records,
-)
-from recordmill.engine.units import Input, Unit
-from recordmill.errors import InputError, RecordmillError, Reject, UsageError
-from recordmill.formats import storage
+from recordmill.inputs.splits.assignment import draw
+from recordmill.inputs.splits.splitting import split_inputs
 from recordmill.jobs.build.convert import Convert, Converter, try_on
 from recordmill.jobs.build.dependencies import Checker
 from recordmill.jobs.build.features import Seen, check_names, infer
@@ -59,33 +61,33 @@ def _series(split: str, inputs: Sequence[Input], config: DatasetConfig) -> Serie
 def find_inputs(
     config: DatasetConfig, convert: SourceCode | FunctionCode | Convert
 ) -> Plan[DatasetConfig]:
-    tally, history = Tally(), History(split_destination(config.output_dir, config, ()))
+    result, parent = Result(), Parent(split_destination(config.output_dir, config, ()))
     if config.inputs:
-        folder, listed = find_samples(config, tally)
-        found, classes, samples = with_samples(listed, folder, config, history, tally)
+        folder, listed = find_samples(config, result)
+        found, classes, samples = with_samples(listed, folder, config, parent, result)
     else:
         folder = storage.split(str(config.samples))[0]
-        table, listed = Samples.alone(config, tally)
-        found, classes, samples = with_columns(listed, table, config, history, tally)
+        table, listed = Samples.alone(config, result)
+        found, classes, samples = with_columns(listed, table, config, parent, result)
     files = [*(file for each in listed for file in each.files), *table_files(config)]
     if samples:
         rows = samples.rows()
         found = [each._replace(row=rows[each.name]) for each in found]
-    if not found and not tally.rejects:
+    if not found and not result.rejects:
         raise InputError(
             str(config.samples), "it has no row below its headings.", "Export it again."
         )
-    inputs = split_inputs(found, config, history, tally, "inputs")
-    count = len(inputs) + len(tally.rejects)
+    inputs = split_inputs(found, config, parent, result, "inputs")
+    count = len(inputs) + len(result.rejects)
     splits = dict.fromkeys(each.split for each in inputs)
     series = [_series(split, inputs, config) for split in splits]
     destination = split_destination(config.output_dir, config, series)
     named = (os.path.abspath(value) for _, value in config if isinstance(value, os.PathLike))
     shared = list(filter(None, map(storage.stat, named)))
-    plan = Plan(config, destination, files + shared, inputs, count, tally, classes=classes)
+    plan = Plan(config, destination, files + shared, inputs, count, result, classes=classes)
     # Nothing tells how long a converter takes, so every input is taken to be worth a worker.
     plan.workers, plan.shared_files = len(inputs), shared
-    last = None if config.force else history.catalogue
+    last = None if config.force else parent.catalogue
     local_folder = "" if storage.is_url(folder) else folder
     checker = Checker(local_folder)
     has_shared_changed = shared_changed(last, checker)
@@ -120,63 +122,63 @@ def _to_try(plan: Plan[DatasetConfig]) -> dict[str, Input]:
     return {f"{code}:{each.fingerprint()}": each for each in chosen}
 
 
-def trials(plan: Plan[DatasetConfig]) -> Iterator[Unit]:
+def trials(plan: Plan[DatasetConfig]) -> Iterator[Task]:
     known = plan.memo.get("trials", {})
-    return (Unit([each], size=1) for key, each in _to_try(plan).items() if key not in known)
+    return (Task([each], size=1) for key, each in _to_try(plan).items() if key not in known)
 
 
-def _with_earlier_trials(plan: Plan[DatasetConfig], findings: Findings) -> Findings:
+def _with_earlier_trials(plan: Plan[DatasetConfig], stats: Stats) -> Stats:
     everything, memo = {}, dict[str, Trial]()
     for key, each in _to_try(plan).items():
-        if each.number not in findings:
+        if each.number not in stats:
             records, *sizes = plan.memo["trials"][key]
-            seen = [{name: Seen(*facts) for name, facts in record.items()} for record in records]
-            findings[each.number] = Trial(seen, *sizes)
-        everything[each.number] = found = findings[each.number]
+            seen = [{name: Seen(*fields) for name, fields in record.items()} for record in records]
+            stats[each.number] = Trial(seen, *sizes)
+        everything[each.number] = found = stats[each.number]
         if isinstance(found, Trial):
             memo[key] = found
     plan.memo = plan.memo | {"trials": json.loads(json.dumps(memo))}
     return everything
 
 
-def try_converter(unit: Unit, plan: Plan[DatasetConfig], tally: Tally) -> None:
+def try_converter(task: Task, plan: Plan[DatasetConfig], result: Result) -> None:
     """A reject is only a finding here, since the run itself will meet it and count it."""
-    (each,), seen = unit.inputs, Tally()
+    (each,), seen = task.inputs, Result()
     with seen.attempt(each):
-        tally.findings[each.number] = try_on(each, plan)
+        result.stats[each.number] = try_on(each, plan)
     if seen.rejects:
-        tally.findings[each.number] = seen.rejects[0]
+        result.stats[each.number] = seen.rejects[0]
 
 
-def _until_a_record(plan: Plan[DatasetConfig], findings: Findings) -> list[Reject]:
+def _until_a_record(plan: Plan[DatasetConfig], stats: Stats) -> list[Reject]:
     """Tries further inputs if the sample gave no record. Returns the rejects among all tried."""
-    untried = [each for each in plan.inputs if each.number not in findings]
-    rejects = [each for each in findings.values() if isinstance(each, Reject)]
-    has_a_record = any(isinstance(each, Trial) and each.records for each in findings.values())
+    untried = [each for each in plan.inputs if each.number not in stats]
+    rejects = [each for each in stats.values() if isinstance(each, Reject)]
+    has_a_record = any(isinstance(each, Trial) and each.records for each in stats.values())
     while not has_a_record:
-        if len(rejects) == len(findings) > 1 and plan.config.max_rejects in range(len(rejects)):
+        if len(rejects) == len(stats) > 1 and plan.config.max_rejects in range(len(rejects)):
             raise RecordmillError(
                 f"The converter failed on all {len(rejects):,} inputs that it was tried on, of "
                 f"{plan.count:,}. Nothing was written.",
                 sorted(rejects),
             )
-        check_rejects(plan.tally.rejects + rejects, plan.count, plan.config.max_rejects)
+        check_rejects(plan.result.rejects + rejects, plan.count, plan.config.max_rejects)
         if not untried:
             raise RecordmillError(
                 "The converter gave no record for any input. It must yield them, or return a list. "
                 "Nothing was written.",
                 sorted(rejects),
             )
-        try_converter(Unit([each := untried.pop()]), plan, Tally(findings=findings))
-        rejects += [found] if isinstance(found := findings[each.number], Reject) else []
+        try_converter(Task([each := untried.pop()]), plan, Result(stats=stats))
+        rejects += [found] if isinstance(found := stats[each.number], Reject) else []
         has_a_record = isinstance(found, Trial) and bool(found.records)
     return rejects
 
 
-def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
-    config, findings = plan.config, _with_earlier_trials(plan, findings)
-    rejects = _until_a_record(plan, findings)
-    tried = [each for each in findings.values() if isinstance(each, Trial)]
+def arrange_inputs(plan: Plan[DatasetConfig], stats: Stats) -> None:
+    config, stats = plan.config, _with_earlier_trials(plan, stats)
+    rejects = _until_a_record(plan, stats)
+    tried = [each for each in stats.values() if isinstance(each, Trial)]
     declared = {name: Feature.parse(text) for name, text in (config.features or {}).items()}
     plan.features = declared or infer([each.records for each in tried if each.records])
     if taken := plan.features.keys() & kept_features(config):
@@ -185,7 +187,7 @@ def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
         )
     check_names(plan.features)
     plan.conditions = repr(sorted((name, str(each)) for name, each in plan.features.items()))
-    plan.units, plan.stages = split_units(plan), {"Converting": (len(plan.inputs), "inputs")}
+    plan.tasks, plan.stages = split_tasks(plan), {"Converting": (len(plan.inputs), "inputs")}
     details = split_details(plan, plan.inputs, "inputs")
     tables = {"features": feature_rows(plan.features | kept_features(config))} | details.tables
     scale = (len(plan.inputs) - len(rejects)) / len(tried)
@@ -198,28 +200,28 @@ def arrange_inputs(plan: Plan[DatasetConfig], findings: Findings) -> None:
     note += " They are those before compression." * (config.compression == "gzip")
     note += " The run shows which lengths are fixed." * (not declared)
     scratch = size if config.shuffle == "records" else 0
-    plan.forecast = Forecast(
+    plan.estimate = Estimate(
         records, size, scratch, rejects, Details(tables=tables, notes=[*details.notes, note])
     )
 
 
-def review_records(plan: Plan[DatasetConfig], run: Run, books: Tally) -> None:
+def review_records(plan: Plan[DatasetConfig], run: Run, total: Result) -> None:
     """Narrows each feature's shape to what all records had."""
-    if not books.records:
-        raise RecordmillError("No input gave a record. Nothing was written.", sorted(books.rejects))
-    move_shared_to_memo(plan, books)
-    inputs = [each for each in plan.inputs if each.name in books.entries]
-    check_palettes((each.path, books.entries[each.name].facts["colours"]) for each in inputs)
+    if not total.records:
+        raise RecordmillError("No input gave a record. Nothing was written.", sorted(total.rejects))
+    move_shared_to_memo(plan, total)
+    inputs = [each for each in plan.inputs if each.name in total.entries]
+    check_palettes((each.path, total.entries[each.name].stats["colours"]) for each in inputs)
     shapes = dict[str, Shape]()
     for each in inputs:
-        for name, sizes in books.entries[each.name].facts["shapes"].items():
+        for name, sizes in total.entries[each.name].stats["shapes"].items():
             shape = None if sizes is None else tuple(sizes)
             shapes[name] = merged_shape(shapes.get(name, shape), shape)
     plan.features = {
         name: feature.model_copy(update={"shape": shapes.get(name, feature.shape)})
         for name, feature in (plan.features or {}).items()
     } | kept_features(plan.config)
-    records = ((each, books.entries[each.name].records) for each in inputs)
+    records = ((each, total.entries[each.name].records) for each in inputs)
     details = with_records(split_details(plan, inputs, "inputs"), records, "records")
-    books.tables |= details.tables | {"features": feature_rows(plan.features)}
-    books.notes += details.notes
+    total.tables |= details.tables | {"features": feature_rows(plan.features)}
+    total.notes += details.notes

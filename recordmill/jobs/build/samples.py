@@ -9,17 +9,17 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from recordmill import storage
 from recordmill.dataset.outputs import read_output
-from recordmill.engine.books import Tally
-from recordmill.engine.inputs import glob_files, link_notes, matches_glob, name_reject, split_glob
-from recordmill.engine.units import Input
+from recordmill.engine.result import Result
 from recordmill.errors import InputError, Reject
-from recordmill.formats import storage
 from recordmill.formats.arrays import FOLDER_SUFFIXES, Array
 from recordmill.formats.folders import files_below
-from recordmill.formats.storage import FileInfo
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import glob_files, link_notes, matches_glob, name_reject, split_glob
 from recordmill.jobs.build.arrays import open_as_meant
 from recordmill.schemas.build import DatasetConfig
+from recordmill.storage import FileInfo
 
 
 class Sample:
@@ -144,12 +144,12 @@ def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | 
     return root, found
 
 
-def find_samples(config: DatasetConfig, tally: Tally) -> tuple[str, list[Input]]:
+def find_samples(config: DatasetConfig, result: Result) -> tuple[str, list[Input]]:
     """Returns their folder, and them in name order. The output's own files are never inputs."""
     output = read_output(config.output_dir, config.job)
     roots, found = [], dict[str, FileInfo | None]()
     for pattern in config.inputs:
-        root, matches = _matches(pattern, tally.notes)
+        root, matches = _matches(pattern, result.notes)
         for ours in (config.output_dir, config.samples or "", *output.paths):
             matches.pop(ours, None)
         if matches:
@@ -157,14 +157,14 @@ def find_samples(config: DatasetConfig, tally: Tally) -> tuple[str, list[Input]]
             found |= matches
             matches.clear()
         else:
-            tally.rejects.append(Reject(pattern, "no file is there.", "Check --inputs."))
+            result.rejects.append(Reject(pattern, "no file is there.", "Check --inputs."))
     levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*roots, strict=False))
     shared, inputs = "".join(f"{names[0]}/" for names in levels), list[Input]()
     for path in sorted(found):
         file = found.pop(path)
         files = [file] if file else files_below(path)
         if reject := next(filter(None, map(name_reject, files)), None):
-            tally.rejects.append(reject)
+            result.rejects.append(reject)
         else:
             inputs.append(Input(path.removeprefix(shared), tuple(files), len(inputs), place=path))
     return shared, inputs

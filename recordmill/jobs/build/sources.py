@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
+from recordmill import storage
 from recordmill.errors import UsageError, did_you_mean, some_of
-from recordmill.formats import storage
 
 # Not the file's own name, which may be that of another module.
 _FILE_MODULE = "_converter"

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from recordmill.engine.units import Input
-from recordmill.formats import storage
+from recordmill import storage
+from recordmill.inputs.input import Input
 from recordmill.jobs.build.dependencies import ABSENT, FILE, LISTING, Dependency, look_at
 from recordmill.jobs.build.packages import dependencies_of
 from recordmill.jobs.build.sources import library_folders

@@ -16,13 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import RecordmillError
-from recordmill.jobs.coordinates.census import BlockCounts
+from recordmill.jobs.coordinates.counting import BlockCounts
 from recordmill.schemas.coordinates import CoordinatesConfig
 from recordmill.schemas.manifest import Row
 
-# A bucket's key is its series, its shard and its number there, from the highest bits down.
+# A bucket's key is its shard, and below that its number there.
 _BUCKET_BITS = 32
-_SERIES_SHIFT = 56
 
 
 class Stream(IntEnum):
@@ -120,21 +119,16 @@ class Selection:
     shares: NDArray[np.int64]
 
 
-def key_of(series: int, bucket: int) -> int:
-    return series << _SERIES_SHIFT | bucket
+def place_of(bucket: int) -> tuple[int, int]:
+    """Returns a bucket's shard, and its number in that."""
+    return divmod(bucket, 1 << _BUCKET_BITS)
 
 
-def place_of(key: int) -> tuple[int, int, int]:
-    """Returns a bucket's series, its shard and its number in that."""
-    series, bucket = divmod(key, 1 << _SERIES_SHIFT)
-    return series, *divmod(bucket, 1 << _BUCKET_BITS)
-
-
-def unit_size(records: int) -> int:
+def task_size(records: int) -> int:
     """Returns the records per selection and per bucket.
 
-    Small units shuffle faster, but each selection sends each bucket a piece. With this size the
-    pieces number the square root of the records, until shuffling a unit would take over 300 MB.
+    Small ones shuffle faster, but each selection sends each bucket a piece. With this size the
+    pieces number the square root of the records, until shuffling one would take over 300 MB.
     """
     return min(max(math.isqrt(records * math.isqrt(records)), 1 << 17), 10_000_000)
 

@@ -3,9 +3,9 @@
 import urllib.parse
 from collections.abc import Iterator
 
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.formats.volumes import inspect_volume
-from recordmill.jobs.coordinates.census import sources_by_series
+from recordmill.jobs.coordinates.counting import sources_by_series
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.coordinates import SEGMENTATION_FIELDS, CoordinatesConfig
 from recordmill.schemas.partitions import PartitionsConfig

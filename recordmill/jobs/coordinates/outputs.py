@@ -7,9 +7,8 @@ from dataclasses import replace
 from recordmill.dataset.layout import Destination, Series, named_destination
 from recordmill.dataset.outputs import read_output
 from recordmill.dataset.upgrade import join_datasets, separate_validation_set
-from recordmill.engine.books import Tally
-from recordmill.engine.joining import empty_shards
 from recordmill.engine.plan import Plan
+from recordmill.engine.result import Result
 from recordmill.engine.run import Run
 from recordmill.errors import UsageError
 from recordmill.schemas.coordinates import CoordinatesConfig, name_beside
@@ -98,17 +97,16 @@ def _separate_sets(config: CoordinatesConfig) -> Iterator[Destination]:
             yield separate
 
 
-def prepare_commit(plan: Plan[CoordinatesConfig], run: Run, books: Tally) -> None:
+def prepare_commit(plan: Plan[CoordinatesConfig], run: Run, total: Result) -> None:
     """Makes both sets of files, and any that they replace, those of one dataset."""
     destination = destination_of(plan.config)
-    books.files += empty_shards(books.files, destination.series, run)
     # A manifest lists only those block tables that lie beside it.
-    books.files = [
+    total.files = [
         replace(staged, block_table=None) if "/" in staged.file.name else staged
-        for staged in books.files
+        for staged in total.files
     ]
     is_training = destination.series[TRAINING].could_name
-    count = sum(is_training(staged.file.name) for staged in books.files)
+    count = sum(is_training(staged.file.name) for staged in total.files)
     pattern = destination.pattern.replace("{count}", str(count))
     plan.destination = replace(destination, pattern=pattern)
     for separate in _separate_sets(plan.config):

@@ -7,20 +7,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from recordmill import storage
 from recordmill.dataset.outputs import read_output
-from recordmill.engine.books import Tally
-from recordmill.engine.job import Findings
-from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.published import in_place
-from recordmill.engine.units import Input, Unit
+from recordmill.dataset.place import in_place
+from recordmill.engine.job import Stats
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.result import Result
+from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError, Reject, some_of
-from recordmill.formats import storage
 from recordmill.formats.axis_notes import in_words, swap_notes
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
 from recordmill.formats.volumes import check_voxel_limit
-from recordmill.jobs.coordinates.balance import Balance, plan_selections, unit_size
-from recordmill.jobs.coordinates.census import BlockCounts, Source, check_volume, settle_census
+from recordmill.inputs.input import Input
+from recordmill.jobs.coordinates.balance import Balance, Selection, plan_selections, task_size
+from recordmill.jobs.coordinates.counting import BlockCounts, Source, check_volume, settle_counts
 from recordmill.jobs.coordinates.earlier_jobs import partition_volumes
 from recordmill.jobs.coordinates.outputs import (
     TRAINING,
@@ -92,19 +93,19 @@ def find_volumes(config: CoordinatesConfig) -> Plan[CoordinatesConfig]:
         files,
         inputs,
         len(volumes),
-        Tally(rejects=rejects),
+        Result(rejects=rejects),
     )
-    plan.tally.rejected = sorted({each.name for each in volumes} - {each.name for each in sources})
-    plan.tally.notes += (note for each in sources for note in each.info.notes)
+    plan.result.rejected = sorted({each.name for each in volumes} - {each.name for each in sources})
+    plan.result.notes += (note for each in sources for note in each.info.notes)
     with contextlib.suppress(storage.AccessDenied, PermissionError):
-        plan.tally.notes += _notes(sources[0], config) if sources else ()
+        plan.result.notes += _notes(sources[0], config) if sources else ()
     plan.is_outdated = has_moved_validation(config)
     plan.context = [Volumes(own) for own in by_series]
     plan.workers, plan.shared_files = workers, files
     return plan
 
 
-def _forecast(volumes: Volumes, blocks: Sequence[BlockCounts], records: int) -> Forecast:
+def _estimate_output(volumes: Volumes, blocks: Sequence[BlockCounts], records: int) -> Estimate:
     """Estimates the output's size by compressing a sample of made-up records."""
     weights = [sum(block.voxels.values()) for block in blocks]
     sample = random.Random(0).choices(blocks, weights, k=_SAMPLE_RECORDS)
@@ -112,8 +113,8 @@ def _forecast(volumes: Volumes, blocks: Sequence[BlockCounts], records: int) -> 
     centers = np.asarray(np.random.default_rng(0).integers(starts, stops))
     frames = volumes.framer.frame(list(centers[::-1]), np.array([each.source for each in sample]))
     size = records * len(deflate_block(frames.data)) // _SAMPLE_RECORDS
-    # The packed voxels. Parts are not counted, since a local run frees each as it joins it.
-    return Forecast(records, size, records * volumes.packing.dtype.itemsize)
+    # The packed voxels. Chunks are not counted, since a local run frees each as it joins it.
+    return Estimate(records, size, records * volumes.packing.dtype.itemsize)
 
 
 def _unused_notes(
@@ -127,64 +128,64 @@ def _unused_notes(
             "boxes or in a rejected volume. Check --holdout_boxes and --margin."
         )
     used = {sources[block.source].name for block in blocks}
-    unused = sorted({source.name for source in sources} - used - set(plan.tally.rejected))
+    unused = sorted({source.name for source in sources} - used - set(plan.result.rejected))
     return [f"No {purpose} coordinate lies in {some_of(unused)}."] if unused else []
 
 
 def _enter_balances(plan: Plan[CoordinatesConfig], balances: Sequence[Balance]) -> None:
-    tally, training = plan.tally, balances[TRAINING]
-    tally.records += sum(balance.records for balance in balances)
-    tally.tables["partitions"] = training.rows("partition")
+    result, training = plan.result, balances[TRAINING]
+    result.records += sum(balance.records for balance in balances)
+    result.tables["partitions"] = training.rows("partition")
     if len(training.voxels) > _SUSPICIOUS_PARTITION_COUNT:
-        tally.notes.append(
+        result.notes.append(
             f"{len(training.voxels)} partitions are unusually many. If the input is a "
             "segmentation, run 'recordmill partitions' on it first."
         )
     if plan.config.validation_output:
         validation = balances[VALIDATION]
-        tally.tables["validation partitions"] = validation.rows("validation partition")
+        result.tables["validation partitions"] = validation.rows("validation partition")
         name = storage.split(plan.config.validation_output)[1]
-        tally.notes.append(f"{validation.records:,} of the records are for validation, in {name}.")
+        result.notes.append(f"{validation.records:,} of the records are for validation, in {name}.")
 
 
 def _selections(
     plan: Plan[CoordinatesConfig],
     blocks: Sequence[Sequence[BlockCounts]],
     balances: Sequence[Balance],
-) -> Iterator[Unit]:
+) -> Iterator[Task[Selection]]:
     for series, balance in enumerate(balances):
         shards = plan.destination.series[series].file_count or 1
-        size = unit_size(balance.records)
+        size = task_size(balance.records)
         for selection in plan_selections(blocks[series], balance, shards, plan.config.seed, size):
-            yield Unit(series=series, part=selection, size=int(selection.shares.sum()))
+            yield Task(series=series, part=selection, size=int(selection.shares.sum()))
 
 
-def arrange_selections(plan: Plan[CoordinatesConfig], counts: Findings) -> None:
+def arrange_selections(plan: Plan[CoordinatesConfig], counts: Stats) -> None:
     config = plan.config
-    blocks, rejects = settle_census(counts, [volumes.sources for volumes in plan.context])
+    blocks, rejects = settle_counts(counts, [volumes.sources for volumes in plan.context])
     for name, reject in rejects.items():
-        plan.tally.reject(name, reject)
+        plan.result.reject(name, reject)
     plan.conditions = repr(sorted(each.name for each in plan.inputs if each.name not in rejects))
     plan.check_rejects()
     for series, own in enumerate(blocks):
-        plan.tally.notes += _unused_notes(plan, series, own)
+        plan.result.notes += _unused_notes(plan, series, own)
     balances = [Balance.of(own, config) for own in blocks]
-    plan.tally.inputs += len(plan.inputs) - len(rejects)
+    plan.result.inputs += len(plan.inputs) - len(rejects)
     _enter_balances(plan, balances)
 
     # The engine gives --shard_size to every series, but it is meant for training alone.
     plan.destination = replace(plan.destination, series=series_of(config))
-    forecasts = [
-        _forecast(volumes, own, balance.records)
+    estimates = [
+        _estimate_output(volumes, own, balance.records)
         for volumes, own, balance in zip(plan.context, blocks, balances, strict=True)
     ]
     note = f"--margin leaves out, at both ends, {in_words(config.margin_zyx, 'zyx')}."
-    plan.forecast = Forecast(
-        records=plan.tally.records,
-        bytes=sum(each.bytes for each in forecasts),
-        scratch_bytes=sum(each.scratch_bytes for each in forecasts),
+    plan.estimate = Estimate(
+        records=plan.result.records,
+        bytes=sum(each.bytes for each in estimates),
+        scratch_bytes=sum(each.scratch_bytes for each in estimates),
         details=Details(notes=[note]),
     )
     stages = ["Shuffling", "Writing", "Joining"]
-    plan.stages = dict.fromkeys(stages, (plan.tally.records, "records"))
-    plan.units = _selections(plan, blocks, balances)
+    plan.stages = dict.fromkeys(stages, (plan.result.records, "records"))
+    plan.tasks = _selections(plan, blocks, balances)

@@ -1,4 +1,4 @@
-"""The second pass: selections of voxels are dealt to buckets, which become records."""
+"""The second pass: selections of voxels are distributed to buckets, which become records."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.books import Tally
-from recordmill.engine.parts import Batch
-from recordmill.engine.pieces import read_pieces
+from recordmill.engine.chunks import Batch
+from recordmill.engine.result import Result
 from recordmill.engine.run import Run
-from recordmill.engine.units import Unit
+from recordmill.engine.shuffle import Group
+from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.boxes import Box
-from recordmill.jobs.coordinates.balance import Balance, Draw, Stream, generator, key_of, place_of
-from recordmill.jobs.coordinates.census import Source, read_partitions, usable_voxels
+from recordmill.jobs.coordinates.balance import (
+    Balance,
+    Draw,
+    Selection,
+    Stream,
+    generator,
+    place_of,
+)
+from recordmill.jobs.coordinates.counting import Source, read_partitions, usable_voxels
 from recordmill.jobs.coordinates.frames import CoordinateFramer
 from recordmill.jobs.coordinates.permuting import shuffled
 
@@ -108,14 +115,14 @@ def _draw_records(
         first_record += total
 
 
-def deal_selection(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
+def distribute_selection(task: Task[Selection], run: Run) -> Iterator[tuple[int, bytes]]:
     """Yields each bucket's share of a selection, as packed voxels."""
-    selection, volumes, seed = unit.part, run.plan.context[unit.series], run.plan.config.seed
+    selection, volumes, seed = task.part, run.plan.context[task.series], run.plan.config.seed
     records = np.concatenate(
         [
-            stretch
+            drawn
             for draw in selection.draws
-            for stretch in _draw_records(
+            for drawn in _draw_records(
                 draw, volumes.sources[draw.block.source], selection.balance, volumes.packing, seed
             )
         ]
@@ -123,18 +130,14 @@ def deal_selection(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
     records = shuffled(records, generator(seed, Stream.SELECTION, selection.number))
     shares = np.split(records, selection.shares.cumsum()[:-1])
     for bucket, share in zip(selection.buckets.tolist(), shares, strict=True):
-        yield key_of(unit.series, bucket), share.tobytes()
+        yield bucket, share.tobytes()
 
 
-def series_of_bucket(unit: Unit) -> int:
-    return place_of(unit.order)[0]
-
-
-def frame_bucket(unit: Unit, run: Run, _: Tally) -> Iterator[Batch]:
+def frame_bucket(task: Task[Group], run: Run, _: Result) -> Iterator[Batch]:
     """Shuffles a bucket and yields its records."""
-    series, shard, number = place_of(unit.order)
+    series, (shard, number) = task.series, place_of(task.part.key)
     volumes = run.plan.context[series]
-    records = np.frombuffer(read_pieces(unit), volumes.packing.dtype)
+    records = np.frombuffer(task.part.read(run), volumes.packing.dtype)
     records = shuffled(records, generator(run.plan.config.seed, Stream.BUCKET, shard, number))
     for start in range(0, len(records), _RECORDS_PER_BATCH):
         *center_xyz, source = volumes.packing.unpack(records[start : start + _RECORDS_PER_BATCH])

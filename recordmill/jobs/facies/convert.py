@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.books import Tally
-from recordmill.engine.entries import Entry
-from recordmill.engine.parts import Batch, stage_array
+from recordmill.engine.chunks import Batch
 from recordmill.engine.plan import Plan
+from recordmill.engine.result import Entry, Result
 from recordmill.engine.run import Run
-from recordmill.engine.units import Unit
+from recordmill.engine.shards import stage_array
+from recordmill.engine.task import Task
 from recordmill.formats.stacks import Stack
 from recordmill.formats.tfrecord.arrays import frame_arrays
 from recordmill.jobs.facies.conditions import (
@@ -68,23 +68,23 @@ def _files(
     return [*levels, np.array(maps)[:, None], np.array(wells)[:, None]]
 
 
-def convert_models(unit: Unit, run: Run, tally: Tally) -> Iterator[Batch]:
-    """A unit's part is the one map that each model keeps, or None for all.
+def convert_models(task: Task[list[int] | None], run: Run, result: Result) -> Iterator[Batch]:
+    """A task's part is the one map that each model keeps, or None for all.
 
     Numbers past the last model stand for the flipped ones.
     """
-    models, kept_maps = run.plan.context, unit.part
-    numbers, names = [each.number for each in unit.inputs], [each.name for each in unit.inputs]
+    models, kept_maps = run.plan.context, task.part
+    numbers, names = [each.number for each in task.inputs], [each.name for each in task.inputs]
     step = max(_BATCH_CELLS // models.side**2, 1)
     for some in (slice(start, start + step) for start in range(0, len(numbers), step)):
         files = _files(numbers[some], kept_maps and kept_maps[some], run.plan)
-        for series, arrays in enumerate(files, unit.series):
+        for series, arrays in enumerate(files, task.series):
             yield Batch(series, 0, frame_arrays(arrays), names[some])
     records_each = len(level_sides(models.side)) + 2 * (1 if kept_maps else models.maps_each)
-    for each in unit.inputs:
-        tally.enter(each, Entry(records_each))
-    tally.inputs = sum(number < len(models) for number in numbers)
+    for each in task.inputs:
+        result.enter_converted(each, Entry(records_each))
+    result.inputs = sum(number < len(models) for number in numbers)
 
 
-def write_labels(plan: Plan[FaciesConfig], run: Run, books: Tally) -> None:
-    books.files += [stage_array(name, labels, run) for name, labels in plan.for_review.items()]
+def write_labels(plan: Plan[FaciesConfig], run: Run, total: Result) -> None:
+    total.files += [stage_array(name, labels, run) for name, labels in plan.for_review.items()]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.history import History
+from recordmill.dataset.parent import Parent
 from recordmill.errors import UsageError
 from recordmill.schemas.facies import FaciesConfig
 
@@ -38,13 +38,13 @@ class Members(NamedTuple):
         return dict(zip(self._fields, encoded, strict=True)) if len(self.test) else {}
 
 
-def earlier_members(history: History, config: FaciesConfig) -> Members:
+def earlier_members(parent: Parent, config: FaciesConfig) -> Members:
     """Is empty if there was no test set, or one that parted a model from its flips."""
-    memo = history.catalogue.header.memo if history.catalogue else {}
-    if config.split_mode == "exact" or "test" not in memo or not history.manifest:
+    memo = parent.catalogue.header.memo if parent.catalogue else {}
+    if config.split_mode == "exact" or "test" not in memo or not parent.manifest:
         return Members()
     for name in "train_size", "seed", "separate_flips":
-        before, now = history.manifest.config.get(name), getattr(config, name)
+        before, now = parent.manifest.config.get(name), getattr(config, name)
         if before != now:
             raise UsageError(
                 f"The models in {config.output_dir} keep their sets, but --{name} was {before} and "

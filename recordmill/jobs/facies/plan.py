@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from recordmill.dataset.layout import Destination, Series
-from recordmill.engine.history import History
-from recordmill.engine.job import Findings
-from recordmill.engine.plan import Forecast, Plan
+from recordmill.dataset.parent import Parent
+from recordmill.engine.job import Stats
+from recordmill.engine.plan import Estimate, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.task import Task
 from recordmill.formats.files import stat_input
 from recordmill.formats.stacks import Stack
+from recordmill.inputs.input import Input
 from recordmill.jobs.facies.earlier import earlier_members
 from recordmill.jobs.facies.labels import facies_labels
 from recordmill.jobs.facies.models import Models, is_text
@@ -26,7 +27,7 @@ from recordmill.schemas.pyramids import UPSTREAM_SEED, level_sides
 # With the default seed, this is GANSim's own.
 _MAP_SEED = 32
 # Costs are in cells of the maps to be made.
-_COST_PER_UNIT = 8 << 20
+_COST_PER_TASK = 8 << 20
 _COST_PER_WORKER = 16 << 20
 # With the default split, a tenth of the models keep all eight.
 _MAPS_PER_MODEL = 1.7
@@ -65,27 +66,27 @@ def find_models(config: FaciesConfig) -> Plan[FaciesConfig]:
     return Plan(config, destination, files, workers=workers, shared_files=files)
 
 
-def _units(
+def _tasks(
     number: int, members: Sequence[Input], maps: Numbers | None, models: Models
-) -> Iterator[Unit]:
+) -> Iterator[Task]:
     each = models.maps_each if maps is None else 1
-    step = max(_COST_PER_UNIT // (each * models.side**2), 1)
+    step = max(_COST_PER_TASK // (each * models.side**2), 1)
     for some in (slice(start, start + step) for start in range(0, len(members), step)):
         kept_maps = None if maps is None else maps[some].tolist()
         first_series = number * (len(level_sides(models.side)) + 2)
-        yield Unit(members[some], first_series, part=kept_maps)
+        yield Task(members[some], first_series, part=kept_maps)
 
 
-def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
+def arrange_models(plan: Plan[FaciesConfig], _: Stats) -> None:
     """Reads all models, since the split and the labels depend on all of them."""
     config = plan.config
     models = plan.context = Models.open(config)
     mud, rejects = models.survey(config)
-    plan.count, plan.tally.rejects = len(models), list(rejects.values())
-    plan.tally.rejected = [f"model {number}" for number in rejects]
+    plan.count, plan.result.rejects = len(models), list(rejects.values())
+    plan.result.rejected = [f"model {number}" for number in rejects]
     plan.check_rejects()
     usable = np.delete(np.arange(len(models)), list(rejects))
-    divided = divide(usable, models, earlier_members(History(plan.destination), config), config)
+    divided = divide(usable, models, earlier_members(Parent(plan.destination), config), config)
     plan.memo = divided.members.as_memo()
     train, test = divided.train, divided.test
     plan.count -= divided.left_out
@@ -95,7 +96,7 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
     kept_maps = generator(_MAP_SEED, config).randint(0, models.maps_each, len(train))
     order = generator(UPSTREAM_SEED, config).permutation(len(train))
     sets = [(train[order], kept_maps[order]), (test, None)][: 1 + bool(len(test))]
-    inputs, units, series, rows, plan.for_review = [], list[Unit](), [], list[Row](), {}
+    inputs, tasks, series, rows, plan.for_review = [], list[Task](), [], list[Row](), {}
     for number, (members, maps) in enumerate(sets):
         name = SETS[number]
         own = [
@@ -105,7 +106,7 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
             for each in members.tolist()
         ]
         inputs += own
-        units += _units(number, own, maps, models)
+        tasks += _tasks(number, own, maps, models)
         series += level_series(f"{name}/{name}-1", models.side)
         series += [Series(f"{name}/{name}", suffix) for suffix in (MAPS_SUFFIX, WELLS_SUFFIX)]
         plan.for_review[f"{name}/{name}-4rxx.labels"] = labels[members]
@@ -113,18 +114,18 @@ def arrange_models(plan: Plan[FaciesConfig], _: Findings) -> None:
         rows.append({"set": name, "models": len(members), "maps": map_count})
     pattern = ", ".join(SETS[: len(sets)])
     plan.destination = replace(plan.destination, series=tuple(series), pattern=pattern)
-    plan.inputs, plan.units, plan.tally.tables["sets"] = inputs, units, rows
-    plan.tally.notes += _notes(divided, models, config)
-    plan.forecast = _forecast(plan, sum(int(row["maps"]) for row in rows), labels[0].nbytes)
+    plan.inputs, plan.tasks, plan.result.tables["sets"] = inputs, tasks, rows
+    plan.result.notes += _notes(divided, models, config)
+    plan.estimate = _estimate_output(plan, sum(int(row["maps"]) for row in rows), labels[0].nbytes)
 
 
-def _forecast(plan: Plan[FaciesConfig], maps: int, label_bytes: int) -> Forecast:
+def _estimate_output(plan: Plan[FaciesConfig], maps: int, label_bytes: int) -> Estimate:
     count, sides = len(plan.inputs), level_sides(plan.context.side)
     size = count * (sum(frame_bytes(1, side) for side in sides) + label_bytes)
     size += maps * (frame_bytes(1, sides[0], 2) + frame_bytes(1, sides[0]))
     scratch = sum(stack.scratch_bytes for stack in plan.context.stacks)
     files = len(plan.destination.series) + len(plan.for_review)
-    return Forecast(count * len(sides) + 2 * maps, size, scratch, files=files)
+    return Estimate(count * len(sides) + 2 * maps, size, scratch, files=files)
 
 
 def copy_stacks(plan: Plan[FaciesConfig], run: Run) -> None:

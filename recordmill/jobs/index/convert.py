@@ -1,24 +1,26 @@
 """Checking one file, and publishing its index."""
 
+from typing import NamedTuple
+
 from isal import isal_zlib
 
+from recordmill import storage
 from recordmill.dataset.documents import encode_document, read_receipt
+from recordmill.dataset.groups import FileGroup, publish
 from recordmill.dataset.layout import own_folder, receipt_path
-from recordmill.engine.books import Published, Tally
-from recordmill.engine.groups import Group, publish
-from recordmill.engine.plan import Plan
-from recordmill.engine.published import fingerprint
+from recordmill.dataset.place import fingerprint
+from recordmill.engine.result import Result
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.task import Task
 from recordmill.errors import InputError
-from recordmill.formats import storage
-from recordmill.formats.files import check_unchanged
-from recordmill.formats.storage import FileInfo
+from recordmill.formats.files import blaming, check_unchanged
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.index_files import encode_index, index_path, read_index
+from recordmill.inputs.input import Input
 from recordmill.schemas.manifest import OutputFile, Receipt
 from recordmill.schemas.reading import IndexConfig
+from recordmill.storage import FileInfo
 
 
 def index_staging(path: str, job: str) -> str:
@@ -40,7 +42,7 @@ def _publish_index(
     )
     document = receipt_path(path), encode_document(receipt)
     changes = [{path: data}] if is_ours else []
-    publish(Group(index_staging(path, config.job), changes, document))
+    publish(FileGroup(index_staging(path, config.job), changes, document))
     return receipt
 
 
@@ -75,16 +77,39 @@ def _index_file(data: Input, config: IndexConfig) -> Receipt:
         raise InputError(data.path, reason, "Pass --output_dir.") from error
 
 
-def index_files(unit: Unit, run: Run, tally: Tally) -> None:
-    """Safe to repeat."""
-    for data in unit.inputs:
+class Indexed(NamedTuple):
+    """What is kept in memory of a published index. There may be millions."""
+
+    name: str
+    records: int
+    bytes: int
+    crc32: int
+
+    @classmethod
+    def of(cls, receipt: Receipt) -> "Indexed":
+        file = receipt.file
+        return cls(file.name, file.records, file.bytes, file.crc32)
+
+
+def index_files(task: Task[None], run: Run, result: Result) -> None:
+    """Its stats are the `Indexed`, by the path of their data. Safe to repeat."""
+    for data in task.inputs:
         run.require_current()
-        with tally.attempt(data) as own:
-            own.published[data.path] = Published.of(_index_file(data, run.plan.config))
+        try:
+            with blaming(data.path, data.files):
+                receipt = _index_file(data, run.listing.config)
+        except InputError as error:
+            result.reject(data.name, error.reject)
+        else:
+            result.stats[data.path] = Indexed.of(receipt)
         run.events.advance("Indexing", data.size)
 
 
-def prune_indexes(plan: Plan[IndexConfig], run: Run, books: Tally) -> None:
-    for path in plan.file_by_file.gone if plan.file_by_file and plan.config.prune else ():
-        storage.remove(path)
-        storage.remove(receipt_path(path))
+def index_counts(result: Result) -> dict[str, int]:
+    """For the runner's metrics."""
+    return {
+        "inputs": len(result.stats),
+        "rejects": len(result.rejects),
+        "records": sum(each.records for each in result.stats.values()),
+        "bytes": sum(each.bytes for each in result.stats.values()),
+    }

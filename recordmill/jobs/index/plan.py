@@ -1,36 +1,48 @@
 """Which files need an index."""
 
-from collections.abc import Collection, Mapping
-from typing import get_args
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, get_args
 
-from recordmill.batches import runs_of
+from recordmill import storage
+from recordmill.batches import runs_of, spaced
 from recordmill.dataset.documents import read_receipt
 from recordmill.dataset.layout import RECEIPT_SUFFIX, Destination, own_folder
 from recordmill.dataset.outputs import outputs_in
-from recordmill.engine.books import Published, Tally
-from recordmill.engine.job import Findings
-from recordmill.engine.packed import Packed
-from recordmill.engine.plan import FileByFile, Forecast, Plan
-from recordmill.engine.published import in_place, is_current
-from recordmill.engine.units import Input, Unit, spaced
+from recordmill.dataset.place import in_place, is_current
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.result import Result
+from recordmill.engine.run import LISTED, Run
+from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
-from recordmill.jobs.index.convert import index_staging
+from recordmill.inputs.input import Input
+from recordmill.jobs.index.convert import Indexed, index_staging
+from recordmill.packed import Packed
 from recordmill.reading.promises import find_usable
 from recordmill.schemas.manifest import OWN_FOLDER, Details, OutputFile
 from recordmill.schemas.reading import IndexConfig, IndexFormat
+from recordmill.storage import FileInfo
 
 _BYTES_PER_WORKER = 100 << 20
-_BYTES_PER_UNIT = 16 << 20
+_BYTES_PER_TASK = 16 << 20
 # What opening a file and writing its index costs, in bytes that could be scanned meanwhile.
 _BYTES_PER_FILE = 1 << 20
-# Each unit's tally takes 2 kB until the commit, so there are few for many small files.
-_MOST_UNITS = 512
-_FORECAST_FILES = 200
+# Each task's result takes 2 kB until the commit, so there are few for many small files.
+_MOST_TASKS = 512
+_SAMPLED_FILES = 200
+
+
+class Present(NamedTuple):
+    """What earlier runs have left."""
+
+    indexes: Mapping[str, str]
+    """By the data's path, its index's name. That stays if the data is rejected now."""
+    orphans: Sequence[str]
+    """The paths of those whose data is gone."""
+    staging_folders: Sequence[str]
+    """Those that this run's workers will use, one beside each folder of indexes."""
 
 
 def _index_paths(files: list[FileInfo], config: IndexConfig) -> dict[str, FileInfo]:
@@ -85,7 +97,7 @@ def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
     return orphans
 
 
-def _indexes_of_datasets(indexes: Mapping[str, FileInfo]) -> dict[str, Published]:
+def _indexes_of_datasets(indexes: Mapping[str, FileInfo]) -> dict[str, Indexed]:
     """Returns those that a dataset's manifest lists with their data, if both are in place."""
     folders = {storage.split(path)[0] for path in indexes if path.endswith(".index.npz")}
     listed: dict[str, OutputFile] = {}
@@ -98,7 +110,7 @@ def _indexes_of_datasets(indexes: Mapping[str, FileInfo]) -> dict[str, Published
     }
     is_in_place = in_place({path: listed[path] for pair in pairs.items() for path in pair})
     return {
-        path: Published(
+        path: Indexed(
             listed[path].name, listed[data].records, listed[path].bytes, listed[path].crc32
         )
         for path, data in pairs.items()
@@ -113,23 +125,21 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
     indexes, stat = _index_paths(files, config), stat_by_listing()
     of_datasets = {} if config.force else _indexes_of_datasets(indexes)
 
-    def current_receipt(path: str) -> Published | None:
+    def current_receipt(path: str) -> Indexed | None:
         if path in of_datasets:
             return of_datasets[path]
         if config.force or not (present := stat(path)) or not (receipt := read_receipt(path)):
             return None
         is_right = is_current(receipt, {"format": config.format}, [indexes[path]], present)
-        return (
-            Published.of(receipt)
-            if is_right and (receipt.is_ours or not config.overwrite)
-            else None
-        )
+        if is_right and (receipt.is_ours or not config.overwrite):
+            return Indexed.of(receipt)
+        return None
 
     receipts = map_inputs(current_receipt, indexes, is_remote=any(map(storage.is_url, indexes)))
-    tally, stale, folders = Tally(rejects=list(rejects), notes=found.remarks()), [], set()
+    result, stale, folders = Result(rejects=list(rejects), notes=found.warnings()), [], set()
     for (path, data), receipt in zip(indexes.items(), receipts, strict=True):
         if receipt:
-            tally.published[data.path] = receipt
+            result.stats[data.path] = receipt
         else:
             stale.append(data)
             folders.add(index_staging(path, config.job))
@@ -138,36 +148,39 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
     # Large files first, so that no worker ends on one while the others idle.
     stale.sort(key=lambda data: data.size, reverse=True)
     inputs = Packed(Input(data.path, (data,)) for data in stale)
-    plan = Plan(config, destination, Packed(files), inputs, len(files) + len(rejects), tally)
+    plan = Plan(config, destination, Packed(files), inputs, len(files) + len(rejects), result)
     plan.workers = min(len(inputs), sum(map(_cost, inputs)) // _BYTES_PER_WORKER)
     earlier = {
         data.path: storage.split(path)[1]
         for path, data in indexes.items()
-        if data.path in tally.published or stat(path)
+        if data.path in result.stats or stat(path)
     }
-    if gone := _orphans(indexes, config):
-        fate = "Removed" if config.prune else "Pass --prune to remove these"
-        tally.notes.append(f"{fate}, since their data is gone: {some_of(gone, 10)}.")
+    orphans = _orphans(indexes, config)
+    if orphans:
+        what = "Removed" if config.prune else "Pass --prune to remove these"
+        result.notes.append(f"{what}, since their data is gone: {some_of(orphans, 10)}.")
     staging = [each for each in folders if not storage.is_url(each)]
-    plan.file_by_file = FileByFile(staging, bool(gone) and config.prune, earlier, gone)
+    plan.for_review = Present(earlier, orphans, staging)
     return plan
 
 
-def arrange_files(plan: Plan[IndexConfig], _: Findings) -> None:
-    budget = max(_BYTES_PER_UNIT, len(plan.inputs) * _BYTES_PER_FILE // _MOST_UNITS)
-    plan.units = map(Unit, runs_of(plan.inputs, _cost, budget))
-    plan.stages = {"Indexing": (sum(each.size for each in plan.inputs), "bytes")}
+def index_tasks(_: Iterable[Result], run: Run) -> Iterator[Task[None]]:
+    inputs = run.load(LISTED.whole).inputs
+    run.events.expect("Indexing", sum(each.size for each in inputs), "bytes")
+    budget = max(_BYTES_PER_TASK, len(inputs) * _BYTES_PER_FILE // _MOST_TASKS)
+    for some in runs_of(inputs, _cost, budget):
+        yield Task(some)
 
 
-def forecast_indexes(plan: Plan[IndexConfig]) -> Forecast:
+def estimate_indexes(plan: Plan[IndexConfig]) -> Estimate:
     """Estimates the counts from the start of some of the files."""
-    sample, seen = spaced(plan.inputs, _FORECAST_FILES), Tally()
+    sample, seen = spaced(plan.inputs, _SAMPLED_FILES), Result()
     records, sampled_bytes = 0.0, 0
     for data in sample:
         with seen.attempt(data), storage.open_file(data.path) as file:
             scanner = Scanner(data.path, file, plan.config, keep_large=False)
             for _ in scanner:
-                if scanner.offset > _BYTES_PER_UNIT // 4:
+                if scanner.offset > _BYTES_PER_TASK // 4:
                     break
             consumed = scanner.inflater.consumed if scanner.inflater else scanner.offset
             records += scanner.records * data.size / max(consumed, 1)
@@ -176,4 +189,4 @@ def forecast_indexes(plan: Plan[IndexConfig]) -> Forecast:
     total = round(records * (1 + skipped / max(sampled_bytes, 1)))
     files = len(plan.inputs) - len(seen.rejects)
     details = Details(notes=[f"Files to index: {files:,}. Their records are an estimate."])
-    return Forecast(total, 16 * total, 0, seen.rejects, details, files)
+    return Estimate(total, 16 * total, 0, seen.rejects, details, files)

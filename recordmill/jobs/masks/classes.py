@@ -91,8 +91,8 @@ def _mapped(mask: Colouring, keys: NDArray[Any], table: NDArray[np.int32]) -> ND
 def class_ids(
     mask: Colouring, pixels: NDArray[Any], classes: Classes, ignore_label: int | None
 ) -> tuple[NDArray[Any], list[str]]:
-    """Returns the ids of a mask's stored `pixels`, and the remarks that they earn."""
-    remarks = [IN_ALPHA] if mask.has_alpha and np.ptp(pixels[..., -1]) else []
+    """Returns the ids of a mask's stored `pixels`, and the warnings that they earn."""
+    warnings = [IN_ALPHA] if mask.has_alpha and np.ptp(pixels[..., -1]) else []
     bands = pixels[..., : pixels.shape[-1] - mask.has_alpha]
     if bands.dtype.kind == "f":
         # No map can name a negative value, so NaN ends as `ignore_label`, and as no class.
@@ -113,7 +113,7 @@ def class_ids(
         if ignore_label is None:
             raise _unmapped(mask, values[ids == _UNMAPPED], in_colour, classes)
         ids[ids == _UNMAPPED] = ignore_label
-    return ids.astype(np.uint8 if most <= 255 else np.uint16, copy=False), remarks
+    return ids.astype(np.uint8 if most <= 255 else np.uint16, copy=False), warnings
 
 
 def _unmapped(

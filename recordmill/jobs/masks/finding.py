@@ -5,13 +5,14 @@ import posixpath
 from collections.abc import Mapping, Set
 from typing import Literal
 
-from recordmill.engine.books import Tally
+from recordmill import storage
+from recordmill.engine.result import Result
 from recordmill.errors import RecordmillError, Reject, as_text, some_of
-from recordmill.formats import arrays, storage
-from recordmill.formats.storage import FileInfo, Tree
+from recordmill.formats import arrays
 from recordmill.formats.suffixes import one_spelling
 from recordmill.jobs.masks.hints import endings_found, explain_mismatch
 from recordmill.jobs.masks.pairing import NameFlags, Naming, Pairing, pair_names
+from recordmill.storage import FileInfo, Tree
 
 
 def _real(folder: str) -> str:
@@ -27,7 +28,7 @@ def pair_files(
     image_files: Mapping[str, FileInfo],
     mask_files: Mapping[str, FileInfo],
     max_rejects: int | Literal["all"],
-    tally: Tally,
+    result: Result,
 ) -> Pairing:
     naming = naming_of(flags)
     pairing = pair_names(image_files, mask_files, naming)
@@ -64,7 +65,7 @@ def pair_files(
             raise RecordmillError(notes[0], rejects if pairing.masks else ())
     if pairing.orphans:
         notes.append(f"Masks without an image: {some_of(pairing.orphans)}.")
-    tally.rejected += map(as_text, pairing.rejected)
+    result.rejected += map(as_text, pairing.rejected)
     passed_over = []
     orphans = {one_spelling(name.lower()) for name in pairing.orphans}
     for name in [] if flags.image_glob else _other_images(image_files, pairing, naming, orphans):
@@ -74,7 +75,7 @@ def pair_files(
                 "Say with --image_glob which files are the images, or convert or move this one."
             )
             rejects.append(Reject(image_files[name].path, reason, remedy))
-            tally.rejected.append(as_text(name))
+            result.rejected.append(as_text(name))
         else:
             passed_over.append(name)
     if passed_over:
@@ -82,8 +83,8 @@ def pair_files(
             f"Passed over, as they do not end in {flags.image_suffix} and have no mask: "
             f"{some_of(passed_over)}."
         )
-    tally.rejects += rejects
-    tally.notes += notes
+    result.rejects += rejects
+    result.notes += notes
     return pairing
 
 

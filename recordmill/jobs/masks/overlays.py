@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from recordmill.formats.storage import FileInfo
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, GREY, Bar, Section, rgb
 from recordmill.schemas.splits import SPLITS
+from recordmill.storage import FileInfo
 
 _MOST_CLASSES = 24
 _BACKGROUND = "#dadce0"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recordmill.engine.inputs import matches_glob
 from recordmill.formats.suffixes import one_spelling, spellings_of
+from recordmill.inputs.listing import matches_glob
 
 _FIELD = re.compile(r"(\{dir\}|\{stem\})")
 _SCRIPTS_MASK_SUFFIX = "_mask.jpg"

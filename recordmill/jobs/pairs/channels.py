@@ -5,14 +5,15 @@ import itertools
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from recordmill.engine.books import Tally
-from recordmill.engine.job import Findings
+from recordmill import storage
+from recordmill.engine.job import Stats
 from recordmill.engine.plan import Plan
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.result import Result
+from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError, as_text
-from recordmill.formats import storage
 from recordmill.formats.files import blaming, map_inputs
 from recordmill.formats.images import Picture, peek_picture
+from recordmill.inputs.input import Input
 from recordmill.schemas.pairs import PairsConfig
 
 _NUMBERS = {"u": "", "i": " signed", "f": " floating-point"}
@@ -57,7 +58,7 @@ def _mask_kind(mask: Picture) -> Kind:
     return Kind("mask", mask.colours, mask.has_alpha, depth, mask.model == "bands")
 
 
-def inspect_pairs(unit: Unit, plan: Plan[PairsConfig], tally: Tally) -> None:
+def inspect_pairs(task: Task, plan: Plan[PairsConfig], result: Result) -> None:
     """Finds the first file of each kind. One that cannot be read is left for the conversion."""
     config = plan.config
 
@@ -70,9 +71,9 @@ def inspect_pairs(unit: Unit, plan: Plan[PairsConfig], tally: Tally) -> None:
             return kinds
         return {}
 
-    for kinds in map_inputs(kinds_of, unit.inputs, is_remote=storage.is_url(unit.inputs[0].path)):
+    for kinds in map_inputs(kinds_of, task.inputs, is_remote=storage.is_url(task.inputs[0].path)):
         for kind, path in kinds.items():
-            tally.findings.setdefault(kind, path)
+            result.stats.setdefault(kind, path)
 
 
 def _channels_text(kind: Kind) -> str:
@@ -99,10 +100,10 @@ def _refuse_unlike(paths: Mapping[Kind, str]) -> None:
             )
 
 
-def common_channels(findings: Findings) -> Channels:
+def common_channels(stats: Stats) -> Channels:
     """Raises unless the images can all be brought to one form without a change of meaning."""
-    images = {kind: path for kind, path in findings.items() if kind.role == "image"}
-    masks = {kind: path for kind, path in findings.items() if kind.role == "mask"}
+    images = {kind: path for kind, path in stats.items() if kind.role == "image"}
+    masks = {kind: path for kind, path in stats.items() if kind.role == "mask"}
     _refuse_unlike(images)
     # Whether a mask of several channels is grey shows only in its pixels.
     _refuse_unlike({kind: path for kind, path in masks.items() if kind.colours > 1})

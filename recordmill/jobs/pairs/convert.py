@@ -3,15 +3,16 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from recordmill.engine.entries import Entry
+from recordmill import storage
 from recordmill.engine.plan import Plan
-from recordmill.engine.units import Input
+from recordmill.engine.result import Entry
 from recordmill.errors import InputError
-from recordmill.formats import arrays, storage
+from recordmill.formats import arrays
 from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.files import read_input
 from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, image_form, open_picture
 from recordmill.formats.images.orientation import Oriented, exif_turns
+from recordmill.inputs.input import Input
 from recordmill.jobs.masks.meanings import MaskSurvey
 from recordmill.jobs.pairs.channels import Channels
 from recordmill.jobs.pairs.encoding import encode_image, encode_mask
@@ -22,7 +23,7 @@ _SURVEYED_PIXELS = 1 << 22
 TOO_LARGE = "'recordmill patches' cuts an image of any size into records."
 
 
-class PairFacts(NamedTuple):
+class PairStats(NamedTuple):
     """What the review needs to know of a pair's mask."""
 
     is_uniform: bool
@@ -69,17 +70,17 @@ def all_mask_values(path: str, config: PairsConfig) -> Collection[int]:
 def read_pair(
     pair: Input, config: PairsConfig, entry: Entry, channels: Channels | None = None
 ) -> Pair:
-    """Leaves `PairFacts` in the entry."""
+    """Leaves `PairStats` in the entry."""
     image, mask = (_opened(file.path, config) for file in pair.files)
     image_turn, mask_turn = _turns(image, mask, config)
     stored_image = encode_image(image, config, image_turn, channels or Channels())
     stored_mask = encode_mask(mask, config, mask_turn, channels or Channels())
     mask_name = mask.path.removeprefix(storage.join(config.mask_dir or config.image_dir, ""))
-    for name, remarks in (pair.name, stored_image.remarks), (mask_name, stored_mask.remarks):
-        for remark in remarks:
-            entry.remark(remark, name)
+    for name, warnings in (pair.name, stored_image.warnings), (mask_name, stored_mask.warnings):
+        for warning in warnings:
+            entry.warn(warning, name)
     pixels = list(stored_mask.pixels.items())
-    entry.facts = tuple(PairFacts(stored_mask.is_uniform, pixels, tuple(stored_mask.values)))
+    entry.stats = tuple(PairStats(stored_mask.is_uniform, pixels, tuple(stored_mask.values)))
     forms = image_form(stored_image.data, image), image_form(stored_mask.data, mask)
     entry.saw_images(dict(zip(("image", "mask"), forms, strict=True)))
     return Pair(stored_image.data, stored_mask.data, pair.name, mask_name)

@@ -56,27 +56,27 @@ _CHANNELS = (
 
 class Encoded(NamedTuple):
     data: bytes
-    remarks: list[str]
+    warnings: list[str]
 
 
 class EncodedMask(NamedTuple):
     data: bytes
-    remarks: list[str]
+    warnings: list[str]
     is_uniform: bool
     pixels: dict[int, int]
     """By class id, with --class_ids."""
     values: MaskValues
 
 
-def _common_remarks(picture: Picture, turn: int) -> list[str]:
-    remarks = []
+def _common_warnings(picture: Picture, turn: int) -> list[str]:
+    warnings = []
     if picture.orientation != UPRIGHT:
-        remarks.append(_NOT_TURNED if turn == UPRIGHT else _TURNED)
+        warnings.append(_NOT_TURNED if turn == UPRIGHT else _TURNED)
     if picture.is_white_at_zero:
-        remarks.append(_WHITE_AT_ZERO)
+        warnings.append(_WHITE_AT_ZERO)
     if picture.doubt:
-        remarks.append(picture.doubt)
-    return remarks
+        warnings.append(picture.doubt)
+    return warnings
 
 
 def _as_it_is(picture: Picture) -> Encoded:
@@ -92,15 +92,15 @@ def _as_png(picture: Picture, pixels: NDArray[Any], role: str, config: PairsConf
     else:
         remedy += " Or pass --keep_bytes, which RecordReader can decode."
     narrow = png_values(picture, pixels, remedy, role == "mask")
-    data, remarks = encode_png(narrow), []
+    data, warnings = encode_png(narrow), []
     if not picture.suits_tensorflow:
-        remarks.append(_CONVERTED)
+        warnings.append(_CONVERTED)
     if narrow.itemsize > 1:
-        remarks.append(_DEEP)
+        warnings.append(_DEEP)
     if picture.model == "bands" and narrow.shape[2] in (2, 4):
         data = with_text(data, LAST_CHANNEL_IS_DATA)
-        remarks.append(_CHANNELS.format(picture.bands, role))
-    return Encoded(data, remarks)
+        warnings.append(_CHANNELS.format(picture.bands, role))
+    return Encoded(data, warnings)
 
 
 def _without_alpha(image: Picture, pixels: NDArray[Any], other_image: str) -> NDArray[Any]:
@@ -122,8 +122,8 @@ def encode_image(
         # This may find that a GIF does not suit TensorFlow after all.
         image.check()
         if image.suits_tensorflow or config.keep_bytes:
-            data, remarks = _as_it_is(image)
-            return Encoded(data, remarks + _common_remarks(image, turn))
+            data, warnings = _as_it_is(image)
+            return Encoded(data, warnings + _common_warnings(image, turn))
 
     pixels, changes = turned(image.shown(), turn), []
     if loses_alpha:
@@ -132,8 +132,8 @@ def encode_image(
     if gains_colours:
         pixels = np.dstack([pixels[..., :1], pixels[..., :1], pixels])
         changes.append(_AS_RGB)
-    data, remarks = _as_png(image, pixels, "image", config)
-    return Encoded(data, changes + remarks + _common_remarks(image, turn))
+    data, warnings = _as_png(image, pixels, "image", config)
+    return Encoded(data, changes + warnings + _common_warnings(image, turn))
 
 
 def _classes_in_alpha(mask: Picture) -> InputError:
@@ -210,17 +210,17 @@ def _without_class_ids(
         changes.append(_COLOURS)
 
     is_unchanged = turn == UPRIGHT and bands == mask.bands and not is_widened
-    remarks = [_DEEP] if mask.bits > 8 or is_widened else []
+    warnings = [_DEEP] if mask.bits > 8 or is_widened else []
     if is_unchanged and _can_be_kept(mask, config):
-        data, remarks = _as_it_is(mask)
+        data, warnings = _as_it_is(mask)
     elif is_unchanged and isinstance(mask, Png) and mask.bits >= 8:
         data = mask.of_stored_values()
     elif turn == UPRIGHT and isinstance(mask, Png) and _is_large(mask):
         data = png_of_strips(map(labels, mask.strips(_GLANCED_PIXELS)))
     else:
         pixels = labels(mask.stored() if pixels is None else pixels)
-        data, remarks = _as_png(mask, turned(pixels, turn), "mask", config)
-    return EncodedMask(data, changes + remarks, survey.is_uniform, {}, survey.result())
+        data, warnings = _as_png(mask, turned(pixels, turn), "mask", config)
+    return EncodedMask(data, changes + warnings, survey.is_uniform, {}, survey.result())
 
 
 def _mapped_strips(
@@ -255,18 +255,18 @@ def _with_class_ids(mask: Picture, classes: Classes, config: PairsConfig, turn: 
         if mask.has_alpha:
             survey.add(strip)
 
-    remarks = []
+    warnings = []
     if survey.alpha_varies:
         if survey.is_uniform:
             raise _classes_in_alpha(mask)
-        remarks.append(IN_ALPHA)
+        warnings.append(IN_ALPHA)
     if ids.itemsize > 1:
-        remarks.append(_DEEP_IDS)
+        warnings.append(_DEEP_IDS)
     pixels = dict(sorted(counts.items()))
     listed = MaskValues("grey", None)
     if mask.model == "palette" and classes == "palette":
         listed = MaskValues("palette", None, palette_entries(mask.palette(), pixels))
-    return EncodedMask(encode_png(turned(ids, turn)), remarks, len(pixels) == 1, pixels, listed)
+    return EncodedMask(encode_png(turned(ids, turn)), warnings, len(pixels) == 1, pixels, listed)
 
 
 def encode_mask(
@@ -277,6 +277,6 @@ def encode_mask(
     else:
         encoded = _without_class_ids(mask, config, turn, channels)
     if mask.is_lossy:
-        encoded.remarks.append(LOSSY)
-    encoded.remarks.extend(_common_remarks(mask, turn))
+        encoded.warnings.append(LOSSY)
+    encoded.warnings.extend(_common_warnings(mask, turn))
     return encoded

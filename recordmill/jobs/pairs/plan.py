@@ -1,28 +1,27 @@
-"""From two folders to units of work."""
+"""From two folders to tasks of work."""
 
 from collections import defaultdict
 from dataclasses import replace
 
+from recordmill import storage
 from recordmill.dataset.checksums import TRUSTED
 from recordmill.dataset.layout import Destination, Series
-from recordmill.engine.books import Tally
-from recordmill.engine.history import History
-from recordmill.engine.inputs import link_notes, quick_reject
-from recordmill.engine.job import Findings
-from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.samples import refuse_kept, table_files, with_samples
-from recordmill.engine.splits import (
+from recordmill.dataset.parent import Parent
+from recordmill.engine.job import Stats
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.result import Result
+from recordmill.engine.split_outputs import (
     input_cost,
     split_destination,
     split_details,
-    split_inputs,
-    split_units,
+    split_tasks,
 )
-from recordmill.engine.units import Input
 from recordmill.errors import as_text, some_of
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.scan import Scanner
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import link_notes, quick_reject
+from recordmill.inputs.samples import refuse_kept, table_files, with_samples
+from recordmill.inputs.splits.splitting import split_inputs
 from recordmill.jobs.masks.finding import pair_files, with_links
 from recordmill.jobs.masks.pairing import NameFlags
 from recordmill.jobs.pairs.channels import Channels, common_channels
@@ -30,6 +29,7 @@ from recordmill.jobs.pairs.convert import TOO_LARGE
 from recordmill.schemas.example import MAX_RECORD_BYTES
 from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.pairs import Pair, PairsConfig
+from recordmill.storage import FileInfo
 
 _BYTES_PER_WORKER = 32 << 20
 _RECORD_OVERHEAD = 110
@@ -46,7 +46,7 @@ def splits_in_records(destination: Destination, manifest: Manifest) -> dict[str,
     return splits
 
 
-def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Tally]:
+def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Result]:
     mask_dir = config.mask_dir or config.image_dir
     tree = storage.walk(config.image_dir)
     image_files = tree.files
@@ -54,11 +54,11 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Tally]:
         tree if mask_dir == config.image_dir else storage.walk(mask_dir), mask_dir
     )
     flags = NameFlags(*(getattr(config, name) for name in NameFlags._fields))
-    pairing = pair_files(flags, image_files, mask_files, config.max_rejects, tally := Tally())
+    pairing = pair_files(flags, image_files, mask_files, config.max_rejects, result := Result())
     files = [image_files[image] for image in pairing.rejected]
     files += [mask_files[mask] for mask in pairing.orphans]
     pairs = []
-    tally.notes += link_notes(tree)
+    result.notes += link_notes(tree)
     # Taking them out frees their names as the inputs are made. No two images share a mask here.
     while pairing.masks:
         name, mask_name = pairing.masks.popitem()
@@ -66,41 +66,41 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Tally]:
         room = MAX_RECORD_BYTES - image.size
         if reject := quick_reject(image, MAX_RECORD_BYTES) or quick_reject(mask, room):
             is_large = image.size + mask.size > MAX_RECORD_BYTES
-            tally.reject(as_text(name), replace(reject, remedy=TOO_LARGE) if is_large else reject)
+            result.reject(as_text(name), replace(reject, remedy=TOO_LARGE) if is_large else reject)
         else:
             pairs.append(Input(name, (image, mask)))
     pairs.reverse()
     if len(pairing.orphans) > 3:
-        tally.tables["orphans"] = [
+        result.tables["orphans"] = [
             {"mask without an image": some_of([name])} for name in pairing.orphans[:_MOST_ORPHANS]
         ]
-    return pairs, files, tally
+    return pairs, files, result
 
 
 def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
-    pairs, files, tally = _listed(config)
-    history = History(split_destination(config.output_dir, config, ()), splits_in_records)
+    pairs, files, result = _listed(config)
+    parent = Parent(split_destination(config.output_dir, config, ()), splits_in_records)
     refuse_kept(config, Pair._fields)
     files += table_files(config)
-    pairs, classes, _ = with_samples(pairs, config.image_dir, config, history, tally)
-    pairs = split_inputs(pairs, config, history, tally, "pairs")
-    count = len(pairs) + len(tally.rejects)
+    pairs, classes, _ = with_samples(pairs, config.image_dir, config, parent, result)
+    pairs = split_inputs(pairs, config, parent, result, "pairs")
+    count = len(pairs) + len(result.rejects)
     splits = dict.fromkeys(each.split for each in pairs)
     series = [Series(split, shards=config.shards) for split in splits]
     destination = split_destination(config.output_dir, config, series)
     workers = sum(map(input_cost, pairs)) // _BYTES_PER_WORKER
-    return Plan(config, destination, files, pairs, count, tally, workers=workers, classes=classes)
+    return Plan(config, destination, files, pairs, count, result, workers=workers, classes=classes)
 
 
-def arrange_pairs(plan: Plan[PairsConfig], findings: Findings) -> None:
-    """The forecast takes each file at its present size. Files are decoded only by a run."""
-    plan.context = channels = common_channels(findings)
+def arrange_pairs(plan: Plan[PairsConfig], stats: Stats) -> None:
+    """The estimate takes each file at its present size. Files are decoded only by a run."""
+    plan.context = channels = common_channels(stats)
     if channels != Channels():
         # Which file it was that lacks alpha changes no record.
         any_file = "*" if channels.image_without_alpha else ""
         plan.conditions = str(channels._replace(image_without_alpha=any_file))
-    plan.units = split_units(plan)
+    plan.tasks = split_tasks(plan)
     size = sum(each.size + 2 * len(each.name) + _RECORD_OVERHEAD for each in plan.inputs)
     size += sum(len(each.extra) for each in plan.inputs)
     details = split_details(plan, plan.inputs, "pairs")
-    plan.forecast = Forecast(len(plan.inputs), size, details=details)
+    plan.estimate = Estimate(len(plan.inputs), size, details=details)

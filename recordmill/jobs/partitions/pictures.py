@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.formats.arrays import open_array
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import Section, figure, heat, scaled_to

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recordmill import storage
 from recordmill.dataset.layout import Destination, Series
-from recordmill.engine.job import Findings
-from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.job import Stats
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError, UsageError
-from recordmill.formats import storage
 from recordmill.formats.arrays.chunked import import_tensorstore
 from recordmill.formats.arrays.hdf5 import list_datasets, open_hdf5
 from recordmill.formats.axis_notes import in_words, swap_notes
 from recordmill.formats.boxes import Box, Zyx, zyx
 from recordmill.formats.files import blaming
 from recordmill.formats.volumes import VolumeInfo, check_voxel_limit, inspect_volume, laid_on
+from recordmill.inputs.input import Input
 from recordmill.schemas.manifest import Details
 from recordmill.schemas.partitions import PartitionsConfig
 from recordmill.schemas.volumes import Volume
@@ -31,7 +32,7 @@ _OUTPUT_BYTES_PER_VOXEL = 0.1
 
 
 @dataclass(frozen=True)
-class Task:
+class Partitioning:
     """A checked config: everything that a worker needs to know."""
 
     config: PartitionsConfig
@@ -89,7 +90,7 @@ def _bounding_boxes(info: VolumeInfo) -> list[Box]:
     return boxes or [info.box]
 
 
-def _check_task(config: PartitionsConfig) -> Task:
+def _checked_partitioning(config: PartitionsConfig) -> Partitioning:
     segmentation = inspect_volume(config.input_volume, config, config.axes)
     check_voxel_limit(segmentation.box.voxels, config)
     radius = zyx(config.lom_radius[::-1])
@@ -123,7 +124,7 @@ def _check_task(config: PartitionsConfig) -> Task:
     shrunk = (box.shrink(radius) for box in _bounding_boxes(segmentation))
     boxes = [box for box in shrunk if box.voxels]
     chunks = zyx(min(OUTPUT_CHUNK, side) for side in segmentation.shape)
-    return Task(config, segmentation, mask, boxes, block_shape, chunks)
+    return Partitioning(config, segmentation, mask, boxes, block_shape, chunks)
 
 
 def _refuse_to_erase_datasets(output: Volume) -> None:
@@ -174,36 +175,39 @@ def _hdf5_destination(output: Volume) -> Destination:
 def find_volume(config: PartitionsConfig) -> Plan[PartitionsConfig]:
     try:
         with blaming(str(config.input_volume)):
-            task = _check_task(config)
+            partitioning = _checked_partitioning(config)
     except InputError as error:
         raise RecordmillError("The input is not usable.", [error.reject]) from error
     destination = (
         _zarr_destination(config) if config.writes_zarr else _hdf5_destination(config.output_volume)
     )
-    workers = min(task.block_count, task.segmentation.box.voxels // _BLOCK_SIDE**3)
-    volumes = list(filter(None, [task.segmentation, task.mask]))
+    workers = min(partitioning.block_count, partitioning.segmentation.box.voxels // _BLOCK_SIDE**3)
+    volumes = list(filter(None, [partitioning.segmentation, partitioning.mask]))
     files = list(dict.fromkeys(file for each in volumes for file in each.files))
     inputs = [Input(str(config.input_volume), tuple(files))]
-    plan = Plan(config, destination, files, inputs, 1, context=task, workers=workers)
+    plan = Plan(config, destination, files, inputs, 1, context=partitioning, workers=workers)
     plan.shared_files = files
-    plan.tally.notes += (note for each in volumes for note in each.notes)
-    plan.tally.notes += swap_notes("--lom_radius", config.lom_radius, "xyz", task.segmentation)
+    plan.result.notes += (note for each in volumes for note in each.notes)
+    plan.result.notes += swap_notes(
+        "--lom_radius", config.lom_radius, "xyz", partitioning.segmentation
+    )
     return plan
 
 
-def arrange_blocks(plan: Plan[PartitionsConfig], _: Findings) -> None:
-    task, plan.tally.inputs = plan.context, 1
-    boxes = map(task.block, range(task.block_count))
-    plan.units = (Unit(part=box, size=box.voxels) for box in boxes)
-    plan.stages = {"Measuring": (task.segmentation.box.voxels, "voxels")}
+def arrange_blocks(plan: Plan[PartitionsConfig], _: Stats) -> None:
+    partitioning, plan.result.inputs = plan.context, 1
+    boxes = map(partitioning.block, range(partitioning.block_count))
+    plan.tasks = (Task(part=box, size=box.voxels) for box in boxes)
+    plan.stages = {"Measuring": (partitioning.segmentation.box.voxels, "voxels")}
     stages = ["Partitioning"] + ["Assembling"] * (not plan.config.writes_zarr)
-    plan.stages |= dict.fromkeys(stages, (task.interior.voxels, "voxels"))
-    size = round(task.interior.voxels * _OUTPUT_BYTES_PER_VOXEL)
+    plan.stages |= dict.fromkeys(stages, (partitioning.interior.voxels, "voxels"))
+    size = round(partitioning.interior.voxels * _OUTPUT_BYTES_PER_VOXEL)
     note = (
-        f"Of the shape z, y, x = {task.segmentation.shape}, the interior {task.interior.shape} "
-        f"gets partitions. Blocks: {task.block_count:,}. The size depends on the segments."
+        f"Of the shape z, y, x = {partitioning.segmentation.shape}, the interior "
+        f"{partitioning.interior.shape} gets partitions. Blocks: {partitioning.block_count:,}. "
+        "The size depends on the segments."
     )
     radius = f"--lom_radius reaches, to either side, {in_words(plan.config.lom_radius, 'xyz')}."
-    plan.forecast = Forecast(0, size, size, details=Details(notes=[radius, note]))
+    plan.estimate = Estimate(0, size, size, details=Details(notes=[radius, note]))
     if plan.config.writes_zarr:
-        plan.forecast = plan.forecast._replace(files=task.block_count + 1)
+        plan.estimate = plan.estimate._replace(files=partitioning.block_count + 1)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.pieces import pieces_by_key, read_pieces
 from recordmill.engine.run import Run
-from recordmill.engine.units import Unit
+from recordmill.engine.shuffle import Group, rows_by_key
+from recordmill.engine.task import Task
 from recordmill.formats.boxes import Box, zyx
 from recordmill.formats.volumes import VolumeInfo, read_slabs
 
@@ -45,29 +45,32 @@ def _sum_by_id(
     return distinct, totals
 
 
-def measure_block(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
+def measure_block(task: Task[Box], run: Run) -> Iterator[tuple[int, bytes]]:
     """Yields the sizes of a block's segments, in groups that each own a share of all ids."""
-    task = run.plan.context
-    groups = min(-(-task.block_count // _BLOCKS_PER_GROUP), _MOST_GROUPS)
+    partitioning = run.plan.context
+    groups = min(-(-partitioning.block_count // _BLOCKS_PER_GROUP), _MOST_GROUPS)
     # Background is always listed, so that an empty block too hears back from `keep_segments`.
     found = [(np.zeros(1, np.uint64), np.zeros(1, np.int64))]
-    found += [_sum_by_id(*_runs(values)) for _, values in read_slabs(task.segmentation, unit.part)]
+    found += [
+        _sum_by_id(*_runs(values)) for _, values in read_slabs(partitioning.segmentation, task.part)
+    ]
     ids, voxels = _sum_by_id(*map(np.concatenate, zip(*found, strict=True)))
     rows = np.empty(len(ids), _SIZE_ROW)
-    rows["id"], rows["block"], rows["voxels"] = ids, unit.order, voxels
+    rows["id"], rows["block"], rows["voxels"] = ids, task.order, voxels
     # Mixed first, since ids often step by a power of two.
-    return pieces_by_key((ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % groups, rows)
+    return rows_by_key((ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % groups, rows)
 
 
-def keep_segments(unit: Unit, run: Run) -> Iterator[tuple[int, bytes]]:
+def keep_segments(task: Task[Group], run: Run) -> Iterator[tuple[int, bytes]]:
     """From one group's sizes, yields each block's number and the ids in it that count."""
-    rows, whitelist = np.frombuffer(read_pieces(unit), _SIZE_ROW), run.plan.config.id_whitelist
+    rows = np.frombuffer(task.part.read(run), _SIZE_ROW)
+    whitelist = run.plan.config.id_whitelist
     ids, totals = _sum_by_id(rows["id"], rows["voxels"])
     counts = totals >= run.plan.config.min_size
     if whitelist is not None:
         counts &= np.isin(ids, _as_uint64(whitelist))
     kept = rows[(counts | (ids == 0))[ids.searchsorted(rows["id"])]]
-    return pieces_by_key(kept["block"], kept["id"])
+    return rows_by_key(kept["block"], kept["id"])
 
 
 def read_labels(

@@ -110,7 +110,7 @@ def _drawn(source: Source, name: str, count: int, config: PatchesConfig) -> Orig
     if not (centred := round(count * share)):
         return origins
     if not (classes := _candidates(source, centred, salt := _salt(config.seed, name), config)):
-        source.remarks.append(_NO_FOREGROUND)
+        source.warnings.append(_NO_FOREGROUND)
         return origins
     # The classes take turns, from a seeded first one, and a small class repeats its voxels.
     turns = (np.arange(centred) + salt % len(classes)) % len(classes)

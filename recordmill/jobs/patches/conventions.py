@@ -198,13 +198,13 @@ def conformed(
         "mask": source.mask.turned(*turn) if source.mask else None,
         "channels": [source.channels[at] for at in order],
         "channel_names": [source.channel_names[at] for at in order],
-        "remarks": [],
+        "warnings": [],
     }
     turned = replace(source, **changes)
     turned.spacing = _spacing(turned, conventions.unit, config)
     turned.region = _region(turned.images[0], split, config)
     if turn != NO_TURN and conventions.orientation.value:
-        turned.remarks.append(f"Sources that were turned into {conventions.orientation.value}.")
+        turned.warnings.append(f"Sources that were turned into {conventions.orientation.value}.")
     if order != sorted(order):
-        turned.remarks.append("Sources whose channels were put in the others' order, by name.")
+        turned.warnings.append("Sources whose channels were put in the others' order, by name.")
     return turned

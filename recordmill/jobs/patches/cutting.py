@@ -10,22 +10,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.entries import Entry
 from recordmill.engine.plan import Plan
-from recordmill.engine.units import Input
+from recordmill.engine.result import Entry
 from recordmill.errors import InputError
 from recordmill.formats.arrays import Array, sweep
 from recordmill.formats.arrays.sweep import Origins
+from recordmill.inputs.input import Input
 from recordmill.jobs.patches.sources import Source
 from recordmill.schemas.patches import PatchesConfig
 
-# Where patches straddle chunks, a share is so many of both long that few chunks are read twice.
+# Where patches straddle chunks, a part is so many of both long that few chunks are read twice.
 _LEAST_SPAN = 4
 
 
-class Work(NamedTuple):
+class Patches(NamedTuple):
+    """Some of a source's patches. A task's part has one of these for each input, by name."""
+
     source: Source
     origins: Origins
+    keys: NDArray[np.uint64]
+    """They order the records."""
+    is_first: bool
 
 
 def _chunks(arrays: Sequence[Array]) -> list[int]:
@@ -35,7 +40,7 @@ def _chunks(arrays: Sequence[Array]) -> list[int]:
 
 
 def _tile(source: Source, count: int, config: PatchesConfig, most_bytes: float) -> list[int]:
-    """Returns the shape, in whole chunks, within which the origins of one share lie."""
+    """Returns the shape, in whole chunks, within which the origins of one part lie."""
     size, chunks, shape = source.extent(config), _chunks(source.arrays), source.region.shape
     steps, least = [], []
     for side, stride, chunk, start in zip(
@@ -69,7 +74,7 @@ def _tile(source: Source, count: int, config: PatchesConfig, most_bytes: float) 
 def divide(
     source: Source, origins: Origins, config: PatchesConfig, most_bytes: float
 ) -> list[NDArray[np.intp]]:
-    """Returns the numbers of each share's patches, in the order in which to cut them."""
+    """Returns the numbers of each part's patches, in the order in which to cut them."""
     if not len(origins) or any(each.stored.is_read_whole for each in source.arrays):
         return [np.lexsort(origins.T[::-1])]
     tiles = origins // _tile(source, len(origins), config, most_bytes)
@@ -103,7 +108,9 @@ def _padded(values: NDArray[Any], size: Sequence[int], fill: int) -> NDArray[Any
     return padded
 
 
-def cut_share(each: Input, work: Work, plan: Plan[PatchesConfig], entry: Entry) -> Iterator[bytes]:
+def patch_records(
+    each: Input, work: Patches, plan: Plan[PatchesConfig], entry: Entry
+) -> Iterator[bytes]:
     # A copy, so that what it decodes is freed with it, and not with the whole unit.
     source, layout, config = copy.deepcopy(work.source), plan.context.layout, plan.config
     read = functools.partial(source.read_image, dtype=layout.image_dtype)
@@ -123,5 +130,5 @@ def cut_share(each: Input, work: Work, plan: Plan[PatchesConfig], entry: Entry) 
                 )
             mask = mask if mask is None else _padded(mask, size, config.padding_label)
         yield encode(origin, image, mask)
-    for remark in source.remarks:
-        entry.remark(remark, each.name)
+    for warning in source.warnings:
+        entry.warn(warning, each.name)

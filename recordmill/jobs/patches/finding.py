@@ -5,21 +5,22 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from recordmill.engine.books import Tally
-from recordmill.engine.inputs import link_notes, quick_reject
-from recordmill.engine.units import Input
+from recordmill import storage
+from recordmill.engine.result import Result
 from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
-from recordmill.formats import arrays, storage
+from recordmill.formats import arrays
 from recordmill.formats.arrays.stores import node_at, store_files
 from recordmill.formats.files import folder_info, is_folder, stat_input
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.suffixes import one_spelling
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import link_notes, quick_reject
 from recordmill.jobs.masks.finding import naming_of, pair_files, with_links
 from recordmill.jobs.masks.hints import endings_found
 from recordmill.jobs.masks.pairing import NameFlags, Naming
 from recordmill.jobs.patches.folders import Files, folders_above, with_stores
 from recordmill.schemas.patches import PatchesConfig
 from recordmill.schemas.volumes import Volume
+from recordmill.storage import FileInfo
 
 _FITS_NO_NAME = "\0"
 
@@ -144,7 +145,7 @@ def _mask_entries(images: Files, all_files: Files, naming: Naming, config: Patch
 
 
 def _paired(
-    files: Files, entries: Files, flags: NameFlags, config: PatchesConfig, tally: Tally
+    files: Files, entries: Files, flags: NameFlags, config: PatchesConfig, result: Result
 ) -> tuple[Mapping[str, FileInfo | None], list[FileInfo]]:
     """Returns each image's mask, and the masks without an image."""
     naming = naming_of(flags)
@@ -156,13 +157,13 @@ def _paired(
             )
         others = [name for name in entries.keys() - names if _ending(name)]
         if others and not (config.image_glob or config.channel_suffixes):
-            tally.notes.append(f"Passed over, by their endings: {some_of(sorted(others))}.")
+            result.notes.append(f"Passed over, by their endings: {some_of(sorted(others))}.")
         return dict.fromkeys(names), []
     masks = _mask_entries(entries, files, naming, config)
     further = tuple(_folded(each) for each in config.channel_suffixes[1:])
     firsts = {name: file for name, file in entries.items() if not _folded(name).endswith(further)}
     try:
-        pairing = pair_files(flags, firsts, masks, config.max_rejects, tally)
+        pairing = pair_files(flags, firsts, masks, config.max_rejects, result)
     except RecordmillError as error:
         # As nnU-Net names them. The usual hint would pair one channel and pass over the others.
         endings = {found[0] for name in entries if (found := re.search(r"_00\d\d\.[a-z.]+$", name))}
@@ -201,7 +202,7 @@ def _lone_channels(
                 yield wanted, Reject(file.path, f"its channel {wanted} is missing.", remedy)
 
 
-def _many_sources(config: PatchesConfig, tally: Tally) -> tuple[list[Input], list[FileInfo]]:
+def _many_sources(config: PatchesConfig, result: Result) -> tuple[list[Input], list[FileInfo]]:
     tree = storage.walk(root := str(config.image_dir))
     if (node := node_at(root)) and (node.is_array or node.levels):
         raise RecordmillError(f"{root} is one volume. Give it as --image, not as --image_dir.")
@@ -209,11 +210,11 @@ def _many_sources(config: PatchesConfig, tally: Tally) -> tuple[list[Input], lis
         root, tree.files, config.image_glob, opens_plates=not config.image_dataset
     )
     flags = _name_flags(config, _image_suffix(entries, config))
-    masks, orphans = _paired(with_links(tree, root), entries, flags, config, tally)
-    tally.notes += link_notes(tree)
+    masks, orphans = _paired(with_links(tree, root), entries, flags, config, result)
+    result.notes += link_notes(tree)
     folded = {_folded(name): name for name in entries} if config.channel_suffixes else {}
     for name, reject in dict(_lone_channels(entries, folded, config)).items():
-        tally.reject(name, reject)
+        result.reject(name, reject)
     sources = []
     for name, mask_file in masks.items():
         try:
@@ -228,14 +229,14 @@ def _many_sources(config: PatchesConfig, tally: Tally) -> tuple[list[Input], lis
             listed = {each.path: each for each in filter(None, [*files, mask_file])}
             sources.append(_source(name, images, mask, listed))
         except InputError as error:
-            tally.reject(as_text(name), error.reject)
+            result.reject(as_text(name), error.reject)
     return sources, orphans
 
 
-def find_sources(config: PatchesConfig, tally: Tally) -> tuple[list[Input], list[FileInfo]]:
+def find_sources(config: PatchesConfig, result: Result) -> tuple[list[Input], list[FileInfo]]:
     """Also returns the masks without an image, which the output must not replace either."""
     if config.image_dir:
-        return _many_sources(config, tally)
+        return _many_sources(config, result)
     try:
         return [_only_source(config)], []
     except InputError as error:

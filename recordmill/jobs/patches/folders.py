@@ -4,11 +4,12 @@ import functools
 import posixpath
 from collections.abc import Iterator
 
-from recordmill.engine.inputs import matches_glob
-from recordmill.formats import arrays, storage
+from recordmill import storage
+from recordmill.formats import arrays
 from recordmill.formats.arrays.stores import DRIVERS, Node, node_at
 from recordmill.formats.files import folder_info
-from recordmill.formats.storage import FileInfo
+from recordmill.inputs.listing import matches_glob
+from recordmill.storage import FileInfo
 
 Files = dict[str, FileInfo]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from recordmill.engine.units import Input
 from recordmill.errors import InputError, some_of
 from recordmill.formats.arrays import Array, Limits, Stored, open_stored, resolve_axes
 from recordmill.formats.arrays.alignment import EXIF_TURNS, aligned, require_shape
@@ -11,6 +10,7 @@ from recordmill.formats.arrays.slices import Slices
 from recordmill.formats.arrays.stored import UNNAMED
 from recordmill.formats.boxes import Box, zyx
 from recordmill.formats.images.orientation import UPRIGHT, Oriented, exif_turns
+from recordmill.inputs.input import Input
 from recordmill.jobs.patches.finding import is_sampled, volumes_of
 from recordmill.jobs.patches.sources import Source
 from recordmill.schemas.patches import PatchesConfig

@@ -1,45 +1,48 @@
-"""From sources to units of work, and from the results to the manifest."""
+"""From sources to tasks of work, and from the results to the manifest."""
 
 import copy
+import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.batches import runs_of
 from recordmill.dataset.layout import Series
-from recordmill.engine import shares
-from recordmill.engine.books import Tally
-from recordmill.engine.history import History
-from recordmill.engine.job import Findings, each_input
-from recordmill.engine.kept_splits import refuse_other_splits
-from recordmill.engine.plan import Forecast, Plan
+from recordmill.dataset.parent import Parent
+from recordmill.engine.job import Stats, each_input
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.result import Result
 from recordmill.engine.run import Run
-from recordmill.engine.samples import kept_features, refuse_kept, table_files, with_samples
-from recordmill.engine.splits import (
+from recordmill.engine.split_outputs import (
     input_cost,
     shards_for,
     split_destination,
     split_details,
-    split_inputs,
     with_records,
 )
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError, Reject, some_of
-from recordmill.formats import storage
 from recordmill.formats.arrays.sweep import Origins
 from recordmill.formats.volumes import check_voxel_limit
+from recordmill.inputs.input import Input
+from recordmill.inputs.samples import kept_features, refuse_kept, table_files, with_samples
+from recordmill.inputs.splits.kept import refuse_other_splits
+from recordmill.inputs.splits.splitting import split_inputs
 from recordmill.jobs.masks.classes import INDICES, LOSSY
 from recordmill.jobs.masks.counts import class_rows
 from recordmill.jobs.masks.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.patches import statistics
 from recordmill.jobs.patches.choosing import check_count, choose_origins, count_candidates
 from recordmill.jobs.patches.conventions import Conventions, choose_conventions, conformed
-from recordmill.jobs.patches.cutting import Work, divide
+from recordmill.jobs.patches.cutting import Patches, divide
 from recordmill.jobs.patches.finding import find_sources, image_files, with_sampling
+from recordmill.jobs.patches.keyed import record_keys_of
 from recordmill.jobs.patches.meanings import mask_values, refuse_two_foreground_codes
 from recordmill.jobs.patches.opening import open_source
 from recordmill.jobs.patches.records import NAMES, Layout, patch_features
@@ -51,8 +54,8 @@ from recordmill.schemas.patches import PatchesConfig
 
 _BYTES_PER_WORKER = 4 << 20
 _BYTES_PER_INSPECTION = 8 << 20
-_UNIT_BYTES = 8 << 20, 256 << 20
-_LEAST_UNITS = 32
+_TASK_BYTES = 8 << 20, 256 << 20
+_LEAST_TASKS = 32
 _RECORD_OVERHEAD = 120
 _SPARSE = (
     "Stores that lack some chunks, which read as the fill value. Check that they were copied whole."
@@ -68,6 +71,13 @@ class Chosen(NamedTuple):
     """If the masks' palettes differ."""
 
 
+class _ForReview(NamedTuple):
+    channel_names: Sequence[str]
+    conventions: Conventions
+    patches: dict[str, int]
+    """How many each input gives."""
+
+
 def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
     return [
         each._replace(name=f"{each.name} ({split})", split=split, about=f"in its {split} region, ")
@@ -78,32 +88,32 @@ def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
 
 def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
     refuse_kept(config, NAMES)
-    history = History(split_destination(config.output_dir, config, ()))
-    found, files = find_sources(config, tally := Tally())
+    parent = Parent(split_destination(config.output_dir, config, ()))
+    found, files = find_sources(config, result := Result())
     files += [*(file for each in found for file in each.files), *table_files(config)]
     # So that mending one of them ends "up to date".
-    files += filter(None, (storage.stat(each.path) for each in tally.rejects))
+    files += filter(None, (storage.stat(each.path) for each in result.rejects))
     folder = config.image_dir or storage.split(config.image[0].path)[0]
-    found, classes, _ = with_samples(found, folder, config, history, tally)
+    found, classes, _ = with_samples(found, folder, config, parent, result)
     if config.split_axis:
-        refuse_other_splits(history, config)
+        refuse_other_splits(parent, config)
         inputs = _regions(found, config)
     else:
-        inputs = split_inputs(found, config, history, tally, "sources", content_of=image_files)
+        inputs = split_inputs(found, config, parent, result, "sources", content_of=image_files)
     inputs = [
         with_sampling(each, config)._replace(number=number) for number, each in enumerate(inputs)
     ]
     splits = dict.fromkeys(each.split for each in inputs)
     series = [Series(split, shards=config.shards or 1) for split in splits]
     destination = split_destination(config.output_dir, config, series)
-    plan = Plan(config, destination, files, inputs, len(inputs) + len(tally.rejects), tally)
+    plan = Plan(config, destination, files, inputs, len(inputs) + len(result.rejects), result)
     plan.workers, plan.classes = sum(map(input_cost, inputs)) // _BYTES_PER_WORKER, classes
     return plan
 
 
-def inspections(plan: Plan[PatchesConfig]) -> Iterator[Unit]:
+def inspections(plan: Plan[PatchesConfig]) -> Iterator[Task]:
     batches = runs_of(plan.inputs, input_cost, _BYTES_PER_INSPECTION)
-    return (Unit(some, size=len(some)) for some in batches)
+    return (Task(some, size=len(some)) for some in batches)
 
 
 def _check_size(size: int, config: PatchesConfig) -> None:
@@ -121,7 +131,7 @@ def survey_source(each: Input, config: PatchesConfig) -> Source:
     return copy.deepcopy(source)
 
 
-def agree_on_conventions(plan: Plan[PatchesConfig], surveyed: Findings) -> None:
+def agree_on_conventions(plan: Plan[PatchesConfig], surveyed: Stats) -> None:
     """Also holds the whole run to its limits, before any patch's place is worked out."""
     config, numbers = plan.config, sorted(surveyed, key=lambda number: plan.inputs[number].name)
     plan.context = choose_conventions([surveyed[number] for number in numbers], config)
@@ -131,8 +141,7 @@ def agree_on_conventions(plan: Plan[PatchesConfig], surveyed: Findings) -> None:
         try:
             source = conformed(surveyed[number], each.split, plan.context, config)
         except InputError as error:
-            path, reason, remedy = error.reject.path, error.reject.reason, error.reject.remedy
-            plan.tally.reject(each.name, Reject(path, each.about + reason, remedy))
+            plan.result.reject(each.name, each.reject_for(error))
         else:
             voxels += source.region.voxels
             patches += count_candidates(source, config)
@@ -140,9 +149,9 @@ def agree_on_conventions(plan: Plan[PatchesConfig], surveyed: Findings) -> None:
     check_count(patches, config)
 
 
-def _remarks(source: Source, config: PatchesConfig) -> Iterator[str]:
+def _warnings(source: Source, config: PatchesConfig) -> Iterator[str]:
     for array in source.arrays:
-        yield from array.stored.remarks
+        yield from array.stored.warnings
     if any(each.stored.lacks_chunks() for each in source.images):
         yield _SPARSE
     colouring = source.mask.stored.colouring if source.mask else None
@@ -152,19 +161,19 @@ def _remarks(source: Source, config: PatchesConfig) -> Iterator[str]:
         yield INDICES
 
 
-def inspect_sources(unit: Unit, plan: Plan[PatchesConfig], tally: Tally) -> None:
+def inspect_sources(task: Task, plan: Plan[PatchesConfig], result: Result) -> None:
     conventions: Conventions = plan.context
 
     def choose(each: Input, config: PatchesConfig) -> Chosen:
         source = conformed(open_source(each, config), each.split, conventions, config)
         for array in source.arrays:
             array.stored.check()
-        source.remarks += _remarks(source, config)
+        source.warnings += _warnings(source, config)
         origins, dropped = choose_origins(source, each.name, config)
         values = mask_values(source, config) if conventions.has_several_palettes else None
         return Chosen(copy.deepcopy(source), origins, dropped, values)
 
-    each_input(choose)(unit, plan, tally)
+    each_input(choose)(task, plan, result)
 
 
 def _holds(wide: np.dtype[Any], narrow: np.dtype[Any]) -> bool:
@@ -187,16 +196,16 @@ def _common_dtype(what: str, dtypes: Mapping[int, Sequence[Any]], plan: Plan[Any
             reason = (
                 f"its {what} holds {odd[0]}, and no type holds both that and the others' {common}."
             )
-            plan.tally.reject(each.name, Reject(each.path, reason, "Save them with one type."))
+            plan.result.reject(each.name, Reject(each.path, reason, "Save them with one type."))
         elif narrow := [dtype for dtype in own if dtype != common]:
             text = f"Types differ: {what}s of {narrow[0]} are stored as {common}, values unchanged."
-            plan.tally.remark(text, each.name)
+            plan.result.warn(text, each.name)
     return str(common.name)
 
 
 def _without_rejects(chosen: dict[int, Chosen], plan: Plan[Any]) -> dict[int, Chosen]:
     plan.check_rejects()
-    rejected = set(plan.tally.rejected)
+    rejected = set(plan.result.rejected)
     return {at: each for at, each in chosen.items() if plan.inputs[at].name not in rejected}
 
 
@@ -209,7 +218,7 @@ def _layout(chosen: dict[int, Chosen], plan: Plan[PatchesConfig]) -> Layout:
             each = plan.inputs[number]
             reason = f"it has {len(source.channels)} channels, but most images have {channels}."
             remedy = "Pick those that all have, such as --channels 0."
-            plan.tally.reject(each.name, Reject(each.path, reason, remedy))
+            plan.result.reject(each.name, Reject(each.path, reason, remedy))
     sources = {at: each.source for at, each in _without_rejects(chosen, plan).items()}
     image = _common_dtype("image", {at: each.dtypes for at, each in sources.items()}, plan)
     if config.has_masks:
@@ -221,31 +230,40 @@ def _layout(chosen: dict[int, Chosen], plan: Plan[PatchesConfig]) -> Layout:
     return layout
 
 
-def _units(
-    number: int, members: Sequence[tuple[Input, Chosen]], budget: float, plan: Plan[PatchesConfig]
-) -> Iterator[Unit]:
-    config, layout = plan.config, plan.context.layout
-    counts = [(each.name, len(found.origins)) for each, found in members]
-    own, cost, inputs = dict[str, shares.Share](), 0, list[Input]()
+def _task(series: int, inputs: list[Input], parts: dict[str, Patches]) -> Task[dict[str, Patches]]:
+    # Which patches a task has depends on the other inputs too.
+    key = hashlib.sha256(b"".join(each.keys.tobytes() for each in parts.values())).hexdigest()
+    size = sum(len(each.keys) for each in parts.values())
+    return Task(inputs, series, part=parts, size=size, key=key)
 
-    def unit() -> Unit:
-        return Unit(inputs, number, part=own, size=sum(len(each.keys) for each in own.values()))
 
-    for (each, (source, origins, *_)), keys in zip(
-        members, shares.series_keys(counts, config), strict=True
-    ):
-        for numbers in divide(source, origins, config, budget):
-            if cost >= budget or each.name in own:
-                yield unit()
-                own, cost, inputs = {}, 0, []
-            sizes = layout.sizes(source, origins[numbers], config)
-            sizes = sizes if sizes is None else sizes + len(each.extra)
-            own[each.name] = shares.Share(Work(source, origins[numbers]), keys[numbers], sizes)
+def _tasks(
+    series: int, members: Sequence[tuple[Input, Chosen]], budget: float, plan: Plan[PatchesConfig]
+) -> Iterator[Task[dict[str, Patches]]]:
+    config, patch_bytes = plan.config, plan.context.layout.array_bytes
+    all_keys = record_keys_of([(each.name, len(found.origins)) for each, found in members], config)
+    parts, cost, inputs = dict[str, Patches](), 0, list[Input]()
+    for (each, found), keys in zip(members, all_keys, strict=True):
+        source, origins = found.source, found.origins
+        for at, numbers in enumerate(divide(source, origins, config, budget)):
+            if cost >= budget or each.name in parts:
+                yield _task(series, inputs, parts)
+                parts, cost, inputs = {}, 0, []
+            parts[each.name] = Patches(source, origins[numbers], keys[numbers], is_first=at == 0)
             inputs.append(each)
-            cost += max(
-                len(numbers) * layout.array_bytes, each.size * len(numbers) // max(len(origins), 1)
-            )
-    yield unit()
+            bytes_read = each.size * len(numbers) // max(len(origins), 1)
+            cost += max(len(numbers) * patch_bytes, bytes_read)
+    yield _task(series, inputs, parts)
+
+
+def keys_of_inputs(plan: Plan[PatchesConfig], names: Collection[str]) -> NDArray[np.uint64]:
+    counts, wanted = plan.for_review.patches, []
+    for series in plan.destination.series:
+        members = [e.name for e in plan.inputs if e.split == series.stem and e.name in counts]
+        if any(name in names for name in members):
+            keys = record_keys_of([(name, counts[name]) for name in members], plan.config)
+            wanted += [own for name, own in zip(members, keys, strict=True) if name in names]
+    return np.concatenate(wanted)
 
 
 def _split_rows(plan: Plan[PatchesConfig], patches: Mapping[str, int]) -> Details:
@@ -255,7 +273,7 @@ def _split_rows(plan: Plan[PatchesConfig], patches: Mapping[str, int]) -> Detail
     return with_records(details, ((each, patches[each.name]) for each in inputs), "patches")
 
 
-def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
+def arrange_patches(plan: Plan[PatchesConfig], chosen: Stats) -> None:
     config = plan.config
     conventions: Conventions = plan.context
     layout = _layout(_without_rejects(chosen, plan), plan)
@@ -264,7 +282,7 @@ def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
     refuse_unlike_masks(sorted(masks))
     records = sum(len(each.origins) for each in chosen.values())
     if dropped := sum(each.dropped for each in chosen.values()):
-        plan.tally.notes.append(
+        plan.result.notes.append(
             f"--min_foreground dropped {dropped:,} of {dropped + records:,} patches."
         )
     sampled = [len(each.origins) for each in chosen.values() if each.source.is_sampled]
@@ -274,11 +292,13 @@ def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
         )
     members = [(plan.inputs[number], found) for number, found in chosen.items()]
     for each, (source, origins, *_) in members:
-        for remark in {*source.remarks, *[_NO_PATCH] * (not len(origins))}:
-            plan.tally.remark(remark, each.name)
-        source.remarks = []
+        for warning in set(source.warnings):
+            plan.result.warn(warning, each.name)
+        if not len(origins):
+            plan.result.warn(_NO_PATCH, each.name)
+        source.warnings = []
     if any(np.greater(config.stride_zyx, config.size_zyx)):
-        plan.tally.notes.append("--stride is longer than a patch, so some of train is in none.")
+        plan.result.notes.append("--stride is longer than a patch, so some of train is in none.")
 
     voxels = sum(
         len(found.origins) * math.prod(found.source.extent(config))
@@ -289,43 +309,44 @@ def arrange_patches(plan: Plan[PatchesConfig], chosen: Findings) -> None:
     sample = min(statistics.SAMPLED_VOXELS, statistics.SAMPLED_VALUES // len(first.channels))
     plan.context = statistics.Context(layout, min(sample / max(voxels, 1), 1))
     named = (found.source.channel_names for _, found in members if any(found.source.channel_names))
-    plan.for_review = next(named, first.channel_names), conventions
+    patches = {each.name: len(found.origins) for each, found in members}
+    plan.for_review = _ForReview(next(named, first.channel_names), conventions, patches)
     plan.features = layout.features | kept_features(config)
     regions = config.shares if config.split_axis else None
     features = sorted(map(str, layout.features.items()))
     plan.conditions = repr((features, regions, conventions.shaping_records))
 
     each_bytes = layout.array_bytes + _RECORD_OVERHEAD
-    budget = np.clip(records * each_bytes / _LEAST_UNITS, *_UNIT_BYTES)
-    units, series = list[Unit](), []
+    budget = np.clip(records * each_bytes / _LEAST_TASKS, *_TASK_BYTES)
+    tasks, series = list[Task](), []
     for number, own in enumerate(plan.destination.series):
         in_split = [(each, found) for each, found in members if each.split == own.stem]
-        units += _units(number, in_split, budget, plan) if in_split else ()
+        tasks += _tasks(number, in_split, budget, plan) if in_split else ()
         size = sum(len(found.origins) for _, found in in_split) * each_bytes
         series.append(replace(own, shards=config.shards or shards_for(size)))
-    plan.units, plan.destination = units, replace(plan.destination, series=tuple(series))
+    plan.tasks, plan.destination = tasks, replace(plan.destination, series=tuple(series))
     plan.stages = {"Cutting": (records, "patches")}
-    details = _split_rows(plan, {each.name: len(found.origins) for each, found in members})
-    plan.tally.tables["features"] = feature_rows(plan.features)
-    scratch = 0 if shares.can_be_placed(plan) else records * each_bytes
-    plan.forecast = Forecast(records, records * each_bytes, scratch, details=details)
+    details = _split_rows(plan, patches)
+    plan.result.tables["features"] = feature_rows(plan.features)
+    size = records * each_bytes
+    plan.estimate = Estimate(records, size, scratch_bytes=size, details=details)
 
 
-def review_patches(plan: Plan[PatchesConfig], run: Run, books: Tally) -> None:
-    details = _split_rows(plan, {name: entry.records for name, entry in books.entries.items()})
-    books.tables |= details.tables
-    books.notes += details.notes
-    config, (names, conventions) = plan.config, plan.for_review
+def review_patches(plan: Plan[PatchesConfig], run: Run, total: Result) -> None:
+    details = _split_rows(plan, {name: entry.records for name, entry in total.entries.items()})
+    total.tables |= details.tables
+    total.notes += details.notes
+    config, (names, conventions, _) = plan.config, plan.for_review
     splits = [each.stem for each in plan.destination.series]
-    results = [(splits[series], result) for series, result in shares.seen(books)]
+    results = [(splits[series], result) for series, result in total.stats.values()]
     training = (result for split, result in results if statistics.is_training(split))
-    books.tables["channels"] = rows = list(
+    total.tables["channels"] = rows = list(
         statistics.channel_rows(training, names, plan.context.layout.image_dtype)
     )
     if flat := [str(row["channel"]) for row in rows if row["std"] == 0]:
-        books.notes.append(f"Channels with one value throughout: {some_of(flat, 10)}.")
+        total.notes.append(f"Channels with one value throughout: {some_of(flat, 10)}.")
     if "not finite" in rows[0]:
-        books.notes.append(
+        total.notes.append(
             "The images hold NaN or infinite values, which the statistics leave out."
         )
     space = {
@@ -333,15 +354,15 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, books: Tally) -> None:
         "orientation": conventions.orientation.value,
     }
     if any(space.values()):
-        books.tables["spacing"] = [{name: value for name, value in space.items() if value}]
+        total.tables["spacing"] = [{name: value for name, value in space.items() if value}]
     counts = statistics.class_counts(results)
     if not config.class_ids:
         labels = {label for label, _ in counts} - {config.ignore_label}
-        sources = (open_source(each, config) for each in plan.inputs if each.name in books.entries)
+        sources = (open_source(each, config) for each in plan.inputs if each.name in total.entries)
         refuse_two_foreground_codes(labels, sources, config)
     if counts:
-        books.tables["classes"] = class_rows(counts, splits, "voxels", plan.config.class_names)
-        if len(books.tables["classes"]) == 1:
-            books.notes.append(
+        total.tables["classes"] = class_rows(counts, splits, "voxels", plan.config.class_names)
+        if len(total.tables["classes"]) == 1:
+            total.notes.append(
                 "Every mask has one class throughout. Check that these are the masks."
             )

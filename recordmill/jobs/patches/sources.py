@@ -32,7 +32,7 @@ class Source:
     spacing: tuple[float, ...]
     is_sampled: bool
     """Whether the flags that pick among patches apply. If not, a grid covers all of it."""
-    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def arrays(self) -> list[Array]:
@@ -111,8 +111,8 @@ class Source:
         colouring = self.mask.stored.colouring or Colouring(place, "bands", 8 * values.itemsize)
         colouring = colouring._replace(path=place)
         if config.class_ids:
-            ids, remarks = class_ids(colouring, values, config.class_ids, config.ignore_label)
-            self.remarks += (each for each in remarks if each not in self.remarks)
+            ids, warnings = class_ids(colouring, values, config.class_ids, config.ignore_label)
+            self.warnings += (each for each in warnings if each not in self.warnings)
             return ids[..., None].astype(dtype, copy=False)
         if not is_grey(values[..., : values.shape[3] - colouring.has_alpha]):
             reason = f"it has {values.shape[3]} channels that differ, and not one of class ids."

@@ -9,8 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.engine.chunks import Batch
 from recordmill.engine.plan import Plan
-from recordmill.formats.tfrecord.framing import Bytes
+from recordmill.engine.result import Result
+from recordmill.engine.run import Run
+from recordmill.engine.shuffle import Bucket, MixedShard, keyed_batches, reused_records
+from recordmill.engine.sorted_chunks import KeyedFrames
+from recordmill.engine.task import Task
+from recordmill.errors import InputError, RecordmillError
+from recordmill.formats.tfrecord.framing import FOOTER, HEADER, Bytes
 from recordmill.jobs.patches.choosing import scrambled
 from recordmill.jobs.patches.records import Layout
 from recordmill.schemas.manifest import Row
@@ -84,6 +91,8 @@ def _collapsed(counts: Counter[Any]) -> Counter[Any]:
 
 
 class Watcher:
+    """Sees each record of a series that is published, once, in no promised order."""
+
     def __init__(self, plan: Plan[PatchesConfig], series: int) -> None:
         self._layout, self._share = plan.context
         self._is_training = is_training(plan.destination.series[series].stem)
@@ -92,7 +101,13 @@ class Watcher:
         self._classes, self._sample = Counter[Any](), bytearray()
         self._voxels = self._waiting_voxels = 0
 
-    def add(self, key: int, payload: Bytes) -> None:
+    def watch(self, batch: KeyedFrames) -> None:
+        view, start = memoryview(batch.frames.data), 0
+        for key, end in zip(batch.keys.tolist(), batch.frames.ends.tolist(), strict=True):
+            self._add(key, view[start + HEADER.size : end - FOOTER.size])
+            start = end
+
+    def _add(self, key: int, payload: Bytes) -> None:
         image, *mask = self._layout.arrays(payload)
         image = abs(image) if image.dtype.kind == "c" else image
         self._waiting.append([image, *mask])
@@ -124,6 +139,29 @@ class Watcher:
             self._count()
         sample = base64.b64encode(self._sample).decode()
         return self._voxels, self._moments.rows.tolist(), sample, list(self._classes.items())
+
+
+def read_and_watch(task: Task[Bucket], run: Run, result: Result) -> Iterator[Batch]:
+    """Yields a bucket's records. Its stats are their series and what a `Watcher` saw."""
+    watcher = Watcher(run.plan, task.series)
+    for shard, batch in keyed_batches(task, run):
+        watcher.watch(batch)
+        yield Batch(task.series, shard, batch.frames)
+    result.stats[f"{task.series} {task.key}"] = task.series, watcher.result()
+
+
+def watch_kept_shard(task: Task[MixedShard], run: Run, result: Result) -> None:
+    watcher = Watcher(run.plan, task.series)
+    try:
+        for batch in reused_records(task, run):
+            watcher.watch(batch)
+    except InputError as error:
+        raise RecordmillError(
+            f"{error.reject.path}, a shard of the last version: {error.reject.reason} Nothing was "
+            "written. Run again with --compact, which converts its inputs again.",
+            code="damaged_output",
+        ) from error
+    result.stats[task.key] = task.series, watcher.result()
 
 
 def _rounded(value: float, digits: int = 9) -> float | str:

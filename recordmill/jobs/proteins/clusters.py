@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from recordmill.engine.books import Tally
-from recordmill.engine.units import Input
+from recordmill.engine.result import Result
 from recordmill.errors import InputError
 from recordmill.formats.marks import marks_in
 from recordmill.formats.tables import Table
 from recordmill.formats.text import read_text
+from recordmill.inputs.input import Input
 from recordmill.jobs.proteins.files import accession_key
 from recordmill.jobs.proteins.sequences import keys_by_first_word, keys_of_header
 from recordmill.schemas.proteins import ProteinsConfig
@@ -43,7 +43,7 @@ def _from_mmseqs(
             yield line.cell(0), line.cell(1)
 
 
-def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, tally: Tally) -> list[Input]:
+def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, result: Result) -> list[Input]:
     """Gives each its cluster as its group."""
     path, wanted = str(config.clusters), {accession_key(each.name) for each in proteins}
     is_cd_hit = _CLUSTER.search(text := read_text(path, config.max_text_mb))
@@ -67,7 +67,7 @@ def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, tally: Tall
         raise InputError(path, reason, remedy)
     usable = []
     for each, clusters in zip(proteins, found, strict=True):
-        with tally.attempt(each._replace(files=())):
+        with result.attempt(each._replace(files=())):
             if not clusters:
                 raise InputError(path, "it is in no cluster.", "Cluster all sequences again.")
             if len(clusters) > 1:

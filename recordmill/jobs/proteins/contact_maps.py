@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError, some_of
-from recordmill.formats import storage
 from recordmill.formats.text import parse_numbers, read_text
 from recordmill.jobs.proteins.sequences import check_letters
 from recordmill.schemas.proteins import ProteinsConfig

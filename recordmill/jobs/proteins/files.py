@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from recordmill.engine.units import Input
+from recordmill import storage
 from recordmill.errors import InputError, RecordmillError
-from recordmill.formats import storage
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.text import read_text
+from recordmill.inputs.input import Input
 from recordmill.schemas.proteins import ProteinsConfig
+from recordmill.storage import FileInfo
 
 # In the order of preference.
 SUFFIXES = {

@@ -105,7 +105,7 @@ def _letters_at(chain: Chain, residues: NDArray[np.intp]) -> NDArray[np.str_]:
 def compute_labels(
     path: str, sequence: str, chain: Chain, config: ProteinsConfig
 ) -> tuple[ProteinLabels, list[str]]:
-    """Also returns the remarks that the labels earn."""
+    """Also returns the warnings that the labels earn."""
     _check_length(path, residues_in_file := len(chain.letters), config)
     chain, placed = _placed(chain, sequence)
     residues = placed.residues

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from recordmill.engine.books import Tally
-from recordmill.engine.units import Input
+from recordmill.engine.result import Result
 from recordmill.errors import InputError, some_of
 from recordmill.formats.text import read_text
+from recordmill.inputs.input import Input
 from recordmill.jobs.proteins.files import accession_key, chain_ids, name_key, paths_of
 from recordmill.jobs.proteins.structure import Chain, read_chain
 from recordmill.schemas.proteins import ProteinsConfig
@@ -75,20 +75,22 @@ def _only_one(texts: Collection[str], path: str) -> str:
     return sequences.pop()
 
 
-def with_sequences(proteins: Sequence[Input], config: ProteinsConfig, tally: Tally) -> list[Input]:
+def with_sequences(
+    proteins: Sequence[Input], config: ProteinsConfig, result: Result
+) -> list[Input]:
     """Gives each its sequence as its row, so that a change to another's does not touch it."""
     path, wanted = str(config.fasta), {accession_key(each.name) for each in proteins}
-    rejected, found, spare = set(map(accession_key, tally.rejected)), defaultdict(list), []
+    rejected, found, spare = set(map(accession_key, result.rejected)), defaultdict(list), []
     for header, text in _entries(path, config):
         for key in (keys := keys_of_header(header)) & wanted:
             found[key].append(text)
         if keys.isdisjoint(wanted) and keys.isdisjoint(rejected):
             spare.append(next(iter(header.split()), ""))
     if spare and not config.names:
-        tally.notes.append(f"Sequences of {path} without files: {some_of(spare, 10)}.")
+        result.notes.append(f"Sequences of {path} without files: {some_of(spare, 10)}.")
     usable = []
     for each in proteins:
-        with tally.attempt(each._replace(files=())):
+        with result.attempt(each._replace(files=())):
             sequence = _only_one(found[accession_key(each.name)], path)
             usable.append(each._replace(row={"sequence": sequence}))
     return usable
@@ -102,7 +104,7 @@ def chain_of(protein: Input, config: ProteinsConfig) -> Chain:
 def sequence_of(
     protein: Input, config: ProteinsConfig, chain: Chain | None = None
 ) -> tuple[str, list[str]]:
-    """Also returns the remarks that it earns."""
+    """Also returns the warnings that it earns."""
     if protein.row:
         return protein.row["sequence"], []
     if not config.seqres:

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.name_column import rows_by_input
-from recordmill.engine.samples import numbered_classes
 from recordmill.errors import InputError, UsageError
 from recordmill.formats import images
 from recordmill.formats.class_names import (
@@ -22,6 +20,8 @@ from recordmill.formats.float_labels import FIRST_ROUNDED_INTEGER, as_float32, c
 from recordmill.formats.marks import literal_flag, marks_in
 from recordmill.formats.stacks import Stack
 from recordmill.formats.tables import Line, Table
+from recordmill.inputs.name_column import rows_by_input
+from recordmill.inputs.samples import numbered_classes
 from recordmill.schemas.pyramids import PyramidsConfig
 
 _IF_IDS = (

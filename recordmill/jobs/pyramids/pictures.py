@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ImageDraw
 
-from recordmill.engine.units import spaced
-from recordmill.formats import storage
+from recordmill import storage
+from recordmill.batches import spaced
 from recordmill.loaders.files import ArrayFile, Folder, load_labels
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, Figure, Section, figure, heat, photo, scaled_to

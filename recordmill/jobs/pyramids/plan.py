@@ -1,27 +1,28 @@
-"""From a folder or a stack to units of work."""
+"""From a folder or a stack to tasks of work."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from recordmill import storage
+from recordmill.batches import runs_of
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.outputs import read_output
-from recordmill.engine.history import History
-from recordmill.engine.inputs import link_notes, quick_reject
-from recordmill.engine.job import Findings
-from recordmill.engine.plan import Forecast, Plan
+from recordmill.dataset.parent import Parent
+from recordmill.engine.job import Stats
+from recordmill.engine.plan import Estimate, Plan
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import stat_input
 from recordmill.formats.images import peek_picture
 from recordmill.formats.stacks import Stack
-from recordmill.formats.storage import FileInfo
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import link_notes, quick_reject
 from recordmill.jobs.levels import GLOBS, frame_bytes, level_series
 from recordmill.jobs.pyramids.convert import Pyramid
 from recordmill.jobs.pyramids.labels import Labels, read_labels
@@ -29,10 +30,11 @@ from recordmill.jobs.pyramids.prepare import ImageShape
 from recordmill.jobs.pyramids.stack import check_scale_early, stack_shape
 from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.pyramids import PyramidsConfig, is_side, level_sides
+from recordmill.storage import FileInfo
 
 # Costs are in samples of the larger of the input and the output.
 _COST_PER_IMAGE = 30_000
-_COST_PER_UNIT = 128 << 20
+_COST_PER_TASK = 128 << 20
 _COST_PER_WORKER = 64 << 20
 # Of a compressed file, before its header has been read.
 _SAMPLES_PER_BYTE = 8
@@ -117,7 +119,7 @@ def find_images(config: PyramidsConfig) -> Plan[PyramidsConfig]:
         files = _folder_files((tree := storage.walk(config.image_dir or "")).files, config)
         plan.inputs = [Input(name, (files[name],), number) for number, name in enumerate(files)]
         plan.files, plan.count = list(files.values()), len(files)
-        plan.tally.notes += link_notes(tree)
+        plan.result.notes += link_notes(tree)
         samples = _SAMPLES_PER_BYTE * sum(file.size for file in plan.files)
     samples = max(samples, plan.count * 3 * (config.resolution or 0) ** 2)
     plan.workers = (samples + plan.count * _COST_PER_IMAGE) // _COST_PER_WORKER
@@ -126,7 +128,7 @@ def find_images(config: PyramidsConfig) -> Plan[PyramidsConfig]:
     return plan
 
 
-def arrange_images(plan: Plan[PyramidsConfig], headers: Findings) -> None:
+def arrange_images(plan: Plan[PyramidsConfig], headers: Stats) -> None:
     config, stack, images = plan.config, plan.context, plan.inputs
     shapes = {number: header.shape for number, header in headers.items()}
     has_deep_images = any(header.is_deep for header in headers.values())
@@ -134,11 +136,9 @@ def arrange_images(plan: Plan[PyramidsConfig], headers: Findings) -> None:
         images = [Input(str(at), (), at, place=f"{stack}[{at}]") for at in range(len(stack))]
         shapes = dict.fromkeys(range(len(stack)), _checked_stack_shape(stack, config))
     target = _target(list(shapes.values()), config)
-    last = (history := History(plan.destination)).manifest
+    last = (parent := Parent(plan.destination)).manifest
     is_alike = last and last.config.get("folder_labels") == config.folder_labels
-    labels = read_labels(
-        [each.name for each in images], config, history.classes if is_alike else ()
-    )
+    labels = read_labels([each.name for each in images], config, parent.classes if is_alike else ())
     inputs, cost = [], 0
     for number, shape in shapes.items():
         try:
@@ -148,35 +148,29 @@ def arrange_images(plan: Plan[PyramidsConfig], headers: Findings) -> None:
                     path, f"it has no label: {some_of([why])}.", "Give it one, or move it away."
                 )
         except InputError as error:
-            plan.tally.reject(images[number].name, error.reject)
+            plan.result.reject(images[number].name, error.reject)
         else:
             inputs.append(images[number])
             cost += max(math.prod(shape), math.prod(target)) + _COST_PER_IMAGE
     plan.check_rejects()
     if config.shuffle:
         inputs = [inputs[at] for at in np.random.RandomState(config.seed).permutation(len(inputs))]
-    step = math.ceil(len(inputs) / max(cost / _COST_PER_UNIT, 16))
-    plan.inputs, plan.units = inputs, _units(inputs, step, target)
+    step = math.ceil(len(inputs) / max(cost / _COST_PER_TASK, 16))
+    plan.inputs = inputs
+    plan.tasks = (Task(own, size=len(own)) for own in runs_of(inputs, lambda _: 1, step))
     series = tuple(level_series(f"{_prefix(config)}-", target.width))
     plan.destination = replace(plan.destination, series=series)
     plan.context = Pyramid(target, stack, has_deep_images)
     plan.conditions = str((*target, has_deep_images and bool(config.value_range)))
     if labels:
         _enter_labels(labels, plan)
-    plan.forecast = _forecast(plan, target)
-
-
-def _units(inputs: list[Input], step: int, shape: ImageShape) -> Iterator[Unit]:
-    sizes = [frame_bytes(shape.channels, side) for side in level_sides(shape.width)]
-    for first in range(0, len(inputs), step):
-        own = inputs[first : first + step]
-        yield Unit(own, size=len(own), starts=[first * size for size in sizes])
+    plan.estimate = _estimate_output(plan, target)
 
 
 def _enter_labels(labels: Labels, plan: Plan[PyramidsConfig]) -> None:
     is_kept = np.isin(range(len(labels.values)), [each.number for each in plan.inputs])
     means = labels.values.mean(axis=0, where=is_kept[:, None])
-    plan.tally.tables["labels"] = [
+    plan.result.tables["labels"] = [
         {"label column": column, "meaning": meaning, "mean": float(mean)}
         for column, (meaning, mean) in enumerate(zip(labels.meanings, means, strict=True))
     ]
@@ -184,7 +178,7 @@ def _enter_labels(labels: Labels, plan: Plan[PyramidsConfig]) -> None:
     plan.for_review = {f"{_prefix(plan.config)}-rxx.labels": labels.values}
 
 
-def _forecast(plan: Plan[PyramidsConfig], shape: ImageShape) -> Forecast:
+def _estimate_output(plan: Plan[PyramidsConfig], shape: ImageShape) -> Estimate:
     count, stack = len(plan.inputs), plan.context.stack
     sizes = {side: count * frame_bytes(shape.channels, side) for side in level_sides(shape.width)}
     rows: list[Row] = [
@@ -197,7 +191,7 @@ def _forecast(plan: Plan[PyramidsConfig], shape: ImageShape) -> Forecast:
         Details(tables={"levels": rows}, notes=notes),
         len(sizes) + bool(plan.for_review),
     )
-    return Forecast(
+    return Estimate(
         count * len(sizes), size, stack.scratch_bytes if stack else 0, (), details, files
     )
 

@@ -55,18 +55,18 @@ def check_not_mixed(path: str, config: PyramidsConfig) -> None:
 
 
 def picture_planes(
-    picture: Picture, config: PyramidsConfig, remarks: list[str], *, keeps_bytes: bool = False
+    picture: Picture, config: PyramidsConfig, warnings: list[str], *, keeps_bytes: bool = False
 ) -> tuple[NDArray[Any], Usage | None]:
     """Returns (C, H, W) as `scaled` does, with any transparency on the background.
 
     With `keeps_bytes`, --value_range does not apply to an image of 8 bits.
     """
     pixels = turned(picture.shown(), picture.orientation if config.apply_exif else 1)
-    remarks += filter(None, [picture.doubt])
+    warnings += filter(None, [picture.doubt])
     planes = np.moveaxis(pixels, 2, 0)
     value_range = None if keeps_bytes and planes.dtype == np.uint8 else config.value_range
     colours, usage = scaled(
-        planes[: picture.colours], picture.bits, picture.path, value_range, remarks
+        planes[: picture.colours], picture.bits, picture.path, value_range, warnings
     )
     if len(planes) == picture.colours:
         return colours, usage
@@ -79,7 +79,7 @@ def picture_planes(
         reason = f"its channel {len(planes)} is marked as transparency, but looks like data."
         remedy = "If it is transparency, give --background. If not, export one or three channels."
         raise InputError(picture.path, reason, remedy)
-    remarks.append(
+    warnings.append(
         f"Transparent pixels were put on the grey level {config.background} of --background."
     )
     alpha = (planes[-1] / np.float32(opaque)).clip(0, 1)
@@ -103,12 +103,12 @@ def _fitted(plane: NDArray[Any], side: int, config: PyramidsConfig) -> NDArray[A
 
 
 def conformed(
-    planes: NDArray[Any], target: ImageShape, config: PyramidsConfig, remarks: list[str]
+    planes: NDArray[Any], target: ImageShape, config: PyramidsConfig, warnings: list[str]
 ) -> NDArray[Any]:
     if len(planes) > target.channels:
-        remarks.append("Colours were mixed into grey, as --channels 1 asks.")
+        warnings.append("Colours were mixed into grey, as --channels 1 asks.")
         planes = (planes * _LUMA[:, None, None]).sum(axis=0, keepdims=True, dtype=np.float32)
     if planes.shape[1:] != target[1:]:
-        remarks.append(f"Images were brought to {target.width:,} pixels by --fit {config.fit}.")
+        warnings.append(f"Images were brought to {target.width:,} pixels by --fit {config.fit}.")
         planes = np.stack([_fitted(plane, target.width, config) for plane in planes])
     return np.broadcast_to(planes, target)

@@ -63,7 +63,7 @@ def _usage(planes: NDArray[Any], found: FoundRange, high: int) -> Usage:
 
 
 def scaled(
-    planes: NDArray[Any], bits: int, path: str, value_range: Bounds | None, remarks: list[str]
+    planes: NDArray[Any], bits: int, path: str, value_range: Bounds | None, warnings: list[str]
 ) -> tuple[NDArray[Any], Usage | None]:
     """Returns the values on the scale of 0 to 255. `bits` are those that the file says it uses.
 
@@ -80,11 +80,11 @@ def scaled(
         low, high = value_range
         slack = (high - low) / 255 / 2
         if found.least < low - slack or found.most > high + slack:
-            remarks.append(f"Values outside --value_range {low:g},{high:g} were clipped.")
+            warnings.append(f"Values outside --value_range {low:g},{high:g} were clipped.")
         return on_byte_scale(planes, value_range), None
     if planes.dtype.kind == "u" and planes.itemsize == 2:
         top = 2 ** (bits if 8 < bits < 16 else 16) - 1
-        remarks.append(f"Values from 0 to {top} became 0 to 255. --value_range sets others.")
+        warnings.append(f"Values from 0 to {top} became 0 to 255. --value_range sets others.")
         return on_byte_scale(planes, (0, top)), _usage(planes, found, top)
     return on_byte_scale(planes, _BYTES), _usage(planes, found, _BYTES[1])
 

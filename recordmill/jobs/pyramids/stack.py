@@ -50,11 +50,11 @@ def _shown(row: NDArray[Any], stack: Stack, config: PyramidsConfig) -> NDArray[A
 
 
 def row_planes(
-    row: NDArray[Any], stack: Stack, path: str, config: PyramidsConfig, remarks: list[str]
+    row: NDArray[Any], stack: Stack, path: str, config: PyramidsConfig, warnings: list[str]
 ) -> tuple[NDArray[Any], Usage | None]:
     colouring = stack.stored.colouring
     bits = colouring.bits if colouring else 8 * row.itemsize
-    return scaled(_shown(row, stack, config), bits, path, config.value_range, remarks)
+    return scaled(_shown(row, stack, config), bits, path, config.value_range, warnings)
 
 
 def _check_layout(stack: Stack) -> None:

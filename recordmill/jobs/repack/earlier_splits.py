@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from recordmill import storage
 from recordmill.dataset.catalogue import vouched_catalogue
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.outputs import Output, read_output
 from recordmill.dataset.versions import stored_numbers
 from recordmill.errors import InputError, RecordmillError, UsageError
-from recordmill.formats import storage
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.jobs.repack import groups

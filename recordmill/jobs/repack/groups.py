@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recordmill.engine.assignment import by_shortage, by_sizes
 from recordmill.errors import RecordmillError
 from recordmill.formats.tfrecord.framing import Frames
+from recordmill.inputs.splits.assignment import by_shortage, by_sizes
 from recordmill.jobs.repack.sources import Sources
 from recordmill.reading.keys import key_of
 from recordmill.schemas.reading import NamesAKey

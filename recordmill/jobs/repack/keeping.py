@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from recordmill import storage
 from recordmill.dataset.catalogue import CONVERTED, vouched_catalogue
 from recordmill.dataset.layout import Destination, named_destination
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.reading.contents import Contents
 from recordmill.reading.discord import refuse_first
 from recordmill.reading.splits import (

@@ -1,30 +1,30 @@
-"""From files to units of work, and from the results to the manifest."""
+"""From files to tasks of work, and from the results to the manifest."""
 
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from recordmill import storage
 from recordmill.batches import runs_of
 from recordmill.dataset.layout import named_destination
 from recordmill.dataset.outputs import owners_of, read_output
+from recordmill.dataset.place import protect_inputs
 from recordmill.dataset.versions import digest_of
-from recordmill.engine import mixing
-from recordmill.engine.books import Tally
-from recordmill.engine.filled_splits import require_splits
-from recordmill.engine.job import Findings
-from recordmill.engine.plan import Forecast, Plan
-from recordmill.engine.published import protect_inputs
+from recordmill.engine.job import Stats
+from recordmill.engine.plan import Estimate, Plan
+from recordmill.engine.result import Result
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit
+from recordmill.engine.shuffle import held_bytes
+from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, some_of
-from recordmill.formats import storage
 from recordmill.formats.files import stat_input
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.gzip_blocks import deflate_block
+from recordmill.inputs.input import Input
+from recordmill.inputs.splits.filled import require_splits
 from recordmill.jobs.repack import refusals
-from recordmill.jobs.repack.census import BYTES_PER_FILE, Stretch, settle_census
-from recordmill.jobs.repack.choosing import Fates, Totals
+from recordmill.jobs.repack.choosing import Choices, Totals
+from recordmill.jobs.repack.counting import BYTES_PER_FILE, RecordRange, settle_counts
 from recordmill.jobs.repack.earlier_splits import (
     encode_placement,
     last_placement,
@@ -43,9 +43,10 @@ from recordmill.reading.stored import StoredFile
 from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.reading import NamesAKey
 from recordmill.schemas.repack import NO_KEY, RepackConfig
+from recordmill.storage import FileInfo
 
 _BYTES_PER_WORKER = 100 << 20
-_SAMPLED_STRETCHES = 8
+_SAMPLED_RANGES = 8
 
 
 class _Listing(NamedTuple):
@@ -112,16 +113,18 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     last = read_output(place.folder, place.name)
     ours = last.paths - found.named
     files = [each for each in found.files if each.path not in ours] or found.files
-    tally = Tally(rejects=rejects, rejected=[each.path for each in rejects], notes=found.remarks())
+    result = Result(
+        rejects=rejects, rejected=[each.path for each in rejects], notes=found.warnings()
+    )
     if len(once := list(dict.fromkeys(files))) < len(files):
-        tally.notes.append("Files that were named more than once are read once.")
+        result.notes.append("Files that were named more than once are read once.")
     if not once:
         raise RecordmillError("There is nothing to repack.", rejects)
     contents = _pinned(once, config)
-    _check(contents, found, tally.rejected, config)
+    _check(contents, found, result.rejected, config)
     folders = {storage.split(each.path)[0] for each in once}
     if found.sweeps(place.path("x")) or place.folder in folders:
-        tally.notes.append(
+        result.notes.append(
             "The output lies among its inputs, so a trainer that reads that whole folder finds "
             "each record twice."
         )
@@ -139,7 +142,7 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     destination = destination_for(config, kept)
     # The engine sees only the shards, which in a bucket are other files than these.
     protect_inputs(destination, once)
-    plan = Plan(config, destination, stored, inputs, len(once) + len(rejects), tally)
+    plan = Plan(config, destination, stored, inputs, len(once) + len(rejects), result)
     is_slow = config.is_gzip or config.chooses or any(each.path.endswith(".gz") for each in once)
     plan.workers = sum(each.size for each in once) * (4 if is_slow else 1) // _BYTES_PER_WORKER
     plan.shared_files = stored
@@ -151,15 +154,15 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     return plan
 
 
-def units_of(plan: Plan[RepackConfig]) -> Iterator[Unit]:
-    # So that a unit fills one spill, and does not start a second.
-    budget = mixing.held_bytes(plan.context.bytes) * 0.7
+def tasks_of(plan: Plan[RepackConfig]) -> Iterator[Task[list[RecordRange]]]:
+    # So that a task fills one sorted chunk, and does not start a second.
+    budget = held_bytes(plan.context.bytes) * 0.7
     for some in runs_of(plan.for_review, lambda e: e.end - e.start + BYTES_PER_FILE, budget):
-        yield Unit(part=some, size=sum(each.records for each in some))
+        yield Task(part=some, size=sum(each.records for each in some))
 
 
 def _usable_contents(plan: Plan[RepackConfig]) -> Contents:
-    rejected = set(plan.tally.rejected)
+    rejected = set(plan.result.rejected)
     files = [each for each in plan.for_review.files if each.path not in rejected]
     return Contents(some_of(plan.config.paths), files, plan.config)
 
@@ -179,7 +182,7 @@ def _holds_one_input(file: RecordFile) -> bool:
     return bool(listed and listed.input)
 
 
-def _carry_description(plan: Plan[RepackConfig], contents: Contents) -> None:
+def _copy_description(plan: Plan[RepackConfig], contents: Contents) -> None:
     """The records stay what they were, so their readers need what the inputs' manifests say."""
     plan.features = described_features(contents.outputs)
     if len(contents.main().files) == len(contents.files) and (plan.features or contents.job):
@@ -192,18 +195,20 @@ def _carry_description(plan: Plan[RepackConfig], contents: Contents) -> None:
     plan.value_names = contents.value_names
 
 
-def _gzip_share(stretches: list[Stretch], config: RepackConfig) -> float:
+def _gzip_share(record_ranges: list[RecordRange], config: RepackConfig) -> float:
     stored, size = 0, 0
-    for stretch in stretches[:: -(-len(stretches) // _SAMPLED_STRETCHES)]:
-        frames: Frames = next(stretch.read(config))[1]
+    for record_range in record_ranges[:: -(-len(record_ranges) // _SAMPLED_RANGES)]:
+        frames: Frames = next(record_range.read(config))[1]
         stored, size = stored + len(deflate_block(frames.data)), size + len(frames.data)
     return stored / size
 
 
-def _new_splits(plan: Plan[RepackConfig], stretches: list[Stretch], sources: Sources) -> Division:
+def _new_splits(
+    plan: Plan[RepackConfig], record_ranges: list[RecordRange], sources: Sources
+) -> Division:
     config = plan.config
     placement = last_placement(plan.destination, sources, config)
-    division = divide((each.groups for each in stretches), sources, placement, config)
+    division = divide((each.groups for each in record_ranges), sources, placement, config)
     plan.memo = plan.memo | {"placement": encode_placement(placement, sources.naming)}
     # A stopped run's work is of no use once the sources lie elsewhere.
     plan.conditions = digest_of([plan.memo])
@@ -217,42 +222,46 @@ def _new_splits(plan: Plan[RepackConfig], stretches: list[Stretch], sources: Sou
     return division
 
 
-def arrange_stretches(plan: Plan[RepackConfig], findings: Findings) -> None:
-    config, stretches = plan.config, settle_census(plan, findings)
+def arrange_ranges(plan: Plan[RepackConfig], stats: Stats) -> None:
+    config, record_ranges = plan.config, settle_counts(plan, stats)
     plan.check_rejects()
-    if not (records := plan.tally.records):
+    if not (records := plan.result.records):
         raise RecordmillError("The files hold no record. Nothing was written.")
-    size = sum(each.end - each.start for each in stretches)
+    size = sum(each.end - each.start for each in record_ranges)
     contents = _usable_contents(plan)
     sources = _sources(contents, config)
     division = None
     if config.splits:
         # The first pass went by this key, whatever has been rejected since.
         groups = sources.groups if sources else {}
-        division = _new_splits(plan, stretches, Sources(**plan.context.model_dump(), groups=groups))
+        division = _new_splits(
+            plan, record_ranges, Sources(**plan.context.model_dump(), groups=groups)
+        )
     by_split = dict.fromkeys(plan.for_review.kept_splits, 0)
-    for each in stretches:
+    for each in record_ranges:
         by_split[each.split] += each.records
     edges = [0, *itertools.accumulate(by_split.values())]
     plan.context = Totals(records, size, edges, division, naming=plan.context)
-    plan.for_review = [each._replace(groups=None) for each in stretches]
-    plan.units = units_of(plan)
-    plan.conditions += repr(sorted(plan.tally.rejected))
-    _carry_description(plan, contents)
+    plan.for_review = [each._replace(groups=None) for each in record_ranges]
+    # Otherwise there is nothing to do before the copying.
+    plan.tasks = tasks_of(plan) if config.chooses else ()
+    plan.conditions += repr(sorted(plan.result.rejected))
+    _copy_description(plan, contents)
     _remember(plan, contents, sources)
-    stages = ["Comparing"] * config.chooses + ["Shuffling"] * config.shuffle
-    plan.stages = dict.fromkeys([*stages, "Writing", "Joining"], (records, "records"))
-    notes = ["The counts include any duplicates."] * config.drop_duplicates
-    stored = round(size * _gzip_share(stretches, config)) if config.is_gzip else size
-    plan.forecast = Forecast(records, stored, size * config.shuffle, details=Details(notes=notes))
+    stages = ["Comparing", "Shuffling", "Writing", "Joining"]
+    plan.stages = dict.fromkeys(stages, (records, "records"))
+    notes = ["The counts include any duplicates."] if config.drop_duplicates else []
+    stored = round(size * _gzip_share(record_ranges, config)) if config.is_gzip else size
+    scratch_bytes = size if config.shuffle else 0
+    plan.estimate = Estimate(records, stored, scratch_bytes, details=Details(notes=notes))
 
 
-def review_repack(plan: Plan[RepackConfig], run: Run, books: Tally) -> None:
-    config, totals, read = plan.config, Fates(run).totals, plan.context.records
+def review_repack(plan: Plan[RepackConfig], run: Run, total: Result) -> None:
+    config, totals, read = plan.config, Choices(total.stats, run).totals, plan.context.records
     if config.drop_duplicates:
-        books.records = sum(totals)
-        counts: Row = {"read": read, "duplicates": read - books.records, "written": books.records}
-        books.tables["records"] = [counts]
+        total.records = sum(totals)
+        counts: Row = {"read": read, "duplicates": read - total.records, "written": total.records}
+        total.tables["records"] = [counts]
     division, key = plan.context.division, plan.context.naming.key
     splits = config.splits or series_order([each.split for each in plan.inputs])
     if not any(splits):
@@ -261,7 +270,7 @@ def review_repack(plan: Plan[RepackConfig], run: Run, books: Tally) -> None:
         {"split": split or "none", "records": count}
         for split, count in zip(splits, totals, strict=True)
     ]
-    books.tables["splits"] = rows
+    total.tables["splits"] = rows
     if not division:
         return
     # Groups that were too many to count fell by chance.
@@ -271,9 +280,9 @@ def review_repack(plan: Plan[RepackConfig], run: Run, books: Tally) -> None:
         for row, groups in zip(rows, division.groups, strict=True):
             row["groups"] = groups
     if key and not config.key:
-        books.notes.append(f"Records of one source or group share a split, by their '{key}'.")
+        total.notes.append(f"Records of one source or group share a split, by their '{key}'.")
     if empty := [str(row["split"]) for row in rows if not row["records"]]:
         what = f"values of {key}" if key else "records"
-        books.notes.append(
+        total.notes.append(
             f"There are too few {what} for {' and '.join(empty)}, whose files are empty."
         )

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from recordmill import storage
 from recordmill.errors import RecordmillError
-from recordmill.formats import storage
 from recordmill.reading.contents import Contents
 from recordmill.reading.splits import is_held_out
 from recordmill.schemas.repack import RepackConfig

@@ -67,12 +67,12 @@ def _inputs(dataset: Contents) -> Iterator[_Listed]:
         for row in catalogue.rows():
             if row.status != CONVERTED:
                 continue
-            own_file = catalogue.header.files[row.spans[0][0]] if row.spans else None
+            own_file = catalogue.header.files[row.ranges[0][0]] if row.ranges else None
             if own_file and own_file.input:
                 # Its records name the slide as its file does.
                 yield _Listed(own_file.name, row.group, True)
                 continue
-            in_each_file = [records for _, _, records, *_ in row.spans]
+            in_each_file = [records for _, _, records, *_ in row.ranges]
             records = max(in_each_file) if has_levels and in_each_file else row.records
             yield _Listed(row.name, row.group, records is None or records > 1)
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from recordmill.errors import InputError, some_of
 from recordmill.formats.regions import DERIVED, Region, Role, import_shapely, read_regions
 from recordmill.formats.slide import Slide
-from recordmill.formats.storage import FileInfo
 from recordmill.schemas.tiles import TilesConfig
+from recordmill.storage import FileInfo
 
 # A stroke that strays over the edge is no sign of a wrong scale.
 _MOST_OVERHANG = 0.1
@@ -38,7 +38,7 @@ class Area:
     artifacts: Sequence[Region]
     classes: list[str]
     """All that the file has."""
-    remarks: list[tuple[str, str]]
+    warnings: list[tuple[str, str]]
     """Each with the regions that it concerns, if not all."""
 
     @functools.cached_property
@@ -160,18 +160,18 @@ def read_area(file: FileInfo, slide: Slide, config: TilesConfig) -> Area:
         if each.shape.difference(canvas).area > _MOST_OVERHANG * each.shape.area
     ]
     flat = [each.name for each in drawing.regions if not each.shape.area]
-    remarks = []
+    warnings = []
     if overhanging:
-        remarks.append((_OFF, some_of(overhanging)))
+        warnings.append((_OFF, some_of(overhanging)))
     if flat:
-        remarks.append((_NO_AREA, some_of(flat)))
+        warnings.append((_NO_AREA, some_of(flat)))
     if drawing.detections:
-        remarks.append((_DETECTIONS, ""))
+        warnings.append((_DETECTIONS, ""))
     if not config.roi_classes and len(counted) < len(others):
-        remarks.append((_FRAMES, ""))
+        warnings.append((_FRAMES, ""))
     if not counted:
-        remarks.append((_WHOLE, ""))
-    return Area(config, counted, artifacts, classes, remarks)
+        warnings.append((_WHOLE, ""))
+    return Area(config, counted, artifacts, classes, warnings)
 
 
 def _without_regions(

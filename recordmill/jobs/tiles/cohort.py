@@ -4,17 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from recordmill.dataset.layout import Destination
-from recordmill.engine.books import Tally
-from recordmill.engine.history import History
+from recordmill.dataset.parent import Parent
 from recordmill.engine.plan import Plan
-from recordmill.engine.samples import Samples, refuse_kept, with_samples
-from recordmill.engine.splits import (
-    split_details,
-    split_inputs,
-)
-from recordmill.engine.units import Input
+from recordmill.engine.result import Result
+from recordmill.engine.split_outputs import split_details
 from recordmill.errors import RecordmillError, Reject
 from recordmill.formats.slide import MOST_MPP, SUFFIXES
+from recordmill.inputs.input import Input
+from recordmill.inputs.samples import Samples, refuse_kept, with_samples
+from recordmill.inputs.splits.splitting import split_inputs
 from recordmill.jobs.tiles.finding import common_folder, find_slides, with_regions
 from recordmill.schemas.manifest import Details
 from recordmill.schemas.tiles import ROI_LABEL, Tile, TilesConfig
@@ -33,7 +31,7 @@ def destination_of(folder: str) -> Destination:
 
 
 def _with_scales(
-    slides: Sequence[Input], samples: Samples, column: str, tally: Tally
+    slides: Sequence[Input], samples: Samples, column: str, result: Result
 ) -> Iterator[Input]:
     cells = samples.cells(column)
     for slide in slides:
@@ -46,22 +44,23 @@ def _with_scales(
             line = samples.lines[slide.name].number
             reason = f"its {column} on line {line:,} of {samples.table.path} is '{cell}'."
             remedy = "Give microns per pixel as a plain number, such as 0.25, or empty the cell."
-            tally.reject(slide.name, Reject(slide.path, reason, remedy))
+            result.reject(slide.name, Reject(slide.path, reason, remedy))
 
 
-def find_cohort(config: TilesConfig, tally: Tally) -> Cohort:
+def find_cohort(config: TilesConfig, result: Result) -> Cohort:
     refuse_kept(config, [*Tile._fields, *[ROI_LABEL] * config.roi_label])
-    if not (found := find_slides(config, tally)):
+    if not (found := find_slides(config, result)):
         raise RecordmillError(
-            f"There is no slide to cut. Slides end in {', '.join(SUFFIXES)} or .dcm.", tally.rejects
+            f"There is no slide to cut. Slides end in {', '.join(SUFFIXES)} or .dcm.",
+            result.rejects,
         )
-    slides = with_regions(found, config, tally) if config.uses_regions else list(found)
+    slides = with_regions(found, config, result) if config.uses_regions else list(found)
     if not (slides and (config.samples or config.is_split)):
         return Cohort(found, slides)
-    history, folder = History(destination_of(config.output_dir)), common_folder(config.slides)
-    slides, classes, samples = with_samples(slides, folder, config, history, tally)
+    parent, folder = Parent(destination_of(config.output_dir)), common_folder(config.slides)
+    slides, classes, samples = with_samples(slides, folder, config, parent, result)
     if samples and config.mpp_column:
-        slides = list(_with_scales(slides, samples, config.mpp_column, tally))
+        slides = list(_with_scales(slides, samples, config.mpp_column, result))
     if not config.is_split:
         return Cohort(found, slides, classes)
     # Without their files of regions, in which two copies of a slide may differ.
@@ -70,14 +69,14 @@ def find_cohort(config: TilesConfig, tally: Tally) -> Cohort:
     slides = split_inputs(
         slides,
         config,
-        history,
-        tally,
+        parent,
+        result,
         "slides",
         path_of=lambda slide: slide.path.removeprefix(folder),
         content_of=lambda slide: own_files[slide.name],
     )
     slides.sort(key=lambda slide: slide.path)
-    dropped = usable.difference(tally.rejected, (slide.name for slide in slides))
+    dropped = usable.difference(result.rejected, (slide.name for slide in slides))
     return Cohort([slide for slide in found if slide.name not in dropped], slides, classes)
 
 
@@ -85,6 +84,6 @@ def cohort_details(plan: Plan[TilesConfig]) -> Details:
     """Returns the slides and classes of each split."""
     if not plan.config.is_split:
         return Details()
-    rejected = set(plan.tally.rejected)
+    rejected = set(plan.result.rejected)
     slides = [slide for slide in plan.inputs if slide.name not in rejected]
     return split_details(plan, slides, "slides")

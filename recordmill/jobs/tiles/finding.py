@@ -6,14 +6,15 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from recordmill.engine.books import Tally
-from recordmill.engine.inputs import glob_files, link_notes, split_glob
-from recordmill.engine.units import Input
+from recordmill import storage
+from recordmill.engine.result import Result
 from recordmill.errors import InputError, RecordmillError, Reject, some_of
-from recordmill.formats import regions, storage
+from recordmill.formats import regions
 from recordmill.formats.slide import FOREIGN_SUFFIXES, SUFFIXES, dicom_series, slide_stem
-from recordmill.formats.storage import FileInfo
+from recordmill.inputs.input import Input
+from recordmill.inputs.listing import glob_files, link_notes, split_glob
 from recordmill.schemas.tiles import TilesConfig
+from recordmill.storage import FileInfo
 
 _OURS = (".tfrecords", ".index.npz", "manifest.json", "_MASK.png")
 _DICOM = ".dcm"
@@ -38,7 +39,7 @@ def _is_dicom(file: FileInfo) -> bool:
     return file.path.lower().endswith(_DICOM)
 
 
-def _series_by_folder(given: set[FileInfo], tally: Tally) -> dict[str, dict[str, list[FileInfo]]]:
+def _series_by_folder(given: set[FileInfo], result: Result) -> dict[str, dict[str, list[FileInfo]]]:
     """Also looks at the files beside those given. The largest of a series comes first."""
     folders: dict[str, dict[str, list[FileInfo]]] = {
         storage.split(file.path)[0]: defaultdict(list)
@@ -51,17 +52,17 @@ def _series_by_folder(given: set[FileInfo], tally: Tally) -> dict[str, dict[str,
             try:
                 by_series[dicom_series(file.path) or ""].append(file)
             except InputError as error:
-                tally.rejects += [error.reject] * (file in given)
+                result.rejects += [error.reject] * (file in given)
         by_series.pop("", None)
     return folders
 
 
 def _dicom_slides(
-    given: set[FileInfo], named: set[FileInfo], taken: Collection[str], tally: Tally
+    given: set[FileInfo], named: set[FileInfo], taken: Collection[str], result: Result
 ) -> Iterator[Input]:
     """Each file of a series opens the whole slide. `taken` are the folders of other slides."""
     left = set(given)
-    for folder, slides in _series_by_folder(given, tally).items():
+    for folder, slides in _series_by_folder(given, result).items():
         for members in slides.values():
             asked = [file for file in members if file in given]
             left.difference_update(members)
@@ -71,19 +72,19 @@ def _dicom_slides(
                 yield Input(posixpath.basename(folder) + _DICOM, tuple(members))
             elif asked:
                 yield _own_input(*members)
-    damaged = {reject.path for reject in tally.rejects}
+    damaged = {reject.path for reject in result.rejects}
     left = {file for file in left if file.path not in damaged}
     remote = {file for file in left if storage.is_url(file.path)}
     for file in sorted(remote):
         reason = "it is DICOM, whose slides are several files and must be local."
-        tally.rejects.append(Reject(file.path, reason, "Copy the series to a disk."))
+        result.rejects.append(Reject(file.path, reason, "Copy the series to a disk."))
     for file in sorted((left - remote) & named):
         reason = "it is DICOM, but a slice or a picture and no whole slide."
         remedy = "Convert its series to NIfTI, as dcm2niix does, for 'recordmill patches'."
-        tally.rejects.append(Reject(file.path, reason, remedy))
+        result.rejects.append(Reject(file.path, reason, remedy))
     others = sorted(storage.split(file.path)[1] for file in left - remote - named)
     if others:
-        tally.notes.append(f"Passed over, since they are DICOM but no slide: {some_of(others)}.")
+        result.notes.append(f"Passed over, since they are DICOM but no slide: {some_of(others)}.")
 
 
 def _unconverted(files: Iterable[FileInfo], slides: Iterable[FileInfo]) -> set[FileInfo]:
@@ -96,7 +97,7 @@ def _unconverted(files: Iterable[FileInfo], slides: Iterable[FileInfo]) -> set[F
     }
 
 
-def find_slides(config: TilesConfig, tally: Tally) -> list[Input]:
+def find_slides(config: TilesConfig, result: Result) -> list[Input]:
     """A path without a slide is a reject. An input's name is that of its file."""
     named, found, others = set[FileInfo](), set[FileInfo](), list[str]()
     known = _OURS + _REGION_SUFFIXES * bool(config.roi_dir)
@@ -104,7 +105,7 @@ def find_slides(config: TilesConfig, tally: Tally) -> list[Input]:
         if file := storage.stat(path):
             named.add(file)
             continue
-        tally.notes += link_notes(tree := storage.walk(path))
+        result.notes += link_notes(tree := storage.walk(path))
         files = list(tree.files.values()) or (
             list(glob_files(path)) if glob.has_magic(path) else []
         )
@@ -117,13 +118,13 @@ def find_slides(config: TilesConfig, tally: Tally) -> list[Input]:
         ]
         found |= here
         if not here:
-            tally.rejects.append(Reject(path, "no slide is there.", "Check the path."))
+            result.rejects.append(Reject(path, "no slide is there.", "Check the path."))
     if others:
-        tally.notes.append(f"Passed over, since they are not slides: {some_of(sorted(others))}.")
+        result.notes.append(f"Passed over, since they are not slides: {some_of(sorted(others))}.")
     dicom = set(filter(_is_dicom, found | named))
     slides = [_own_input(file) for file in (found | named) - dicom]
     taken = {storage.split(slide.path)[0] for slide in slides}
-    slides += _dicom_slides(dicom, named, taken, tally)
+    slides += _dicom_slides(dicom, named, taken, result)
     slides.sort(key=lambda slide: slide.path)
     _check_stems(slides)
     return slides
@@ -153,10 +154,10 @@ def common_folder(paths: Sequence[str]) -> str:
     return start[: start.rfind("/") + 1]
 
 
-def _region_files(config: TilesConfig, tally: Tally) -> dict[str, list[FileInfo]]:
+def _region_files(config: TilesConfig, result: Result) -> dict[str, list[FileInfo]]:
     """Returns them by their slide's stem, in lower case."""
     tree, by_stem = storage.walk(str(config.roi_dir)), defaultdict(list)
-    tally.notes += link_notes(tree)
+    result.notes += link_notes(tree)
     for file in sorted(tree.files.values()):
         name = storage.split(file.path)[1].casefold()
         if name.endswith(_REGION_SUFFIXES) and file.path != config.samples and name not in _OURS:
@@ -170,9 +171,9 @@ def _region_files(config: TilesConfig, tally: Tally) -> dict[str, list[FileInfo]
     return by_stem
 
 
-def with_regions(slides: Sequence[Input], config: TilesConfig, tally: Tally) -> list[Input]:
+def with_regions(slides: Sequence[Input], config: TilesConfig, result: Result) -> list[Input]:
     """Adds each one's file of regions to its files."""
-    by_stem, usable, whole = _region_files(config, tally), [], []
+    by_stem, usable, whole = _region_files(config, result), [], []
     for slide in slides:
         stem = slide_stem(slide.name)
         files = by_stem.get(stem.casefold(), [])
@@ -180,18 +181,18 @@ def with_regions(slides: Sequence[Input], config: TilesConfig, tally: Tally) -> 
         files = [each for each in files if f"/{stem}." in each.path] or files
         if len(files) > 1:
             reason = f"it has two files of regions, {files[0].path} and {files[1].path}."
-            tally.reject(slide.name, Reject(slide.path, reason, "Remove one."))
+            result.reject(slide.name, Reject(slide.path, reason, "Remove one."))
         elif not files and config.roi_method != "auto":
             reason = f"{config.roi_dir} has no {stem}.geojson, .csv or .xml."
             remedy = "Add its regions, or pass --roi_method auto to cut such slides whole."
-            tally.reject(slide.name, Reject(slide.path, reason, remedy))
+            result.reject(slide.name, Reject(slide.path, reason, remedy))
         else:
             usable.append(slide._replace(files=(*slide.files, *files)))
             whole += [slide.name] * (not files)
     if whole:
-        tally.notes.append(f"Cut whole, since they have no file of regions: {some_of(whole, 20)}.")
+        result.notes.append(f"Cut whole, since they have no file of regions: {some_of(whole, 20)}.")
     stems = {slide_stem(slide.name).casefold() for slide in slides}
     spare = sorted(storage.split(e.path)[1] for key in by_stem.keys() - stems for e in by_stem[key])
     if spare:
-        tally.notes.append(f"Files of regions without a slide: {some_of(spare, 20)}.")
+        result.notes.append(f"Files of regions without a slide: {some_of(spare, 20)}.")
     return usable

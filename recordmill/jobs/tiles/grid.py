@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from recordmill.engine.units import Input
 from recordmill.errors import InputError
 from recordmill.formats.images import encode_png
 from recordmill.formats.slide import Slide, slide_stem
 from recordmill.formats.slide_tiffs import KEEP_CHANNELS
+from recordmill.inputs.input import Input
 from recordmill.jobs.tiles import quality
 from recordmill.jobs.tiles.areas import Area, read_area
 from recordmill.jobs.tiles.finding import regions_file
@@ -37,7 +37,7 @@ Block = tuple[range, range]
 Corner = tuple[int, int]
 
 
-class Fate(enum.IntEnum):
+class Status(enum.IntEnum):
     """The first reason to drop a tile counts."""
 
     KEPT = 0
@@ -79,11 +79,11 @@ def _span(slide: Slide, mpp: float, config: TilesConfig) -> int:
     return math.floor(slide.downsamples[level] * config.tile_px)
 
 
-def _background(found: NDArray[np.bool_], limits: list[float]) -> Fate:
-    for fate, each, limit in zip((Fate.GREY, Fate.WHITE), found, limits, strict=True):
+def _background(found: NDArray[np.bool_], limits: list[float]) -> Status:
+    for status, each, limit in zip((Status.GREY, Status.WHITE), found, limits, strict=True):
         if np.count_nonzero(each) > limit * each.size:
-            return fate
-    return Fate.KEPT
+            return status
+    return Status.KEPT
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Grid:
         area = read_area(file, slide, config) if (file := regions_file(source)) else None
         return cls(source, slide, config, mpp, span, xs, ys, area)
 
-    def remarks(self) -> list[tuple[str, str]]:
+    def warnings(self) -> list[tuple[str, str]]:
         """Each with what on the slide it concerns, if not all of it."""
         slide, given, texts = self.slide, self.config.mpp, []
         if slide.doubt and not self.source.row:
@@ -129,9 +129,9 @@ class Grid:
             texts.append(
                 "--mpp was not used for slides that state other microns per pixel of their own."
             )
-        return [(text, "") for text in texts] + (self.area.remarks if self.area else [])
+        return [(text, "") for text in texts] + (self.area.warnings if self.area else [])
 
-    def new_fates(self) -> NDArray[np.uint8]:
+    def new_statuses(self) -> NDArray[np.uint8]:
         return np.zeros((len(self.ys), len(self.xs)), np.uint8)
 
     def cell(self, x: int, y: int) -> tuple[int, int]:
@@ -147,13 +147,13 @@ class Grid:
         is_default = self.config.grayspace_fraction == _DEFAULT_GREY_SHARE
         return is_default and (self.slide.is_grey or self.slide.is_dark)
 
-    def _fate_by_pixels(self, image: Image.Image) -> Fate:
+    def _status_by_pixels(self, image: Image.Image) -> Status:
         limits = [self.config.grayspace_fraction, self.config.whitespace_fraction]
         found = quality.grey_and_white(image, self.config)
-        fate = _background(found, limits)
-        if fate is Fate.GREY and self._keeps_any_signal and np.asarray(image).max() > _NOISE:
+        status = _background(found, limits)
+        if status is Status.GREY and self._keeps_any_signal and np.asarray(image).max() > _NOISE:
             return _background(found, [1, self.config.whitespace_fraction])
-        return fate
+        return status
 
     def blocks(self) -> Iterator[Block]:
         step = max(int(_BLOCK_SIDE * self.slide.downsamples[self._level] / self.xs.step), 1)
@@ -162,12 +162,12 @@ class Grid:
         ):
             yield self.xs[column : column + step], self.ys[row : row + step]
 
-    def _by_otsu(self, corners: list[Corner], _: Block) -> Iterator[Fate]:
+    def _by_otsu(self, corners: list[Corner], _: Block) -> Iterator[Status]:
         for x, y in corners if self.config.qc in ("otsu", "both") else ():
             share = quality.glass(self.slide).share(x, y, self.span)
-            yield Fate.GLASS if share > self.config.qc_filter_threshold else Fate.KEPT
+            yield Status.GLASS if share > self.config.qc_filter_threshold else Status.KEPT
 
-    def _by_preview(self, corners: list[Corner], block: Block) -> Iterator[Fate]:
+    def _by_preview(self, corners: list[Corner], block: Block) -> Iterator[Status]:
         """Finds the tiles that a coarser level shows to be plainly background."""
         config, level = self.config, self.slide.level_for(self.span / _LEAST_PREVIEW_SIDE)
         # Halfway to wholly empty, so that a borderline tile is judged by its own pixels.
@@ -184,7 +184,7 @@ class Grid:
             rest = found[:, int((y - ys[0]) / scale) :, int((x - xs[0]) / scale) :]
             yield _background(rest[:, :side, :side], limits)
 
-    def _by_blur(self, corners: list[Corner], block: Block) -> Iterator[Fate]:
+    def _by_blur(self, corners: list[Corner], block: Block) -> Iterator[Status]:
         if (config := self.config).qc not in ("blur", "both"):
             return
         usual = _BLUR_REDUCTION * self.span / config.tile_px
@@ -195,29 +195,29 @@ class Grid:
         mask = quality.blur(self.slide, box, scale, config)
         for x, y in corners:
             is_blurred = mask.share(x, y, self.span) > config.qc_filter_threshold
-            yield Fate.BLURRED if is_blurred else Fate.KEPT
+            yield Status.BLURRED if is_blurred else Status.KEPT
 
-    def candidates(self, block: Block, fates: NDArray[np.uint8]) -> list[Corner]:
-        """Returns the corners to judge by their own pixels, and enters the others' fates."""
+    def candidates(self, block: Block, statuses: NDArray[np.uint8]) -> list[Corner]:
+        """Returns the corners to judge by their own pixels, and enters the others' statuses."""
         xs, ys = (each.ravel() for each in np.meshgrid(*block))
         if self.area:
             is_held = self.area.holds(xs, ys, self.span)
-            fates[ys[~is_held] // self.ys.step, xs[~is_held] // self.xs.step] = Fate.OUTSIDE
+            statuses[ys[~is_held] // self.ys.step, xs[~is_held] // self.xs.step] = Status.OUTSIDE
             xs, ys = xs[is_held], ys[is_held]
         corners = list(zip(xs.tolist(), ys.tolist(), strict=True))
         for judge in (self._by_otsu, self._by_preview, self._by_blur):
-            for corner, fate in zip(corners, judge(corners, block), strict=False):
-                fates[self.cell(*corner)] = fate
-            corners = [corner for corner in corners if not fates[self.cell(*corner)]]
+            for corner, status in zip(corners, judge(corners, block), strict=False):
+                statuses[self.cell(*corner)] = status
+            corners = [corner for corner in corners if not statuses[self.cell(*corner)]]
         return corners
 
-    def tile(self, x: int, y: int, fates: NDArray[np.uint8]) -> Tile | None:
+    def tile(self, x: int, y: int, statuses: NDArray[np.uint8]) -> Tile | None:
         """Returns the tile at a corner, or enters why it is background."""
         config = self.config
         image = self.slide.read(x, y, (self.span, self.span), (config.tile_px, config.tile_px))
-        fate = self._fate_by_pixels(image)
-        if fate:
-            fates[self.cell(x, y)] = fate
+        status = self._status_by_pixels(image)
+        if status:
+            statuses[self.cell(x, y)] = status
             return None
         if config.img_format == "png":
             data = encode_png(np.asarray(image))

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from recordmill.errors import InputError
 from recordmill.formats.files import stat_input
 from recordmill.formats.images import decode_pixels
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import existing_indexes, matching_index
 from recordmill.reading.access import Access, access_file
@@ -19,6 +18,7 @@ from recordmill.schemas.config import absolute_path
 from recordmill.schemas.features import single_values
 from recordmill.schemas.reading import ReadLimits
 from recordmill.schemas.tiles import Tile
+from recordmill.storage import FileInfo
 
 
 @functools.lru_cache(maxsize=16)

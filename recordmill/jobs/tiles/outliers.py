@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.dataset.documents import read_document
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.files import map_inputs
-from recordmill.jobs.tiles.grid import Fate
+from recordmill.jobs.tiles.grid import Status
 from recordmill.jobs.tiles.surveys import (
     ARTIFACT_COLOUR,
-    FATE_COLOURS,
     REGION_COLOUR,
+    STATUS_COLOURS,
     Survey,
     survey_path,
 )
@@ -27,7 +27,7 @@ _DEVIATIONS_PER_MAD = 1.4826
 # In a uniform cohort, a small difference would else be a great many deviations.
 _LEAST_LOG_DEVIATION = 0.2
 _LEAST_SHARE_DEVIATION = 0.05
-_FILTERS = (Fate.GLASS, Fate.GREY, Fate.WHITE, Fate.BLURRED)
+_FILTERS = (Status.GLASS, Status.GREY, Status.WHITE, Status.BLURRED)
 
 
 def _survey(path: str, dataset: Dataset) -> Survey | None:
@@ -47,14 +47,16 @@ def _deviations(values: NDArray[np.float64], least: float) -> NDArray[np.float64
 
 def _oddities(counts: Sequence[Mapping[str, int]]) -> dict[str, NDArray[np.float64]]:
     """Returns by how many deviations each slide is odd, in each way."""
-    table = {fate: np.array([each.get(fate.meaning, 0) for each in counts]) for fate in Fate}
-    tiles = _deviations(np.log(table[Fate.KEPT].clip(1)), _LEAST_LOG_DEVIATION)
+    table = {
+        status: np.array([each.get(status.meaning, 0) for each in counts]) for status in Status
+    }
+    tiles = _deviations(np.log(table[Status.KEPT].clip(1)), _LEAST_LOG_DEVIATION)
     judged = np.where(
-        [len(each) > 1 for each in counts], sum(table.values()) - table[Fate.OUTSIDE], np.nan
+        [len(each) > 1 for each in counts], sum(table.values()) - table[Status.OUTSIDE], np.nan
     )
     shares = {
-        f"much {fate.meaning}": _deviations(table[fate] / judged, _LEAST_SHARE_DEVIATION)
-        for fate in _FILTERS
+        f"much {status.meaning}": _deviations(table[status] / judged, _LEAST_SHARE_DEVIATION)
+        for status in _FILTERS
     }
     return {"few tiles": -tiles, "many tiles": tiles} | shares
 
@@ -65,13 +67,13 @@ def slides_section(dataset: Dataset, splits: Mapping[str, str]) -> Section:
         lambda path: _survey(path, dataset), paths, is_remote=storage.is_url(dataset.folder)
     )
     counts = [
-        survey.counts if survey else {Fate.KEPT.meaning: dataset.records.get(path, 0)}
+        survey.counts if survey else {Status.KEPT.meaning: dataset.records.get(path, 0)}
         for path, survey in zip(paths, surveys, strict=True)
     ]
     odd, ranked = _oddities(counts), []
-    fates = [fate for fate in Fate if any(fate.meaning in each for each in counts)]
+    statuses = [status for status in Status if any(status.meaning in each for each in counts)]
     for at, (file, survey) in enumerate(zip(dataset.files, surveys, strict=True)):
-        name, remarks = dataset.name(file), survey.remarks if survey else []
+        name, warnings = dataset.name(file), survey.warnings if survey else []
         reasons = [f"{way[0].upper()}{way[1:]}." for way in odd if odd[way][at] > _OUTLIER]
         line: dict[str, Figure | int | float | str] = {
             "": Figure(name, f"data:image/jpeg;base64,{survey.picture}", *survey.size)
@@ -80,12 +82,16 @@ def slides_section(dataset: Dataset, splits: Mapping[str, str]) -> Section:
             "slide": name.removesuffix(".tfrecords"),
         }
         line |= {"split": splits.get(name, "none")} if splits else {}
-        for meaning in (fate.meaning for fate in fates):
+        for meaning in (status.meaning for status in statuses):
             line[meaning] = counts[at].get(meaning, 0 if survey else "")
-        line["stands out by"] = " ".join(reasons + remarks)
-        ranked.append(((not reasons, not remarks, -max(each[at] for each in odd.values())), line))
-    legend = [(fate.meaning, FATE_COLOURS[fate]) for fate in fates if fate in FATE_COLOURS]
-    legend += [("regions", REGION_COLOUR), ("artifacts", ARTIFACT_COLOUR)] * (Fate.OUTSIDE in fates)
+        line["stands out by"] = " ".join(reasons + warnings)
+        ranked.append(((not reasons, not warnings, -max(each[at] for each in odd.values())), line))
+    legend = [
+        (status.meaning, STATUS_COLOURS[status]) for status in statuses if status in STATUS_COLOURS
+    ]
+    legend += [("regions", REGION_COLOUR), ("artifacts", ARTIFACT_COLOUR)] * (
+        Status.OUTSIDE in statuses
+    )
     note = (
         "The grid's positions, by what became of them. First are the slides that differ most from "
         "the median, in their number of tiles or in the share that a filter drops."

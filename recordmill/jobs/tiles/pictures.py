@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
+from recordmill.batches import spaced
 from recordmill.dataset.outputs import read_output
-from recordmill.engine.units import spaced
 from recordmill.formats.images import decode_pixels
-from recordmill.formats.storage import FileInfo
 from recordmill.formats.tfrecord.index_files import existing_indexes, matching_index
 from recordmill.jobs.tiles.outliers import slides_section
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, Figure, Section, figure, photo, scaled_to
 from recordmill.schemas.tiles import Tile, TilesConfig
+from recordmill.storage import FileInfo
 
 _SLIDES = 4
 _SHOWN = 12

@@ -1,44 +1,53 @@
 """A slide's three files: its tiles, their index and its survey. Making them, and reusing them."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from recordmill import storage
 from recordmill.dataset.checksums import TRUSTED, Checksum, checksum_file, mismatch
 from recordmill.dataset.documents import encode_document
-from recordmill.engine.books import StagedFile, Tally
-from recordmill.engine.entries import Entry, Part, Span
-from recordmill.engine.history import History
-from recordmill.engine.plan import Plan
-from recordmill.engine.resume import resumable
-from recordmill.engine.reuse import Reusable
+from recordmill.dataset.parent import Parent
+from recordmill.dataset.staging import StagedFile
+from recordmill.engine.chunks import write_chunk
+from recordmill.engine.result import ByteRange, Chunk, Entry, Result
+from recordmill.engine.resume import save_result
+from recordmill.engine.reuse import Earlier
 from recordmill.engine.run import Run
-from recordmill.engine.units import Input, Unit
-from recordmill.errors import Reject
-from recordmill.formats import storage
+from recordmill.engine.shuffle import read_in_order
+from recordmill.engine.task import Task
 from recordmill.formats.files import map_inputs
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import encode_index, index_path
-from recordmill.jobs.tiles.cutting import Cut, cut_share, merge_cuts, merged_fates, no_tiles
+from recordmill.inputs.input import Input
+from recordmill.jobs.tiles.cutting import (
+    Observed,
+    no_tiles,
+)
 from recordmill.jobs.tiles.finding import output_name
-from recordmill.jobs.tiles.surveys import count_fates, make_survey, survey_path
+from recordmill.jobs.tiles.surveys import Overview, count_statuses, make_survey, survey_path
 from recordmill.schemas.manifest import FileFormat, OutputFile
-from recordmill.schemas.tiles import TilesConfig
 
 
 class CutSlide(NamedTuple):
     """A finished slide, and where its files lie now."""
 
     entry: Entry
-    """Its facts are its `files`, its regions' `classes`, and its `positions` by their fate."""
+    """Its stats are its `files`, its regions' `classes`, and its `positions` by their status."""
     tiles: StagedFile
     tile_index: StagedFile
     survey: StagedFile
 
     @classmethod
     def of(cls, entry: Entry, paths: Sequence[str]) -> "CutSlide":
-        files = map(OutputFile.model_validate, entry.facts["files"])
+        files = map(OutputFile.model_validate, entry.stats["files"])
         return cls(entry, *map(StagedFile, paths, files))
 
     @property
@@ -62,79 +71,88 @@ def _staged(path: str, documented_path: str, kind: FileFormat, data: Bytes) -> S
     return StagedFile.of(path, storage.split(documented_path)[1], kind, checksum)
 
 
-def _write_files(unit: Unit, run: Run, tally: Tally) -> None:
-    """The unit's part is the slide's cuts."""
-    (slide,), cuts = unit.inputs, unit.part
-    tiles = merge_cuts(slide, cuts, run)
-    index = build_index(tiles.path, TRUSTED, with_locations=True)
-    overview = cuts[0].overview
-    survey = make_survey(overview, merged_fates(cuts), tiles.file.crc32)
-    paths, documented = (
-        _work_paths(tiles.path),
-        _documented_paths(slide.name, run.destination.folder),
-    )
+class CutParts(NamedTuple):
+    """A task's part: all that the parts of one slide have left."""
+
+    tiles: list[Chunk]
+    observed: list[Chunk]
+    whole: Entry
+
+
+def slides_to_write(results: Iterable[Result], run: Run) -> Iterator[Task[CutParts]]:
+    """Leaves out each slide of which a part has failed. The commit enters its reject."""
+    by_slide = defaultdict(list)
+    for result in results:
+        for name, _ in result.parts:
+            by_slide[name].append(result)
+    for slide in run.whole_plan().inputs:
+        parts = sorted(by_slide[slide.name], key=lambda part: part.order)
+        whole = Result.total(parts).whole_inputs().get(slide.name)
+        if isinstance(whole, Entry):
+            tiles = [chunk for part in parts for chunk in part.chunks[1:]]
+            observed = [part.chunks[0] for part in parts]
+            yield Task([slide], part=CutParts(tiles, observed, whole), key="slide")
+
+
+def _write_files(
+    task: Task[CutParts], overview: Overview, statuses: NDArray[np.uint8], run: Run, result: Result
+) -> None:
+    (slide,), parts = task.inputs, task.part
+    chunk = write_chunk(task.order, (frames.data for frames in read_in_order(parts.tiles)), run)
+    storage.sync(chunk.path)
+    index = build_index(chunk.path, TRUSTED, with_locations=True)
+    tiles = StagedFile.of(chunk.path, output_name(slide.name), "tfrecord", chunk.stored, len(index))
+    survey = make_survey(overview, statuses, tiles.file.crc32)
+    paths = _work_paths(tiles.path)
+    documented = _documented_paths(slide.name, run.destination.folder)
     files = [
         tiles,
         _staged(paths[1], documented[1], "index", encode_index(index, "slideflow")),
         _staged(paths[2], documented[2], "json", encode_document(survey)),
     ]
-    # As parts, they outlive a run that fails.
-    tally.parts += [
-        Part(0, each.path, Checksum(each.file.bytes, each.file.crc32)) for each in files
-    ]
+    # As chunks, they outlive a run that fails.
+    for each in files:
+        result.chunks.append(Chunk(0, each.path, Checksum(each.file.bytes, each.file.crc32)))
 
-    facts = {
+    stats = {
         "files": [each.file.model_dump(exclude_defaults=True) for each in files],
         "classes": sorted(overview.classes),
         "positions": survey.counts,
     }
-    remarks = [
+    warnings = [
         (text, f"{slide.name} ({regions})" if regions else slide.name)
-        for text, regions in overview.remarks
+        for text, regions in overview.warnings
     ]
-    span = Span(tiles.path, 0, tiles.file.records, 0, tiles.file.bytes, tiles.file.crc32)
-    tally.enter(slide, Entry(tiles.file.records, remarks, facts, [span]))
+    whole_file = ByteRange(tiles.path, 0, len(index), 0, tiles.file.bytes, tiles.file.crc32)
+    entry = Entry(parts.whole.records, warnings, stats, [whole_file], slide.fingerprint())
+    entry.is_reused = parts.whole.is_reused
+    result.enter(slide.name, entry)
+    _add_files(slide, CutSlide(entry, *files), result)
 
 
-def merge_shares(slide: Input, count: int, run: Run, tally: Tally) -> CutSlide | Reject:
-    """For a slide whose shares have all been cut. Safe to repeat."""
-    run.require_current()
-    cuts: list[Any] = [run.get(_share_name(slide, number)) for number in range(count)]
-    rejects = [each for each in cuts if isinstance(each, Reject)]
-    result: CutSlide | Reject
-    if rejects:
-        result = min(rejects)
-    elif not any(cut.records for cut in cuts):
-        result = no_tiles(slide.path, count_fates(merged_fates(cuts)), cuts[0].is_dark)
-    else:
-        written = Tally()
-        resumable(_write_files)(Unit([slide], part=cuts), run, written)
-        tally.digests += written.digests
-        entry = written.entries[slide.name]
-        result = CutSlide.of(entry, _work_paths(entry.spans[0].file))
-    for cut in cuts:
-        if isinstance(cut, Cut) and cut.path:
-            run.release(cut.path)
-    return result
+def write_slide(task: Task[CutParts], run: Run, result: Result) -> None:
+    (slide,), parts = task.inputs, task.part
+    observed = list(map(Observed.read, parts.observed))
+    statuses = functools.reduce(np.bitwise_or, map(Observed.status_grid, observed))
+    if not parts.tiles:
+        result.reject(
+            slide.name, no_tiles(slide.path, count_statuses(statuses), observed[0].is_dark)
+        )
+        return
+    assert observed[0].overview
+    _write_files(task, observed[0].overview, statuses, run, result)
+    save_result("slide", task, run, result)
+    for chunk in (*parts.tiles, *parts.observed):
+        run.release(chunk.path)
 
 
-def _share_name(slide: Input, number: int) -> str:
-    return f"slide{slide.number}/{number}"
-
-
-def cut_and_merge(unit: Unit, run: Run, tally: Tally) -> None:
-    """Cuts one share. Whoever finishes a slide's last share merges them. Safe to repeat.
-
-    On a cluster two may do that, so the result is a finding, of which only the first stands.
-    """
-    (slide,), share, seen = unit.inputs, unit.part, Tally()
-    with seen.attempt(slide):
-        cut = cut_share(slide, share, run)
-    run.put(_share_name(slide, share.number), seen.rejects[0] if seen.rejects else cut)
-    tally.findings["shares", slide.number] = share.of
-    is_last = all(run.has(_share_name(slide, number)) for number in reversed(range(share.of)))
-    if is_last and run.claim(f"slide{slide.number}.claim"):
-        tally.findings["result", slide.number] = merge_shares(slide, share.of, run, tally)
+def written_counts(result: Result) -> dict[str, int]:
+    """For the runner's metrics."""
+    tiles = [staged.file for staged in result.files if staged.file.input]
+    return {
+        "records": sum(file.records for file in tiles),
+        "bytes": sum(file.bytes for file in tiles),
+    }
 
 
 def _is_intact(staged: StagedFile, *, reads_all: bool) -> bool:
@@ -144,37 +162,37 @@ def _is_intact(staged: StagedFile, *, reads_all: bool) -> bool:
     return not reads_all or checksum_file(staged.path).crc32 == staged.file.crc32
 
 
-def finished_slides(plan: Plan[TilesConfig], scratch: str) -> dict[str, CutSlide]:
+def finished_slides(parent: Parent, earlier: Earlier) -> dict[str, CutSlide]:
     """Returns, by name, the slides that the last version or a stopped run has as they should be.
 
     The last version's tiles are not read. A stopped run's are, since nothing vouches for them.
     """
-    history = History(plan.destination)
-    reusable = Reusable(plan, history, scratch)
-    candidates = []
-    for name, entry in reusable.in_stopped_work().items():
-        paths = _work_paths(entry.spans[0].file.path)
+    folder, candidates = parent.destination.folder, []
+    for name, entry in earlier.in_chunks.items():
+        paths = _work_paths(entry.ranges[0].file.path)
         candidates.append((name, CutSlide.of(entry, paths), True))
-    for name, entry in reusable.in_parent().items():
-        documented = _documented_paths(name, plan.destination.folder)
-        paths = [history.output.stored_path(path) for path in documented]
+    for name, entry in earlier.in_parent.items():
+        paths = [parent.output.stored_path(path) for path in _documented_paths(name, folder)]
         candidates.append((name, CutSlide.of(entry, paths), False))
 
     def is_usable(candidate: tuple[str, CutSlide, bool]) -> bool:
         _, slide, reads_all = candidate
         return all(_is_intact(each, reads_all=reads_all) for each in slide.files)
 
-    usable = map_inputs(is_usable, candidates, is_remote=storage.is_url(plan.destination.folder))
-    return {
-        name: slide for (name, slide, _), is_so in zip(candidates, usable, strict=True) if is_so
-    }
+    usable = map_inputs(is_usable, candidates, is_remote=storage.is_url(folder))
+    return {name: slide for name, slide, _ in itertools.compress(candidates, usable)}
 
 
-def enter_slide(plan: Plan[TilesConfig], slide: Input, cut: CutSlide) -> None:
+def _add_files(slide: Input, cut: CutSlide, result: Result) -> None:
     """Makes its files part of the version to come."""
-    books, path = plan.tally, cut.tiles.path
-    books.enter(slide, replace(cut.entry, spans=[cut.entry.spans[0]._replace(file=path)]))
-    books.places[path] = [(cut.tiles.file.name, 0, 0)]
+    path = cut.tiles.path
+    result.places[path] = [(cut.tiles.file.name, 0, 0)]
     file = cut.tiles.file.model_copy(update={"input": slide.name, "split": slide.split})
-    books.files += [StagedFile(path, file), cut.tile_index]
-    plan.own_files.append(cut.survey)
+    result.files += [StagedFile(path, file), cut.tile_index]
+    result.own_files.append(cut.survey)
+
+
+def keep_slide(slide: Input, cut: CutSlide, result: Result) -> None:
+    whole_file = cut.entry.ranges[0]._replace(file=cut.tiles.path)
+    result.enter(slide.name, replace(cut.entry, ranges=[whole_file]))
+    _add_files(slide, cut, result)

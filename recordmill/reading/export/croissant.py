@@ -8,9 +8,9 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from recordmill import storage
 from recordmill.dataset.outputs import protect_datasets
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.reading.export.source import MARK, Exported, Source
 from recordmill.schemas.description import Member
 from recordmill.schemas.reading import ExportConfig

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.errors import InputError
-from recordmill.formats import storage
 from recordmill.formats.files import NPY_ERRORS
 from recordmill.reading.contents import Contents, Count, RecordFile
 from recordmill.reading.discord import refuse_discord

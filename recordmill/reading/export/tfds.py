@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill import storage
 from recordmill.batches import runs_of
 from recordmill.dataset.checksums import Checksum, checksum_file
 from recordmill.dataset.documents import encode_document
+from recordmill.dataset.groups import Content, FileGroup, publish
 from recordmill.dataset.layout import Destination
-from recordmill.engine.books import StagedFile
-from recordmill.engine.groups import Content, Group, publish
-from recordmill.engine.published import Place, fingerprint
-from recordmill.engine.workspace import claimed
+from recordmill.dataset.place import Place, fingerprint
+from recordmill.dataset.staging import StagedFile, claimed
 from recordmill.errors import InputError, UsageError
-from recordmill.formats import storage
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.reading.contents import Count, RecordFile, payloads_of
 from recordmill.reading.export import tfds_features
@@ -211,7 +210,7 @@ def _publish(place: Place, staged: list[StagedFile], layout: _Layout, config: Ex
     info = {destination.path(_INFO): changes.pop(destination.path(_INFO))}
     journal = Journal(run_id=manifest.run_id, names=sorted(old.union(names)))
     publish(
-        Group(
+        FileGroup(
             destination.staging_root,
             [dict.fromkeys(info), changes, info],
             (destination.manifest_path, encode_document(manifest)),

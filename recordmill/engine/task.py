@@ -1,0 +1,49 @@
+"""The tasks into which a job's work is divided."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
+
+from recordmill.batches import runs_of
+from recordmill.engine.result import Entry
+from recordmill.inputs.input import Input
+
+Part = TypeVar("Part", default=Any)
+_NO_PART = cast(Any, None)
+
+
+@dataclass(frozen=True)
+class Task(Generic[Part]):
+    """The inputs, or the part of one, that a worker converts in a row."""
+
+    inputs: Sequence[Input] = ()
+    series: int = 0
+    shard: int = 0
+    part: Part = _NO_PART
+    """Which part, in the job's own terms: a block of a volume, say."""
+    size: int = 0
+    """By how much it advances the progress bar."""
+    order: int = 0
+    """Its place among the tasks of its step, which fixes that of its records in a file."""
+    key: str = ""
+    """What a later run knows it by, beside its inputs. Without one, its order serves."""
+    earlier: Mapping[str, Entry] = field(default_factory=dict)
+    """By name, the inputs whose records can be copied."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.inputs and self.part is None
+
+
+def series_tasks(
+    series: int, items: Sequence[Input], shards: int, cost: Callable[[Input], float], budget: float
+) -> Iterator[Task[None]]:
+    """Gives each shard some `items` in a row. Their numbers differ by at most one."""
+    edges = (math.ceil(len(items) * shard / shards) for shard in range(shards + 1))
+    for shard, (start, stop) in enumerate(itertools.pairwise(edges)):
+        for inputs in runs_of(items[start:stop], cost, budget):
+            yield Task(inputs, series, shard, size=len(inputs))

@@ -1,0 +1,1 @@
+"""Listing a job's inputs, knowing them by their content, and giving each its split."""

@@ -1,0 +1,1 @@
+"""Giving each input its split, so that nothing leaks from train into val or test."""
