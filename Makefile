@@ -51,6 +51,7 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.slides
 	$(BIN)/python -m benchmarks.cohort
 	$(BIN)/python -m benchmarks.updates
+	$(BIN)/python -m benchmarks.small_files
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.cluster
 

@@ -27,13 +27,13 @@ Results = PCollection[Result]
 
 
 class _DeflatingCoder(PickleCoder):
-    """Results name every input, and a runner holds several copies of all as it gathers them."""
+    """Tasks and results name every input, and a runner holds several copies of them all."""
 
     def _create_impl(self) -> Any:
         return CallbackCoderImpl(pack, unpack)
 
 
-registry.register_coder(Task, PickleCoder)
+registry.register_coder(Task, _DeflatingCoder)
 registry.register_coder(Written, PickleCoder)
 registry.register_coder(Result, _DeflatingCoder)
 

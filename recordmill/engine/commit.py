@@ -25,9 +25,11 @@ from recordmill.engine.run import SUMMARY, Handoff, Run
 from recordmill.engine.shards import stage_file
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats.files import check_unchanged
-from recordmill.inputs.identity import content_of, digest_of_files
+from recordmill.inputs.identity import content_of, digest_in_any_order, digest_of_files
+from recordmill.inputs.input import index_of
 from recordmill.inputs.known_digests import save_entries
 from recordmill.inputs.splits.kept import keeps_splits
+from recordmill.packed import Packed
 from recordmill.schemas.config import is_by_the_sink
 from recordmill.schemas.manifest import OWN_FOLDER, CatalogueHeader, Manifest
 from recordmill.version import VERSION
@@ -64,10 +66,10 @@ def _changed_input(error: InputError) -> RecordmillError:
 def _enter_whole_inputs(plan: Plan[Any]) -> None:
     """For inputs that were converted in parts, unless a later step has entered them."""
     total = plan.result
-    whole_inputs, entered = total.whole_inputs(), {*total.entries, *total.rejected}
+    whole_inputs, rejected = total.whole_inputs(), set(total.rejected)
     for each in plan.inputs if whole_inputs else ():
         outcome = whole_inputs.get(each.name)
-        if outcome is None or each.name in entered:
+        if outcome is None or each.name in rejected or each.name in total.entries:
             continue
         if isinstance(outcome, Reject):
             total.reject(each.name, outcome)
@@ -143,15 +145,16 @@ def _rows(plan: Plan[Any], parent: Parent | None) -> Iterator[CatalogueRow]:
             content=each.content,
             mix=new_mixes.get(each.split, 0) if entry.mix is None else entry.mix,
         )
-    listed = {each.name for each in plan.inputs}
+    present, unlisted_rejects = index_of(plan.inputs), set(rejected)
     # An input that comes back, and any new one of its group, belongs where it was.
     for row in (parent and parent.rows()) or ():
-        if row.name not in listed and row.split:
+        if row.split and not present.find(row.name):
             status = REJECTED if row.name in rejected else GONE
             yield CatalogueRow(row.name, row.split, row.group, status, content=row.content)
-            listed.add(row.name)
-    for name in sorted(rejected - listed):
-        yield CatalogueRow(name, status=REJECTED)
+            unlisted_rejects.discard(row.name)
+    for name in sorted(unlisted_rejects):
+        if not present.find(name):
+            yield CatalogueRow(name, status=REJECTED)
 
 
 def _own_files(plan: Plan[Any], parent: Parent, run: Run) -> dict[str, StagedFile]:
@@ -189,10 +192,10 @@ def _complete_identity(plan: Plan[Any]) -> tuple[str, bytearray]:
     digests = plan.known_digests()
     fingerprint, entries = plan.read_fingerprint(digests)
     plan.result.digests.clear()
-    plan.inputs = inputs = list(plan.inputs)
-    for at, each in enumerate(inputs):
-        if not each.content:
-            inputs[at] = each._replace(content=content_of(each, digests))
+    plan.inputs = Packed(
+        each if each.content else each._replace(content=content_of(each, digests))
+        for each in plan.inputs
+    )
     plan.shared_digest = digest_of_files(plan.shared_files, plan.config, digests)
     plan.sign()
     return fingerprint, entries
@@ -201,18 +204,18 @@ def _complete_identity(plan: Plan[Any]) -> tuple[str, bytearray]:
 def _content_id(plan: Plan[Any]) -> str:
     """Where the runner or the history picks the files and the order, those are no content."""
     total = plan.result
-    has_ranges = total.entries and all(e.ranges or not e.records for e in total.entries.values())
     has_open_layout = is_by_the_sink(plan.config.settings()) or _may_be_updated_in_place(plan)
+    has_ranges = total.entries and all(entry.can_be_copied for entry in total.entries.values())
     if not has_ranges or not has_open_layout:
         return id_of_files([staged.file for staged in total.files])
-    return digest_of(
-        sorted(
-            (each.split, records.size, records.crc32)
-            for each in plan.inputs
-            if each.name in total.entries
-            for records in total.entries[each.name].ranges
-        )
-    )
+
+    def contents() -> Iterator[bytes]:
+        for each in plan.inputs:
+            entry = total.entries.get(each.name)
+            for records in entry.ranges if entry else ():
+                yield f"{each.split} {records.size} {records.crc32}".encode()
+
+    return digest_of([digest_in_any_order(contents())])
 
 
 def _reused_count(plan: Plan[Any]) -> int:

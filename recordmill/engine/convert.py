@@ -195,7 +195,11 @@ def convert_to_chunks(convert: MakeBatches, task: Task, run: Run, result: Result
     batches = in_small_chunks(batches, run.plan.destination.series)
     result.chunks = write_chunks(task.order, tracked(batches, tracker, run), run)
     paths = {(chunk.series, chunk.shard): chunk.path for chunk in result.chunks}
-    for name, entry in result.entries.items():
+
+    def with_ranges(name: str, entry: Entry) -> Entry:
         ranges = tracker.ranges[name].items()
         entry.ranges = [ByteRange(paths[target], *each[1:]) for target, each in ranges]
+        return entry
+
+    result.change_entries(with_ranges)
     save_result("convert", task, run, result)

@@ -25,6 +25,7 @@ from recordmill.inputs.identity import digest_of_files, digest_of_names, identif
 from recordmill.inputs.known_digests import save_entries
 from recordmill.inputs.listing import may_have_passed
 from recordmill.inputs.log import check_rejects
+from recordmill.packed import Packed
 from recordmill.schemas.manifest import Changes, Manifest
 from recordmill.schemas.summary import Summary
 
@@ -144,6 +145,8 @@ def _update_dataset(found: Plan[Any], run_pipeline: Callable[[], Summary]) -> Su
     else:
         _check_place(found)
         found.destination = destination_for_update(found)
+        # The driver holds these to the end, and workers load them.
+        found.inputs, found.files = Packed(found.inputs), Packed(found.files)
         summary = run_pipeline()
     return _with_history(summary, found) if summary.dataset_version else summary
 

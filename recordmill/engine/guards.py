@@ -14,7 +14,7 @@ from recordmill.engine.result import ByteRange
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats.tfrecord.index_files import existing_indexes, stat_by_listing
 from recordmill.inputs.identity import size_of, surely_differ
-from recordmill.inputs.input import Input
+from recordmill.inputs.input import Input, index_of
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.manifest import Manifest, OutputFile
 from recordmill.schemas.summary import Changes
@@ -166,7 +166,7 @@ def _difference(
     plan: Plan[Any], parent: Parent, rows: Iterable[CatalogueRow], is_early: bool
 ) -> _Difference:
     rejected = set(plan.result.rejected)
-    unmatched = {each.name: each for each in plan.inputs if each.name not in rejected}
+    present, is_matched = index_of(plan.inputs), bytearray(len(plan.inputs))
     is_alike = bool(parent.catalogue and parent.catalogue.header.signature == plan.signature)
     frozen = _FrozenSplits(plan, parent, is_alike, is_early)
     difference, absent = _Difference(), list[CatalogueRow]()
@@ -185,11 +185,13 @@ def _difference(
         difference.before += 1
         difference.records += row.records or 0
         difference.has_record_counts &= row.records is not None
-        each = unmatched.pop(row.name, None)
-        if each is None:
+        found = None if row.name in rejected else present.find(row.name)
+        if found is None:
             difference.gone.append(row.name)
             absent.append(row._replace(warnings=(), stats=None))
             continue
+        place, each = found
+        is_matched[place] = True
         has_own_source = each.files or each.row
         if row.fingerprint != each.fingerprint() or not (has_own_source or is_alike):
             difference.changed += 1
@@ -198,8 +200,9 @@ def _difference(
         follow(row, each)
 
     by_content = defaultdict(list)
-    for each in unmatched.values() if absent else ():
-        if each.content:
+    lost_contents = {row.content for row in absent if row.content}
+    for place, each in enumerate(plan.inputs if lost_contents else ()):
+        if each.content in lost_contents and not is_matched[place] and each.name not in rejected:
             by_content[each.content].append(each)
     for row in absent:
         renamed = by_content.get(row.content)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from recordmill import storage
+from recordmill.batches import runs_of
 from recordmill.dataset.parent import Parent, SplitsInRecords
 from recordmill.engine.plan import Estimate, Plan
 from recordmill.engine.result import Result
 from recordmill.engine.reuse import Earlier
 from recordmill.engine.run import Run
-from recordmill.engine.task import Task, series_tasks
+from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
 from recordmill.formats.files import map_inputs
 from recordmill.inputs.input import Input
@@ -45,8 +46,9 @@ class Course(NamedTuple):
     """Is given a function that runs the pipeline. The output is locked meanwhile."""
 
 
-def _in_batches(plan: Plan[Any]) -> Iterator[Task]:
-    return series_tasks(0, plan.inputs, 1, lambda _: 1, _INPUTS_PER_INSPECTION)
+def _in_batches(plan: Plan[Any]) -> Iterator[Task[None]]:
+    for some in runs_of(plan.inputs, lambda _: 1, _INPUTS_PER_INSPECTION):
+        yield Task(some, size=len(some))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,22 +3,26 @@
 All other records of a split, old and new, fill new shards after the kept ones.
 """
 
+import array
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from recordmill import storage
-from recordmill.dataset.catalogue import Catalogue, CatalogueRow
+from recordmill.dataset.catalogue import Catalogue
 from recordmill.dataset.layout import Destination, Series, block_table_path
 from recordmill.dataset.parent import Parent
 from recordmill.dataset.place import in_place
 from recordmill.dataset.staging import StagedFile
 from recordmill.engine.plan import Plan
-from recordmill.engine.result import ByteRange, Entry
+from recordmill.engine.result import Entry
 from recordmill.engine.reuse import can_be_picked_out, stored_source
+from recordmill.packed import PackedTable
 from recordmill.schemas.config import NamesShards, SizesShards
 from recordmill.schemas.manifest import Manifest, OutputFile
 
@@ -81,29 +85,43 @@ def _in_numbered_order(file: OutputFile) -> tuple[int, str]:
     return len(file.name), file.name
 
 
-def _are_all_records_of(file: OutputFile, ranges: Iterable[ByteRange]) -> bool:
-    covered = 0
-    for first, records in sorted((place.first, place.records) for place in ranges):
-        if first != covered:
-            return False
-        covered += records
-    return covered == file.records
-
-
-class Holding(NamedTuple):
+@dataclass
+class Holding:
     """Files of the parent version that stay or go together: one shard, or those of one mix."""
 
     files: Sequence[OutputFile]
-    inputs: Sequence[str]
+    inputs: int = 0
     """Those of its inputs that are unchanged, and still in its split."""
-    is_whole: bool
-    """Whether these inputs have all of its records, and the files are sound at a glance."""
+    records: int = 0
+    """Theirs."""
+    ranges: "array.array[int]" = field(default_factory=lambda: array.array("q"))
+    """Where they are known, each one's first record and number of records."""
+
+    def add(self, entry: Entry) -> None:
+        self.inputs += 1
+        self.records += entry.records
+        for each in entry.ranges:
+            self.ranges.extend([each.first, each.records])
+
+    @property
+    def is_whole(self) -> bool:
+        """Tells whether these inputs have all of its records, and no two claim the same."""
+        ranges = np.array(self.ranges, np.int64).reshape(-1, 2)
+        firsts, counts = ranges[ranges[:, 0].argsort()].T
+        are_in_a_row = bool((firsts == counts.cumsum() - counts).all())
+        return are_in_a_row and self.records == sum(file.records for file in self.files)
 
 
-def choose_kept(holdings: Sequence[Holding], inputs: int, small_bytes: float) -> list[Holding]:
-    """Returns which of a series' holdings stay. `inputs` counts its inputs that give records."""
-    kept = [holding for holding in holdings if holding.is_whole and holding.inputs]
-    has_records_to_write = sum(len(holding.inputs) for holding in kept) < inputs
+def choose_kept(
+    holdings: Sequence[Holding], inputs: int, small_bytes: float, sound: Collection[OutputFile]
+) -> list[Holding]:
+    """Returns which of a series' holdings stay. `inputs` counts those that may give records."""
+    kept = [
+        holding
+        for holding in holdings
+        if holding.inputs and holding.is_whole and all(file in sound for file in holding.files)
+    ]
+    has_records_to_write = sum(holding.inputs for holding in kept) < inputs
     if kept and has_records_to_write and kept[-1] is holdings[-1]:
         is_small = sum(file.bytes for file in kept[-1].files) < small_bytes
         if is_small:
@@ -138,80 +156,54 @@ def _small_bytes(plan: Plan[Any]) -> float:
     return size * _SMALL_SHARE_OF_SHARD_SIZE if size else SMALL_SHARD_BYTES
 
 
-def _files_of(series: Series, parent: Parent) -> list[OutputFile]:
+def _holdings_of(series: Series, parent: Parent, is_mixed: bool) -> dict[str, Holding]:
+    """By the name of each one's first file."""
     assert parent.manifest
-    files = (file for file in parent.manifest.files if series.could_name(file.name))
-    return sorted(files, key=_in_numbered_order)
+    files = [file for file in parent.manifest.files if series.could_name(file.name)]
+    files.sort(key=_in_numbered_order)
+    together = itertools.groupby(files, lambda file: file.mix if is_mixed else file.name)
+    holdings = (Holding(list(group)) for _, group in together)
+    return {holding.files[0].name: holding for holding in holdings}
 
 
-def _single_shards(
-    files: Iterable[OutputFile], unchanged: Mapping[str, Entry], staged: StagedFiles
-) -> Iterator[Holding]:
-    members = defaultdict(list)
-    for name, entry in unchanged.items():
-        if len(entry.ranges) == 1:
-            members[entry.ranges[0].file.path].append(name)
-    for file in files:
-        # Files with the same bytes share a stored shard, and only one may claim its inputs.
-        names = members.pop(staged[file].path, []) if file in staged else []
-        ranges = (unchanged[name].ranges[0] for name in names)
-        yield Holding([file], names, _are_all_records_of(file, ranges))
+def _by_series(plan: Plan[Any]) -> Iterator[tuple[int, str]]:
+    """Yields the series and the name of each input that is not rejected."""
+    numbers = {series.split: number for number, series in enumerate(plan.destination.series)}
+    rejected = set(plan.result.rejected)
+    for each in plan.inputs:
+        if each.name not in rejected:
+            yield numbers[each.split] if each.split else 0, each.name
 
 
-def _mixes(
-    files: Iterable[OutputFile],
-    unchanged: Mapping[str, Entry],
-    staged: StagedFiles,
-    rows: Iterable[CatalogueRow],
-) -> Iterator[Holding]:
-    """Where records are shuffled singly, a mix stays or goes whole."""
-    members = defaultdict(list)
-    for row in rows:
-        if row.records and row.name in unchanged:
-            members[row.mix].append(row.name)
-    for mix, group in itertools.groupby(files, lambda file: file.mix):
-        own = list(group)
-        records = sum(unchanged[name].records for name in members[mix])
-        is_sound = all(file in staged for file in own)
-        yield Holding(own, members[mix], is_sound and records == sum(e.records for e in own))
-
-
-def _keep_in_series(
-    number: int, plan: Plan[Any], parent: Parent, in_parent: dict[str, Entry], staged: StagedFiles
-) -> tuple[list[StagedFile], float]:
-    """Returns the shards that stay, and the share of the series' inputs that they do not hold."""
-    assert parent.catalogue
-    series, rejected = plan.destination.series[number], set(plan.result.rejected)
-    splits = "", series.split
-    names = [e.name for e in plan.inputs if e.split in splits and e.name not in rejected]
-    unchanged = {name: in_parent[name] for name in names if name in in_parent}
-    files = _files_of(series, parent)
-    if can_be_picked_out(plan, parent):
-        rows = (row for row in parent.catalogue.rows() if row.split == series.split)
-        holdings = list(_mixes(files, unchanged, staged, rows))
-    else:
-        holdings = list(_single_shards(files, unchanged, staged))
-
-    without_records = sum(not entry.records for entry in unchanged.values())
-    shards, kept_inputs = list[StagedFile](), 0
-    for kept in choose_kept(holdings, len(names) - without_records, _small_bytes(plan)):
-        shards += (staged[file] for file in kept.files)
-        kept_inputs += len(kept.inputs)
-        for name in kept.inputs:
-            entry = in_parent[name]
-            entry.mix = kept.files[0].mix
-            entry.ranges = [each._replace(file=kept.files[0].name) for each in entry.ranges]
-            plan.result.enter(name, entry)
-    return shards, 1 - kept_inputs / max(len(names), 1)
-
-
-def keep_shards(plan: Plan[Any], parent: Parent, in_parent: dict[str, Entry]) -> None:
+def keep_shards(plan: Plan[Any], parent: Parent, in_parent: PackedTable[Entry]) -> None:
     """Enters in the plan the shards that stay, and their inputs. The rest needs fewer shards."""
-    staged, kept_shards, all_series = _staged_files(parent), {}, []
-    for number, series in enumerate(plan.destination.series):
-        kept_shards[number], share_left = _keep_in_series(number, plan, parent, in_parent, staged)
-        if series.file_count and kept_shards[number]:
-            series = replace(series, shards=max(math.ceil(series.file_count * share_left), 1))
-        all_series.append(series)
+    is_mixed, staged = can_be_picked_out(plan, parent), _staged_files(parent)
+    all_series = list(plan.destination.series)
+    holdings = [_holdings_of(series, parent, is_mixed) for series in all_series]
+    inputs = Counter[int]()
+    for number, name in _by_series(plan):
+        entry = in_parent.get(name)
+        if entry is None or entry.records:
+            inputs[number] += 1
+        if entry and entry.held_in in holdings[number]:
+            holdings[number][entry.held_in].add(entry)
+
+    kept_shards, kept_mixes = {}, dict[str, int]()
+    for number, series in enumerate(all_series):
+        own = list(holdings[number].values())
+        kept = choose_kept(own, inputs[number], _small_bytes(plan), staged)
+        kept_shards[number] = [staged[file] for holding in kept for file in holding.files]
+        kept_mixes |= {holding.files[0].name: holding.files[0].mix for holding in kept}
+        if series.file_count and kept:
+            share_left = 1 - sum(holding.inputs for holding in kept) / inputs[number]
+            shards = max(math.ceil(series.file_count * share_left), 1)
+            all_series[number] = replace(series, shards=shards)
     plan.kept_shards = kept_shards
     plan.destination = replace(plan.destination, series=tuple(all_series))
+
+    # A holding is whole only if all of its inputs are still in its series.
+    for name, entry in in_parent.items() if kept_mixes else ():
+        if entry.held_in in kept_mixes:
+            entry.mix = kept_mixes[entry.held_in]
+            entry.ranges = [each._replace(file=entry.held_in) for each in entry.ranges]
+            plan.result.enter(name, entry)

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.mixes import is_in_key_order
 from recordmill.dataset.staging import StagedFile
-from recordmill.engine.result import Result
+from recordmill.engine.result import Entry, Result
 from recordmill.engine.task import Task
 from recordmill.errors import Reject
 from recordmill.inputs.identity import digest_of_files
@@ -137,6 +137,12 @@ class Plan(Generic[Settings]):
         require_splits_after_rejects(
             self.inputs, self.config, result, self.estimate.rejects, without_records
         )
+
+    def converted(self) -> Iterator[tuple[Input, Entry]]:
+        for each in self.inputs:
+            entry = self.result.entries.get(each.name)
+            if entry:
+                yield each, entry
 
     def all_kept_shards(self) -> list[OutputFile]:
         return [staged.file for shards in self.kept_shards.values() for staged in shards]

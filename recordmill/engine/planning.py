@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,8 @@ from recordmill.engine.run import Run
 from recordmill.engine.shuffle import MixedShard
 from recordmill.engine.task import Task
 from recordmill.formats.files import OpenFiles
+from recordmill.inputs.input import index_of
+from recordmill.packed import Packed, PackedTable
 from recordmill.schemas.manifest import OutputFile
 from recordmill.version import VERSION
 
@@ -45,7 +47,7 @@ def remaining_inspections(plan: Plan[Any]) -> Iterable[Task]:
     """Returns the job's inspections, without the inputs that the survey rejected."""
     if plan.job.survey:
         rejected = set(plan.result.rejected)
-        plan = plan.copy(inputs=[each for each in plan.inputs if each.name not in rejected])
+        plan = plan.copy(inputs=Packed(each for each in plan.inputs if each.name not in rejected))
     return plan.job.inspections(plan)
 
 
@@ -83,25 +85,28 @@ def _is_intact(path: str, file: OutputFile) -> bool:
 
 
 def _mixed_shards(
-    plan: Plan[Any], parent: Parent, in_parent: Mapping[str, Entry], run: Run
+    plan: Plan[Any], parent: Parent, in_parent: PackedTable[Entry], run: Run
 ) -> Iterator[Task[MixedShard]]:
     """Enters the inputs that are reused from shuffled shards, and yields tasks to read those."""
     assert parent.catalogue
     assert parent.manifest
+    kept = {(file.name.partition("-")[0], file.mix) for file in plan.all_kept_shards()}
     numbers = {series.stem: number for number, series in enumerate(plan.destination.series)}
-    series_of = {each.name: numbers[each.split] for each in plan.inputs if each.name in in_parent}
-    by_mix = defaultdict(list)
+    present = index_of(plan.inputs)
+    by_mix: dict[tuple[str, int], list[tuple[str, int, int | None]]] = defaultdict(list)
     for row in parent.catalogue.rows():
-        if row.records:
-            by_mix[row.split, row.mix].append((row.name, row.records, series_of.get(row.name)))
+        if row.records and ((row.split, row.mix) not in kept or plan.job.reads_kept_shards):
+            found = present.find(row.name) if row.name in in_parent else None
+            series = numbers[found[1].split] if found else None
+            by_mix[row.split, row.mix].append((row.name, row.records, series))
 
     for (split, mix), inputs in by_mix.items():
-        reused = [name for name, _, series in inputs if series is not None]
+        reused = {name: series for name, _, series in inputs if series is not None}
         if not reused:
             continue
         windows = windows_of_mix(parent.manifest.files, split, mix)
         paths = [stored_source(parent, file).path for file in windows]
-        is_kept = reused[0] in plan.result.entries
+        is_kept = (split, mix) in kept
         if not is_kept:
             with ThreadPoolExecutor(usable_cores()) as pool:
                 if not all(pool.map(_is_intact, paths, windows)):
@@ -112,22 +117,25 @@ def _mixed_shards(
         handoff = run.hand_off(inputs)
         for at, (path, window) in enumerate(zip(paths, windows.values(), strict=True)):
             shard = MixedShard(path, window, handoff, is_kept)
-            for series in sorted({series_of[name] for name in reused}):
+            for series in sorted(set(reused.values())):
                 yield Task(series=series, part=shard, key=f"{digest} {at} {series}")
 
 
 def _remaining_tasks(
-    tasks: Iterable[Task], done: Collection[str], to_copy: Mapping[str, Entry]
+    tasks: Iterable[Task], done: PackedTable[Entry], earlier: Earlier
 ) -> Iterator[Task]:
+    if not (done or earlier.in_parent or earlier.in_chunks):
+        yield from tasks
+        return
     for task in tasks:
-        if not task.inputs:
-            yield task
-            continue
         inputs = [each for each in task.inputs if each.name not in done]
         if inputs:
-            earlier = {each.name: to_copy[each.name] for each in inputs if each.name in to_copy}
+            entries = {each.name: earlier.to_copy(each.name) for each in inputs}
+            to_copy = {name: entry for name, entry in entries.items() if entry}
             size = task.size * len(inputs) // len(task.inputs)
-            yield replace(task, inputs=inputs, earlier=earlier, size=size)
+            yield replace(task, inputs=inputs, earlier=to_copy, size=size)
+        elif not task.inputs:
+            yield task
 
 
 def make_plan(plan: Plan[Any], parent: Parent, earlier: Earlier, run: Run) -> None:
@@ -143,13 +151,7 @@ def make_plan(plan: Plan[Any], parent: Parent, earlier: Earlier, run: Run) -> No
         keep_shards(plan, parent, earlier.in_parent)
     mixed = list(_mixed_shards(plan, parent, earlier.in_parent, run)) if is_mixed else []
 
-    done = plan.result.entries
-    to_copy = {
-        name: entry
-        for name, entry in earlier.in_parent.items()
-        if name not in done and entry.can_be_copied
-    }
-    remaining = _remaining_tasks(plan.tasks, done, to_copy | earlier.in_chunks)
+    remaining = _remaining_tasks(plan.tasks, plan.result.entries, earlier)
     plan.tasks, plan.finished_work = itertools.chain(mixed, remaining), earlier.work
     for stage, (total, measure) in plan.stages.items():
         if measure == "inputs":

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from recordmill.formats.files import blaming
 from recordmill.inputs.input import Input
 from recordmill.inputs.known_digests import read_entries
 from recordmill.inputs.log import InputLog
+from recordmill.packed import PackedTable
 from recordmill.schemas.description import ImageForm, ImageForms, merged_forms
 from recordmill.schemas.manifest import Details, Row
 
@@ -99,6 +101,12 @@ class Entry:
     """The forms of its image files, as JSON. Many inputs share one such text."""
     mix: int | None = None
     """Set if its records stay in the parent version's shards: the mix of those."""
+    held_in: str = ""
+    """Of an entry from the parent version: the shard that has its records, or its mix's first."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Twice as fast as the default."""
+        return Entry, _entry_fields(self)
 
     def saw_images(self, forms: ImageForms) -> None:
         self.images = _with_forms(self.images, tuple(forms.items()))
@@ -112,6 +120,9 @@ class Entry:
         return sum(each.records for each in self.ranges) == self.records
 
 
+_entry_fields = operator.attrgetter(*Entry.__slots__)
+
+
 @dataclass
 class Result(InputLog):
     """Each step fills one for each task, and the commit adds them up."""
@@ -121,7 +132,7 @@ class Result(InputLog):
     """Those converted."""
     records: int = 0
     """Those due, counted apart from the writer."""
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: PackedTable[Entry] = field(default_factory=PackedTable)
     """By the input's name."""
     parts: list[tuple[str, Entry | Reject]] = field(default_factory=list)
     """Likewise, for parts of the inputs that several tasks convert."""
@@ -151,7 +162,7 @@ class Result(InputLog):
         self.digests += other.digests
         self.inputs += other.inputs
         self.records += other.records
-        self.entries |= other.entries
+        self.entries.extend(other.entries)
         self.parts += other.parts
         self.chunks += other.chunks
         self.files += other.files
@@ -169,12 +180,17 @@ class Result(InputLog):
         self.warnings[text] = before + count, sorted([*first, *names])[:_MOST_NAMED]
 
     def enter(self, name: str, entry: Entry) -> None:
-        """Counts an input as converted."""
+        """Counts an input as converted. The entry must be complete."""
         self.inputs += 1
         self.records += entry.records
-        self.entries[name] = entry
+        self.entries.add(name, entry)
         for text, concerned in entry.warnings:
             self.warn(text, concerned)
+
+    def change_entries(self, changed: Callable[[str, Entry], Entry]) -> None:
+        """An entry that is taken from a long table is a copy, so changing that would not do."""
+        items = self.entries.items()
+        self.entries = PackedTable((name, changed(name, entry)) for name, entry in items)
 
     def read_digests(self, each: Input) -> None:
         """For the worker that has just read the input's files, which the system still holds."""

@@ -28,6 +28,7 @@ from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, Reject
 from recordmill.inputs.input import Input
 from recordmill.inputs.listing import may_have_passed
+from recordmill.packed import PackedTable
 from recordmill.version import VERSION
 
 _MOVED_SUFFIX = ".moved"
@@ -146,11 +147,8 @@ def save_result(step: str, task: Task, run: Run, result: Result) -> None:
     """The keys of its stats must be text or numbers, and their values plain data."""
     if any(isinstance(part, Reject) for _, part in result.parts):
         return
-    entries = result.entries
-    fingerprints = (
-        entries[each.name].fingerprint if each.name in entries else each.fingerprint()
-        for each in task.inputs
-    )
+    known = {name: entry.fingerprint for name, entry in result.entries.items()}
+    fingerprints = (known.get(each.name) or each.fingerprint() for each in task.inputs)
     _save(_name_of(step, task, run.plan, fingerprints), result, run)
 
 
@@ -217,4 +215,4 @@ def save_shards_as_chunks(
         for staged in files
     ]
     for some in runs_of(entries, lambda _: 1, _ENTRIES_PER_FILE):
-        _save(uuid.uuid4().hex, Result(entries=dict(some), chunks=chunks), run)
+        _save(uuid.uuid4().hex, Result(entries=PackedTable(some), chunks=chunks), run)

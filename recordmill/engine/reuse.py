@@ -3,6 +3,7 @@
 An entry is reused if the settings' signature and the input's fingerprint are what they were.
 """
 
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from recordmill.engine.plan import FinishedWork, Plan
 from recordmill.engine.result import ByteRange, Entry, Source
 from recordmill.engine.resume import load_moves, load_result
 from recordmill.engine.run import FINISHED_SUFFIX
+from recordmill.inputs.input import index_of
+from recordmill.packed import PackedTable
 from recordmill.schemas.manifest import OutputFile
 
 _MOST_MIXED_FILES = 512
@@ -25,16 +28,21 @@ _MOST_MIXED_FILES = 512
 class Earlier(NamedTuple):
     """The inputs that need no converting, by name. The files of their ranges are `Source`s."""
 
-    in_parent: dict[str, Entry]
-    in_chunks: dict[str, Entry]
+    in_parent: PackedTable[Entry]
+    in_chunks: PackedTable[Entry]
     work: FinishedWork
     in_finished_tasks: set[str]
     """Other inputs, whose records can be reused only together with the rest of their task's."""
 
     def reused_count(self) -> int:
         """Returns how many inputs a run would reuse, or if they are volumes how many tasks."""
-        inputs = self.in_finished_tasks.union(self.in_parent, self.in_chunks)
-        return len(inputs) or self.work.tasks
+        others = itertools.chain(self.in_chunks, self.in_finished_tasks)
+        inputs = len(self.in_parent) + sum(name not in self.in_parent for name in others)
+        return inputs or self.work.tasks
+
+    def to_copy(self, name: str) -> Entry | None:
+        entry = self.in_chunks.get(name) or self.in_parent.get(name)
+        return entry if entry and entry.can_be_copied else None
 
 
 def stored_source(parent: Parent, file: OutputFile) -> Source:
@@ -58,10 +66,11 @@ def can_be_picked_out(plan: Plan[Any], parent: Parent) -> bool:
 class _LookUp:
     def __init__(self, plan: Plan[Any]) -> None:
         self._plan = plan
-        self._inputs = {each.name: each for each in plan.inputs}
+        self._inputs = index_of(plan.inputs)
 
     def _is_current(self, name: str, fingerprint: str, stats: Any) -> bool:
-        if name not in self._inputs or self._inputs[name].fingerprint() != fingerprint:
+        found = self._inputs.find(name)
+        if not found or found[1].fingerprint() != fingerprint:
             return False
         is_stale = self._plan.job.is_stale
         return not (is_stale and is_stale(self._plan, stats))
@@ -73,6 +82,9 @@ class _LookUp:
         files, is_mixed = catalogue.header.files, can_be_picked_out(self._plan, parent)
         sources = [stored_source(parent, file) for file in files]
         is_there = in_place({each.path: file for each, file in zip(sources, files, strict=True)})
+        first_of_mix: dict[tuple[str, int], str] = {}
+        for file in files:
+            first_of_mix.setdefault((file.name.partition("-")[0], file.mix), file.name)
         for row in catalogue.converted_rows():
             if row.records is None or not self._is_current(row.name, row.fingerprint, row.stats):
                 continue
@@ -80,6 +92,10 @@ class _LookUp:
             warnings = [(text, name) for text, name in row.warnings]
             images = sys.intern(row.images)
             entry = Entry(row.records, warnings, row.stats, ranges, row.fingerprint, True, images)
+            if is_mixed and row.records:
+                entry.held_in = first_of_mix.get((row.split, row.mix), "")
+            elif len(ranges) == 1:
+                entry.held_in = files[row.ranges[0][0]].name
             if is_mixed or (entry.can_be_copied and all(is_there[r.file.path] for r in ranges)):
                 yield row.name, entry
 
@@ -95,7 +111,7 @@ class _LookUp:
                 work.moved_chunks |= {name: (shard, start) for name, start in starts.items()}
                 told_by[shard] = path
 
-        seen: set[str] = set()
+        seen = earlier.in_chunks, earlier.in_finished_tasks
         for path in (path for path in paths if path.endswith(FINISHED_SUFFIX)):
             saved = load_result(path, staging, work.moved_chunks)
             if not saved or saved.signature != plan.signature:
@@ -104,7 +120,8 @@ class _LookUp:
             current = {
                 name: entry
                 for name, entry in result.entries.items()
-                if name not in seen and self._is_current(name, entry.fingerprint, entry.stats)
+                if not any(name in each for each in seen)
+                and self._is_current(name, entry.fingerprint, entry.stats)
             }
             is_other_work = is_of_this_plan and not result.entries
             sources = {chunk.path: chunk.source for chunk in result.chunks}
@@ -112,24 +129,23 @@ class _LookUp:
             if not (current or is_other_work) or not all(map(storage.stat, chunk_files)):
                 continue
 
-            seen.update(current)
             work.files |= {path, *chunk_files, *(told_by[e] for e in chunk_files if e in told_by)}
             if is_other_work and not result.rejects:
                 work.tasks += 1
             for name, entry in current.items():
                 entry.ranges = [each._replace(file=sources[each.file]) for each in entry.ranges]
                 if entry.can_be_copied and plan.job.copies_records:
-                    earlier.in_chunks[name] = entry
+                    earlier.in_chunks.add(name, entry)
                 elif is_of_this_plan:
                     earlier.in_finished_tasks.add(name)
 
 
 def look_up(plan: Plan[Any], parent: Parent, scratch: str) -> Earlier:
     """Changes nothing. With `--force` it finds nothing."""
-    earlier = Earlier({}, {}, FinishedWork(), set())
-    if not plan.config.force:
-        inputs = _LookUp(plan)
-        if plan.job.copies_records:
-            earlier.in_parent.update(inputs.in_parent(parent))
-        inputs.in_scratch(scratch, earlier)
+    if plan.config.force:
+        return Earlier(PackedTable(), PackedTable(), FinishedWork(), set())
+    inputs = _LookUp(plan)
+    in_parent = PackedTable(inputs.in_parent(parent) if plan.job.copies_records else ())
+    earlier = Earlier(in_parent, PackedTable(), FinishedWork(), set())
+    inputs.in_scratch(scratch, earlier)
     return earlier

@@ -72,7 +72,7 @@ class MixedShard(NamedTuple):
     inputs: Handoff[list[tuple[str, int, int | None]]]
     """Those of its mix, each with its number of records, and its new series if it is reused."""
     is_kept: bool
-    """If so, its records are not written again. A job's statistics may still need them."""
+    """If so, its records are not written again, and the job only wants to see them."""
 
 
 def reused_records(task: Task[MixedShard], run: Run) -> Iterator[KeyedFrames]:
@@ -116,8 +116,6 @@ def _keyed_records(
 ) -> Iterable[tuple[int, KeyedFrames]]:
     if isinstance(task.part, MixedShard) and not task.part.is_kept:
         return ((task.series, batch) for batch in reused_records(task, run))
-    if isinstance(task.part, MixedShard) and not run.plan.job.reads_kept_shards:
-        return ()
     return make_keyed(task, run, result)
 
 

@@ -16,7 +16,7 @@ from recordmill.dataset.checksums import TRUSTED, Checksum, check_file
 from recordmill.dataset.staging import StagedFile, record_format
 from recordmill.engine.chunks import Batch, RangeTracker, frame_key
 from recordmill.engine.convert import MakeBatches, copy_or_convert, tracked
-from recordmill.engine.result import Result
+from recordmill.engine.result import Entry, Result
 from recordmill.engine.run import Handoff, Run
 from recordmill.engine.task import Task
 from recordmill.formats.tfrecord.framing import Frames
@@ -55,11 +55,15 @@ def convert_for_the_sink(
 ) -> Iterator[Batch]:
     tracker = RangeTracker()
     yield from tracked(copy_or_convert(convert, task, run, result), tracker, run)
-    for name, entry in result.entries.items():
+
+    def with_ranges(name: str, entry: Entry) -> Entry:
         entry.ranges = [
             each._replace(file=Content(series, each.file, each.size, each.crc32), first=0, offset=0)
             for (series, _), each in tracker.ranges[name].items()
         ]
+        return entry
+
+    result.change_entries(with_ranges)
 
 
 def contents_of(result: Result) -> list[Content]:

@@ -37,19 +37,24 @@ def input_cost(each: Input) -> int:
     return each.size + _BYTES_PER_INPUT
 
 
-def split_tasks(plan: Plan[Any]) -> Iterator[Task]:
-    budget = min(_BYTES_PER_TASK, sum(map(input_cost, plan.inputs)) / _LEAST_TASKS)
+def split_tasks(plan: Plan[Any]) -> Iterator[Task[None]]:
+    counts, cost = Counter[str](), 0
+    for each in plan.inputs:
+        counts[each.split] += 1
+        cost += input_cost(each)
+    budget = min(_BYTES_PER_TASK, cost / _LEAST_TASKS)
     for number, series in enumerate(plan.destination.series):
-        members = [each for each in plan.inputs if each.split == series.split]
-        yield from series_tasks(number, members, series.file_count or 1, input_cost, budget)
+        members = (each for each in plan.inputs if each.split == series.split)
+        shards = series.file_count or 1
+        yield from series_tasks(number, members, counts[series.split], shards, input_cost, budget)
 
 
 def split_details(plan: Plan[Any], inputs: Iterable[Input], noun: str) -> Details:
     """Returns the inputs, groups and classes of each split."""
-    present = {each.split for each in plan.inputs}
-    splits = [series.split for series in plan.destination.series] or [
-        split for split in plan.config.shares if split in present
-    ]
+    splits = [series.split for series in plan.destination.series]
+    if not splits:
+        present = {each.split for each in plan.inputs}
+        splits = [split for split in plan.config.shares if split in present]
     counts, groups = Counter[tuple[str, str]](), {split: set[str]() for split in splits}
     for each in inputs:
         counts[each.split, each.label] += 1

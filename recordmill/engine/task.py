@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, cast
 
@@ -40,10 +40,15 @@ class Task(Generic[Part]):
 
 
 def series_tasks(
-    series: int, items: Sequence[Input], shards: int, cost: Callable[[Input], float], budget: float
+    series: int,
+    inputs: Iterable[Input],
+    count: int,
+    shards: int,
+    cost: Callable[[Input], float],
+    budget: float,
 ) -> Iterator[Task[None]]:
-    """Gives each shard some `items` in a row. Their numbers differ by at most one."""
-    edges = (math.ceil(len(items) * shard / shards) for shard in range(shards + 1))
+    """Gives each shard some of the `count` inputs in a row. Their numbers differ by at most one."""
+    edges, remaining = (math.ceil(count * at / shards) for at in range(shards + 1)), iter(inputs)
     for shard, (start, stop) in enumerate(itertools.pairwise(edges)):
-        for inputs in runs_of(items[start:stop], cost, budget):
-            yield Task(inputs, series, shard, size=len(inputs))
+        for some in runs_of(itertools.islice(remaining, stop - start), cost, budget):
+            yield Task(some, series, shard, size=len(some))

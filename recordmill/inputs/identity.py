@@ -67,8 +67,8 @@ def identify(inputs: list[Input], parent: Parent, digests: KnownDigests) -> None
         enter_known()
 
 
-def _sum_of(facts: Iterable[bytes]) -> str:
-    """A digest that depends on no order, so that nothing has to be sorted."""
+def digest_in_any_order(facts: Iterable[bytes]) -> str:
+    """So that nothing has to be held and sorted."""
     total = sum(int.from_bytes(hashlib.sha256(fact).digest()) for fact in facts)
     return f"{total % _SUM_MODULUS:064x}"
 
@@ -76,7 +76,9 @@ def _sum_of(facts: Iterable[bytes]) -> str:
 def digest_of_names(inputs: Iterable[Input]) -> str:
     """An input that is named by its whole path is known by its files alone."""
     names = (each.name for each in inputs)
-    return _sum_of(os.fsencode(name) for name in names if not (os.path.isabs(name) or is_url(name)))
+    return digest_in_any_order(
+        os.fsencode(name) for name in names if not (os.path.isabs(name) or is_url(name))
+    )
 
 
 class _RelativeNames:
@@ -125,4 +127,4 @@ def digest_of_files(
             entries.extend(key + digest)
         return os.fsencode(names.of(file.path)) + (digest or listing_digest(file))
 
-    return _sum_of(map(fact, files))
+    return digest_in_any_order(map(fact, files))

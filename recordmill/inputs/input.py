@@ -1,12 +1,14 @@
 """One thing to convert or reject."""
 
 import hashlib
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from recordmill import storage
 from recordmill.errors import InputError, Reject
+from recordmill.packed import NameIndex
 from recordmill.schemas.volumes import Volume
 from recordmill.storage.base import FileInfo
 
@@ -85,3 +87,7 @@ def reading_ahead(inputs: Sequence[Input]) -> Iterator[Input]:
                     storage.start_reading(file)
         asked = at + _INPUTS_AHEAD
         yield each
+
+
+def index_of(inputs: Sequence[Input]) -> NameIndex[Input]:
+    return NameIndex(inputs, operator.attrgetter("name"))

@@ -41,6 +41,9 @@ def require_splits_after_rejects(
     """Counts the inputs that are not known to give nothing. `foreseen` are a plan's rejects."""
     if not (isinstance(config, SplitConfig) and config.is_split):
         return
+    if not (log.rejects or foreseen or without_records):
+        # The splitting itself has checked these very inputs.
+        return
     giving_nothing = {*log.rejected, *without_records}
     failing_paths = {reject.path for reject in foreseen}
     filled = {

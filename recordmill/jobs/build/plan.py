@@ -152,7 +152,7 @@ def try_converter(task: Task, plan: Plan[DatasetConfig], result: Result) -> None
 
 def _until_a_record(plan: Plan[DatasetConfig], stats: Stats) -> list[Reject]:
     """Tries further inputs if the sample gave no record. Returns the rejects among all tried."""
-    untried = [each for each in plan.inputs if each.number not in stats]
+    untried = (each for each in reversed(plan.inputs) if each.number not in stats)
     rejects = [each for each in stats.values() if isinstance(each, Reject)]
     has_a_record = any(isinstance(each, Trial) and each.records for each in stats.values())
     while not has_a_record:
@@ -163,14 +163,17 @@ def _until_a_record(plan: Plan[DatasetConfig], stats: Stats) -> list[Reject]:
                 sorted(rejects),
             )
         check_rejects(plan.result.rejects + rejects, plan.count, plan.config.max_rejects)
-        if not untried:
+        each = next(untried, None)
+        if each is None:
             raise RecordmillError(
                 "The converter gave no record for any input. It must yield them, or return a list. "
                 "Nothing was written.",
                 sorted(rejects),
             )
-        try_converter(Task([each := untried.pop()]), plan, Result(stats=stats))
-        rejects += [found] if isinstance(found := stats[each.number], Reject) else []
+        try_converter(Task([each]), plan, Result(stats=stats))
+        found = stats[each.number]
+        if isinstance(found, Reject):
+            rejects.append(found)
         has_a_record = isinstance(found, Trial) and bool(found.records)
     return rejects
 
@@ -210,18 +213,18 @@ def review_records(plan: Plan[DatasetConfig], run: Run, total: Result) -> None:
     if not total.records:
         raise RecordmillError("No input gave a record. Nothing was written.", sorted(total.rejects))
     move_shared_to_memo(plan, total)
-    inputs = [each for each in plan.inputs if each.name in total.entries]
-    check_palettes((each.path, total.entries[each.name].stats["colours"]) for each in inputs)
+    check_palettes((each.path, entry.stats["colours"]) for each, entry in plan.converted())
     shapes = dict[str, Shape]()
-    for each in inputs:
-        for name, sizes in total.entries[each.name].stats["shapes"].items():
+    for entry in total.entries.values():
+        for name, sizes in entry.stats["shapes"].items():
             shape = None if sizes is None else tuple(sizes)
             shapes[name] = merged_shape(shapes.get(name, shape), shape)
     plan.features = {
         name: feature.model_copy(update={"shape": shapes.get(name, feature.shape)})
         for name, feature in (plan.features or {}).items()
     } | kept_features(plan.config)
-    records = ((each, total.entries[each.name].records) for each in inputs)
+    inputs = (each for each, _ in plan.converted())
+    records = ((each, entry.records) for each, entry in plan.converted())
     details = with_records(split_details(plan, inputs, "inputs"), records, "records")
     total.tables |= details.tables | {"features": feature_rows(plan.features)}
     total.notes += details.notes

@@ -8,7 +8,7 @@ from typing import Any
 
 from recordmill.dataset.catalogue import Catalogue
 from recordmill.engine.plan import Plan
-from recordmill.engine.result import Result
+from recordmill.engine.result import Entry, Result
 from recordmill.jobs.build.dependencies import Checker, decode, encode
 
 
@@ -36,8 +36,13 @@ def is_stale(plan: Plan[Any], stats: dict[str, Any]) -> bool:
 
 def move_shared_to_memo(plan: Plan[Any], total: Result) -> None:
     texts, has_own_files = set(total.stats), False
-    for entry in total.entries.values():
+
+    def without_shared(_: str, entry: Entry) -> Entry:
+        nonlocal has_own_files
         texts.add(entry.stats.pop("shared", plan.memo.get("shared")))
         has_own_files = has_own_files or "files" in entry.stats
+        return entry
+
+    total.change_entries(without_shared)
     shared = encode(each for text in texts if text for each in decode(text))
     plan.memo = {"trials": plan.memo["trials"], "shared": shared, "has_own_files": has_own_files}

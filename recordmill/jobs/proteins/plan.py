@@ -173,7 +173,7 @@ def arrange_proteins(plan: Plan[ProteinsConfig], lengths: Stats) -> None:
     budget, tasks = min(_COST_PER_TASK, sum(map(cost, proteins)) / 16), list[Task]()
     for number, series in enumerate(plan.destination.series):
         members = [each for each in proteins if each.split in ("", series.split)]
-        tasks += series_tasks(number, members, series.file_count or 1, cost, budget)
+        tasks += series_tasks(number, members, len(members), series.file_count or 1, cost, budget)
     plan.tasks = tasks
     details = _split_details(plan, proteins)
     plan.estimate = _estimate_output(sorted(proteins, key=cost), lengths, details, plan.config)

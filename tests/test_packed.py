@@ -1,0 +1,50 @@
+"""Packed lists and tables behave as plain ones, whether they are short or long."""
+
+import pickle
+import random
+
+import pytest
+
+from recordmill import packed
+from recordmill.packed import Packed, PackedTable
+from tests.cases import CASES, comparable, make_inputs
+from tests.helpers import published
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_as_a_list_and_a_dict(seed, monkeypatch):
+    chance = random.Random(seed)
+    monkeypatch.setattr(packed, "MOST_UNPACKED", chance.choice([0, 30, 10**6]))
+    monkeypatch.setattr(packed, "_BLOCK_ITEMS", chance.choice([1, 7]))
+    # So that many names share a hash.
+    monkeypatch.setattr(packed, "hash", lambda name: int(name) % 40, raising=False)
+    items, table, plain = Packed(), PackedTable(), {}
+    for _ in range(40):
+        new = [(str(len(plain) + at), [chance.random()]) for at in range(chance.randrange(12))]
+        plain |= new
+        if chance.random() < 0.5:
+            items.extend(pickle.loads(pickle.dumps(Packed(new))))
+            table.extend(PackedTable(new))
+        else:
+            for name, value in new:
+                items.append((name, value))
+                table.add(name, value)
+        if chance.random() < 0.2:
+            items, table = pickle.loads(pickle.dumps((items, table)))
+        name, at = str(chance.randrange(len(plain) + 5)), chance.randrange(len(plain) + 1)
+        assert table.get(name) == plain.get(name)
+        assert (name in table) == (name in plain)
+        assert items[at:] == list(plain.items())[at:]
+    assert list(items) == list(table.items()) == list(plain.items())
+    assert items[-1] == list(plain.items())[-1]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "auto" not in case])
+def test_a_job_gives_the_same_when_its_tables_are_packed(case, cli, tmp_path, monkeypatch):
+    make_inputs(tmp_path / "in", is_small=True)
+    cli(*CASES[case]("in", "plain"))
+    monkeypatch.setattr(packed, "MOST_UNPACKED", 0)
+    monkeypatch.setattr(packed, "_BLOCK_ITEMS", 1)
+    monkeypatch.setattr(packed, "_RECENT_BLOCKS", 1)
+    cli(*CASES[case]("in", "packed"), "--direct_num_workers=1")
+    assert comparable(case, published("packed")) == comparable(case, published("plain"))
