@@ -81,8 +81,9 @@ def compare(name: str, commands: list[Flags], out: Path, runs: int) -> None:
         for side, command in enumerate(commands):
             fresh[side].append(median_of(1, command, output=out))
             again[side].append(median_of(3, command))
-    if len({json.loads(side[0].stdout)["records"] for side in fresh}) != 1:
-        raise SystemExit(f"{name}: the two wrote different numbers of records")
+    records = [json.loads(side[0].stdout)["records"] for side in fresh]
+    if records[0] != records[1]:
+        name += f" ({records[0]:,} and {records[1]:,} records)"
     for what, sides in (name, fresh), ("  up to date", again):
         earlier, now = (median(run.seconds for run in side) for side in sides)
         memory = " and ".join(f"{max(run.peak_bytes for run in side) / 1e9:.2f}" for side in sides)

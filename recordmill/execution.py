@@ -94,7 +94,8 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (explained := explain(error)) is error:
+        explained = explain(error)
+        if explained is error:
             raise
         raise explained from error
 

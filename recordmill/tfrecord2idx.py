@@ -22,7 +22,7 @@ from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.formats.tfrecord.streams import is_gzip_file
 from recordmill.reading.access import Access, GzipAccess, access_file, checked_payload
-from recordmill.reading.promises import heed_manifest
+from recordmill.reading.listed_files import heed_manifest
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.example import Example
 from recordmill.schemas.features import feature_values
@@ -88,7 +88,8 @@ def _damage_as_slideflows() -> Iterator[None]:
 
 
 def _data(tfrecord: str) -> FileInfo:
-    if file := storage.stat(os.fspath(tfrecord)):
+    file = storage.stat(os.fspath(tfrecord))
+    if file:
         return file
     raise FileNotFoundError(f"There is no TFRecord file {tfrecord}")
 
@@ -144,7 +145,8 @@ def _matching(tfrecord: str) -> tuple[str, Index] | None:
 
 
 def _no_index(tfrecord: str) -> OSError:
-    if stale := index_files.existing_indexes(os.fspath(tfrecord)):
+    stale = index_files.existing_indexes(os.fspath(tfrecord))
+    if stale:
         return _StaleIndex(f"{stale[0]} does not fit {tfrecord}. Call create_index again.")
     return FileNotFoundError(f"{tfrecord} has no index. Call create_index.")
 
@@ -157,7 +159,8 @@ def find_index(tfrecord: str) -> str | None:
 
 def load_index(tfrecord: str) -> NDArray[np.int64] | None:
     """Returns the (N, 2) offsets and lengths, or None for an index file of no bytes."""
-    if not (found := _matching(tfrecord)):
+    found = _matching(tfrecord)
+    if not found:
         raise _no_index(tfrecord)
     return found[1].rows() if _data(found[0]).size else None
 

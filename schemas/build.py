@@ -38,7 +38,8 @@ def _declared(value: object) -> object:
         text = value if isinstance(value, str) else ",".join(map(str, value))
         if _DECLARATION.sub("", text) or not (entries := _DECLARATION.findall(text)):
             raise ValueError("expected NAME=TYPE, such as 'spectrum=float32[?],name=text'")
-        if len(value := dict(entries)) < len(entries):
+        value = dict(entries)
+        if len(value) < len(entries):
             raise ValueError("a feature is declared twice")
     if isinstance(value, Mapping):
         return {name: str(Feature.parse(str(kind))) for name, kind in value.items()} or None

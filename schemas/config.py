@@ -347,7 +347,8 @@ class NamesShards(SizesShards):
     def output_stem_and_suffix(self) -> tuple[str, str]:
         """The output's path on either side of the place where a shard's number goes."""
         path = self._output_path()
-        if found := SHARD_COUNT.search(path):
+        found = SHARD_COUNT.search(path)
+        if found:
             return path[: found.start()], path[found.end() :]
         stem = re.sub(r"(?i)(?<=[^/\\])(\.tfrecords?)?(\.gz)?$", "", path, count=1)
         return stem, path[len(stem) :]

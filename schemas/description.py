@@ -77,7 +77,7 @@ class Feature(BaseModel):
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if at is None else at for at in self.shape]
         shape = f"[{','.join(map(str, sizes))}]" if sizes else ""
-        return "sequence of " * self.is_sequence + self.dtype + shape
+        return ("sequence of " if self.is_sequence else "") + self.dtype + shape
 
 
 Features = dict[str, Feature]
@@ -122,7 +122,8 @@ def feature_rows(features: Mapping[str, Feature]) -> list[dict[str, int | float 
 def merged_forms(all_forms: Iterable[Mapping[str, ImageForm]]) -> ImageForms:
     merged: ImageForms = {}
     for name, form in (item for forms in all_forms for item in forms.items()):
-        if (other := merged.setdefault(name, form)) != form:
+        other = merged.setdefault(name, form)
+        if other != form:
             merged[name] = ImageForm(
                 formats=tuple(sorted({*form.formats, *other.formats})),
                 dtypes=tuple(sorted({*form.dtypes, *other.dtypes})),

@@ -36,7 +36,8 @@ def parse_whole(payload: bytes) -> Any:
 
 def parse_message(payload: bytes) -> tuple[Any, dict[str, Any]]:
     """Returns the features and the feature lists. Raises ValueError for any other payload."""
-    features = (message := parse_whole(payload)).context.feature
+    message = parse_whole(payload)
+    features = message.context.feature
     return features, {
         f"feature_lists/{name}" if name in features else name: steps.feature
         for name, steps in sorted(message.feature_lists.feature_list.items())

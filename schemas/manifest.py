@@ -126,7 +126,7 @@ class Manifest(Stored):
         return self.classes or [str(row["meaning"]) for row in rows]
 
 
-class Receipt(Stored):
+class FileManifest(Stored):
     """The manifest of one output file, in a job that commits file by file."""
 
     format_version: int = FORMAT_VERSION

@@ -160,7 +160,8 @@ def pair_members(_: bytes) -> Members:
 def _class_key(text: str) -> str:
     """Returns a colour as #rrggbb, and grey values as FIRST-LAST."""
     key = text.strip().lower()
-    if colour := re.fullmatch(r"#?([0-9a-f]{6})", key):
+    colour = re.fullmatch(r"#?([0-9a-f]{6})", key)
+    if colour:
         return f"#{colour[1]}"
     numbers = [int(number) for number in re.findall(r"\d+", key)]
     if (

@@ -116,7 +116,8 @@ def protein_members(_: bytes) -> Members:
 def _first_and_last(value: object) -> object:
     if not isinstance(value, str):
         return value
-    if not (found := re.fullmatch(r"\s*(\d+)\s*[-,]\s*(\d+)\s*", value)):
+    found = re.fullmatch(r"\s*(\d+)\s*[-,]\s*(\d+)\s*", value)
+    if not found:
         raise ValueError("expected the first and the last bin, such as 1-12")
     return found.groups()
 
@@ -208,7 +209,8 @@ class ProteinsConfig(OptionalSplits, SizesShards):
             flags = ", ".join(f"--{kind}_dir" for kind in self.kinds)
             raise ValueError(f"give --data_dir, or all of {flags}")
         for names in ("fasta_dir", "fasta", "seqres"), ("clusters", "group_by", "group_column"):
-            if len(given := [f"--{name}" for name in names if getattr(self, name)]) > 1:
+            given = [f"--{name}" for name in names if getattr(self, name)]
+            if len(given) > 1:
                 raise ValueError(f"give only one of {' and '.join(given)}")
         if self.ss3_dir and not self.ss3:
             raise ValueError("give only one of --ss3_dir and --no-ss3")

@@ -132,7 +132,8 @@ class SplitConfig(JobConfig, ReadsTables):
             raise ValueError("--classes needs --stratify_column")
         if self.stratify_column and self.split_mode == "stable":
             raise ValueError("a hash cannot balance classes: use --split_mode keep, not stable")
-        if odd := set(self.freeze) - self.shares.keys():
+        odd = set(self.freeze) - self.shares.keys()
+        if odd:
             raise ValueError(f"--freeze: '{min(odd)}' is not one of {', '.join(self.shares)}")
         return self
 

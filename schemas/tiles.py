@@ -82,7 +82,8 @@ def _microns_or_power(value: object) -> object:
 
 
 def _centre_or_share(value: object) -> object:
-    if (word := str(value).strip().lower()) in ("center", "centre"):
+    word = str(value).strip().lower()
+    if word in ("center", "centre"):
         return "center"
     if not re.fullmatch(r"\d*\.?\d+%?", word):
         raise ValueError("expected center, or a share such as 0.5")

@@ -42,9 +42,9 @@ def refusal(path, **options):
 
 
 def edit_json(path, **changes):
-    document = json.loads(path.read_text()) if path.exists() else {}
+    manifest = json.loads(path.read_text()) if path.exists() else {}
     removed = [key for key, value in changes.items() if value is None]
-    kept = {key: value for key, value in (document | changes).items() if key not in removed}
+    kept = {key: value for key, value in (manifest | changes).items() if key not in removed}
     path.write_text(json.dumps(kept))
 
 

@@ -26,7 +26,7 @@ LONG = "--per_partition=5e6"
 
 KILL_WHILE_PUBLISHING = """
 import itertools, os, signal, sys
-from recordmill.formats import storage
+from recordmill import storage
 from recordmill.cli.main import main
 link, links = storage.link, itertools.count()
 def link_or_die(source, target):

@@ -10,6 +10,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from recordmill import Level
+from recordmill.engine import shards
 from recordmill.formats.tfrecord.arrays import frame_arrays, wrappings
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.jobs.levels import mean_levels
@@ -395,13 +396,16 @@ def test_writing_imports_no_tensorflow(tmp_path):
 
 
 @pytest.mark.parametrize("is_one_cut", [False, True])
-def test_a_reject_leaves_no_gap_in_the_levels(is_one_cut, cli):
+def test_levels_are_written_once_unless_a_reject_leaves_a_gap(is_one_cut, cli, monkeypatch):
     images = np.random.default_rng(0).integers(0, 256, (40, 16, 16), np.uint8)
     for number, image in enumerate(images):
         save_image(Path(f"in/{number:02}.png"), image)
     if is_one_cut:
         Path("in/07.png").write_bytes(Path("in/07.png").read_bytes()[:-40])
+    copied, read_chunk = [], shards.read_chunk
+    monkeypatch.setattr(shards, "read_chunk", lambda one: copied.append(one) or read_chunk(one))
     cli("pyramids", "--image_dir=in", "--output_dir=out", "--no-shuffle", "--max_rejects=1")
+    assert bool(copied) == is_one_cut
     expected = np.delete(images, [7] * is_one_cut, axis=0)
     assert np.array_equal(read_levels("out/out-r04.tfrecords")[:, 0], expected)
     cli("verify", "out")

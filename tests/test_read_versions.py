@@ -13,7 +13,7 @@ from PIL import Image
 
 import recordmill
 from recordmill import storage
-from recordmill.dataset.documents import encode_document
+from recordmill.dataset.manifests import encode_stored
 from recordmill.errors import RecordmillError
 from recordmill.loaders import SingleFileDataset, TFRecordDataset
 from recordmill.schemas.manifest import Journal
@@ -102,7 +102,7 @@ def test_half_linked_names_read_as_the_committed_version(cli, grow):
     run_id = json.loads(manifest.read_text())["run_id"]
     names = [each.name for each in (old, *new)]
     journal = Journal(run_id=run_id, names=names, dataset_version=2)
-    Path(OUT, ".recordmill/build.publishing.json").write_bytes(encode_document(journal))
+    Path(OUT, ".recordmill/build.publishing.json").write_bytes(encode_stored(journal))
     storage.write_bytes(str(manifest), before)
     old.write_bytes(old_bytes)
     new[1].unlink()

@@ -68,8 +68,8 @@ def test_numbers_and_names_do_not_hide_an_imagescope_class(
     name, of_layer, text, of_region, label, tmp_path
 ):
     drawn = region(square(0, 0), of_region, Id=7, Text=text)
-    document = layer(drawn, name=name, attributes=attribute("Description", of_layer))
-    assert labels(tmp_path / "a.xml", document) == [label]
+    manifest = layer(drawn, name=name, attributes=attribute("Description", of_layer))
+    assert labels(tmp_path / "a.xml", manifest) == [label]
 
 
 def ramp(most):

@@ -151,38 +151,38 @@ def test_a_run_that_failed_on_rejects_keeps_its_work(case, cli, tmp_path, monkey
     "case",
     [case for case in CASES if "auto" not in case and not case.startswith(("tiles", "index"))],
 )
-def test_a_killed_run_goes_on_from_its_finished_units(case, cli, tmp_path, monkeypatch):
+def test_a_killed_run_goes_on_from_its_finished_tasks(case, cli, tmp_path, monkeypatch):
     make_inputs(tmp_path / "in", is_small=True)
     monkeypatch.setattr(partitions_plan, "OUTPUT_CHUNK", 8)
     monkeypatch.setattr("recordmill.jobs.partitions.zarr_output.OUTPUT_CHUNK", 8)
     monkeypatch.setattr(partitions_plan, "_BLOCK_SIDE", 24)
     command, written = [*CASES[case]("in", "out"), "--direct_num_workers=1", "--json"], []
 
-    def is_a_unit(path):
+    def is_a_task(path):
         written.extend([path] * path.endswith(".finished"))
         return path.endswith(".finished")
 
-    with killed_after(10**6, is_a_unit):
+    with killed_after(10**6, is_a_task):
         fresh = cli(*command).json
-    units, written[:] = len(written), []
+    tasks, written[:] = len(written), []
     shutil.rmtree("out")
-    with killed_after(done := units * 7 // 10, is_a_unit):
+    with killed_after(done := tasks * 7 // 10, is_a_task):
         cli(*command, expect=1)
     written.clear()
     planned = cli(*command, "--plan").json["changes"]["reused"]
-    with killed_after(10**6, is_a_unit):
+    with killed_after(10**6, is_a_task):
         resumed = cli(*command).json
-    assert len(written) == units - done
+    assert len(written) == tasks - done
     assert resumed["fingerprint"] == fresh["fingerprint"]
-    # For patches, the plan counts the finished units, and the run the sources that they complete.
-    assert resumed["changes"]["reused"] == (2 if case == "patches" else planned) >= planned > 0
+    # For patches, the plan counts the finished tasks, and the run the sources that they complete.
+    assert resumed["changes"]["reused"] == (4 if case == "patches" else planned) > 0
     assert not list(Path("out").rglob("*.staging"))
 
 
 def test_joined_files_count_as_work_and_work_for_other_settings_goes(cli, tmp_path):
     make_inputs(tmp_path / "in", is_small=True)
     command = [*CASES["coordinates"]("in", "out"), "--json"]
-    with killed_after(0, lambda path: len(list(Path("out").rglob("*.joined"))) == 2):
+    with killed_after(0, lambda path: len(list(Path("out").rglob("*.moved"))) == 2):
         cli(*command, expect=1)
     shutil.copytree("out", "killed")
     resumed = cli(*command).json

@@ -36,7 +36,7 @@ from recordmill.jobs.tiles.cutting import no_tiles, open_grid, tiles_of_part
 from recordmill.jobs.tiles.grid import Status
 from recordmill.jobs.tiles.plan import slide_parts
 from recordmill.jobs.tiles.surveys import count_statuses
-from recordmill.reading.promises import find_checked
+from recordmill.reading.listed_files import find_checked
 from recordmill.schemas.config import JobConfig, absolute_path
 from recordmill.schemas.pairs import PairsConfig
 from recordmill.schemas.proteins import ProteinsConfig
@@ -80,9 +80,10 @@ class ReadRecords(Transform):
 
         def payloads(path: str) -> Iterator[bytes]:
             with storage.open_file(path) as file:
-                for _, frames in (scanner := Scanner(path, file, ReadLimits())):
+                scanner = Scanner(path, file, ReadLimits())
+                for _, frames in scanner:
                     yield from frames.payloads()
-            _log([f"{path} holds no record."] * (not scanner.records))
+            _log([f"{path} holds no record."] if not scanner.records else [])
 
         return pipeline | beam.Create([file.path for file in found.files]) | beam.FlatMap(payloads)
 
@@ -161,7 +162,8 @@ class ReadTiles(Transform):
 
     def expand(self, pipeline: Any) -> Any:
         config = self.config
-        slides = find_cohort(config, result := Result()).slides
+        result = Result()
+        slides = find_cohort(config, result).slides
         empty = filter(None, (quick_reject(file) for slide in slides for file in slide.files))
         check_rejects([*result.rejects, *empty], len(slides) + len(result.rejects), 0)
         _log(result.notes)
@@ -170,7 +172,8 @@ class ReadTiles(Transform):
             (each,), tiles = task.inputs, 0
             with blaming(each.path, each.files), open_grid(each, config) as grid:
                 _log_once((text for text, _ in grid.warnings()), each.path)
-                for tile in tiles_of_part(grid, task.part, statuses := grid.new_statuses()):
+                statuses = grid.new_statuses()
+                for tile in tiles_of_part(grid, task.part, statuses):
                     tiles += 1
                     yield (each.split, tile) if each.split else tile
             counts = Counter(count_statuses(statuses[statuses > 0]) | {Status.KEPT.meaning: tiles})

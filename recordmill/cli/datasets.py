@@ -54,11 +54,12 @@ def run_overlap(words: Sequence[str]) -> int:
     ]
     for match in found.copies[:_MOST_LINES]:
         lines.append("{}: {} = {}".format(match.kind, *map(found.record, match[1:])))
-    if more := len(found.shared_keys) + len(found.copies) - len(lines):
+    more = len(found.shared_keys) + len(found.copies) - len(lines)
+    if more:
         lines.append(f"... and {more:,} more; --json gives all.")
     lines = [each.replace(os.path.join(os.getcwd(), ""), "") for each in lines]
     lines += [*(f"Note: {note}" for note in notes(found)), f"overlap: {headline(found, config)}"]
-    print(printable("\n".join(lines + [f"Page: {config.output}"] * bool(config.output))))
+    print(printable("\n".join(lines + ([f"Page: {config.output}"] if config.output else []))))
     return int(found.is_found)
 
 

@@ -45,7 +45,8 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         value = self.const if self.nargs == 0 else values
-        if (earlier := getattr(namespace, self.dest, value)) != value:
+        earlier = getattr(namespace, self.dest, value)
+        if earlier != value:
             raise UsageError(
                 f"--{self.dest} is given twice, as {earlier} and as {value}. Give one."
             )
@@ -145,7 +146,8 @@ def job_parser(config: type[JobConfig], prog: str) -> Parser:
     )
     fields, own = config.model_fields, config.__annotations__
     for name in sorted(fields, key=lambda name: (not fields[name].is_required(), name not in own)):
-        if Positional not in (field := fields[name]).metadata:
+        field = fields[name]
+        if Positional not in field.metadata:
             steers_the_run = Operational in field.metadata or Bound in field.metadata
             _add_field(run if steers_the_run else job, parser, name, field)
     add_display_flags(parser)

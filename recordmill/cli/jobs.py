@@ -60,7 +60,8 @@ def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | N
     if not {"--plan", "--help", "-h"}.intersection(words):
         start_launcher_early(name)
     with rarely_collecting():
-        config_type = (job := load_job(name)).config
+        job = load_job(name)
+        config_type = job.config
     fields = config_type.model_fields
     parsed, beam_words = job_parser(config_type, f"recordmill {name}").parse_known_args(words)
     values = {name: value for name, value in vars(parsed).items() if name in fields}
@@ -146,12 +147,12 @@ def run_demo(words: Sequence[str]) -> int:
             if done.setdefault(command[0], command) is command:
                 if not parsed.json:
                     print(f"\n$ recordmill {display.printable(shlex.join(command))}\n", flush=True)
-                run_job(command[0], command[1:] + ["--json"] * parsed.json)
+                run_job(command[0], command[1:] + (["--json"] if parsed.json else []))
     if not parsed.json:
         print("\nTo see each dataset, open its report in a browser:\n")
     for name, (*_, output) in sorted(done.items()):
         if load_job(name).pictures:
             page = os.path.join(parsed.output_dir, "reports", f"{name}.html")
             path = output if os.path.exists(output) else output.rpartition(":")[0] or output
-            run_report([path, "--output", page] + ["--json"] * parsed.json)
+            run_report([path, "--output", page] + (["--json"] if parsed.json else []))
     return 0

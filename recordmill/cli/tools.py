@@ -30,7 +30,8 @@ def run_verify(words: Sequence[str]) -> int:
         print(json.dumps({"status": status} | dataclasses.asdict(verdict)))
         return int(bool(verdict.problems))
     lines = [*map(str, verdict.problems), *(f"Note: {note}" for note in verdict.notes)]
-    if unlisted := verdict.files - verdict.files_in_manifests:
+    unlisted = verdict.files - verdict.files_in_manifests
+    if unlisted:
         lines.append(
             f"Note: no manifest covers {counted(unlisted, 'file')}, so a cut between two records "
             "would not show there."
@@ -53,7 +54,7 @@ def _preview(value: Any, most: int = _MOST_VALUES) -> str:
     if isinstance(value, dict):
         return f"<{len(value['base64'].rstrip('=')) * 3 // 4:,} bytes>"
     if isinstance(value, str):
-        return repr(value[:_MOST_CHARACTERS]) + "..." * (len(value) > _MOST_CHARACTERS)
+        return repr(value[:_MOST_CHARACTERS]) + ("..." if len(value) > _MOST_CHARACTERS else "")
     return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
@@ -74,10 +75,12 @@ def run_inspect(words: Sequence[str]) -> int:
     if found["not_examples"]:
         print(f"{found['not_examples']:,} of them are neither Example nor SequenceExample.")
     described = found.get("described", {}).items()
-    if rows := [{"feature": name, "type": kind} for name, kind in described] or feature_rows(found):
+    rows = [{"feature": name, "type": kind} for name, kind in described] or feature_rows(found)
+    if rows:
         print()
         display.print_table(rows, most_rows=len(rows))
-    if record := found.get("record"):
+    record = found.get("record")
+    if record:
         print(f"\nRecord {record['number']:,}, {record['bytes']:,} bytes (--json gives it whole):")
         for name, value in record.get("features", {"payload": record.get("payload")}).items():
             print(printable(f"  {name}: {_preview(value)}"))
@@ -132,7 +135,8 @@ def run_inputs(words: Sequence[str]) -> int:
     from recordmill.reading.provenance import Origin, origins
 
     # So that an error comes before any output.
-    rows = itertools.chain(list(itertools.islice(rest := origins(config), 1)), rest)
+    rest = origins(config)
+    rows = itertools.chain(list(itertools.islice(rest, 1)), rest)
     if as_json:
         print(json.dumps({"inputs": [row._asdict() for row in rows]}))
         return 0

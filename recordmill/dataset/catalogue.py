@@ -85,12 +85,14 @@ def vouched_catalogue(output: "Output") -> Catalogue | None:
         return output.catalogue
     path = output.destination.catalogue_path
     # While a run publishes, or once the manifest is lost, it has only its own checksum.
-    if output.fault or not isinstance(output.document, Manifest):
+    if output.fault or not isinstance(output.manifest, Manifest):
         return Catalogue.read(path) if storage.stat(path) else None
-    for promised in output.document.own_files:
-        if promised.name == storage.split(path)[1]:
+    for listed_file in output.manifest.own_files:
+        if listed_file.name == storage.split(path)[1]:
             path = output.stored_path(path)
-            if reason := mismatch(path, (file := storage.stat(path)) and file.size, promised):
+            file = storage.stat(path)
+            reason = mismatch(path, file and file.size, listed_file)
+            if reason:
                 raise InputError(path, reason, "Restore it.")
             return Catalogue.read(path)
     return None

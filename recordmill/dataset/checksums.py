@@ -61,19 +61,19 @@ def described(path: str, name: str, kind: FileFormat, records: int = 0) -> Outpu
     )
 
 
-def mismatch(path: str, size: int | None, promised: OutputFile) -> str | None:
+def mismatch(path: str, size: int | None, listed_file: OutputFile) -> str | None:
     """Says how a file of `size` bytes differs from its description, as far as a glance shows.
 
     Records and chunks have checksums of their own. Any other file is small, and is read whole.
     """
     if size is None:
         return "it is in the manifest, but missing."
-    if size != promised.bytes:
-        return f"it has {size:,} bytes, but the manifest says {promised.bytes:,}."
-    if promised.format in ("npy", "index", "json"):
-        agrees = checksum_file(path).crc32 == promised.crc32
+    if size != listed_file.bytes:
+        return f"it has {size:,} bytes, but the manifest says {listed_file.bytes:,}."
+    if listed_file.format in ("npy", "index", "json"):
+        agrees = checksum_file(path).crc32 == listed_file.crc32
     else:
-        agrees = promised.ends_crc32 is None or promised.ends_crc32 == ends_crc32(path, size)
+        agrees = listed_file.ends_crc32 is None or listed_file.ends_crc32 == ends_crc32(path, size)
     return None if agrees else "its checksum is not the one in the manifest."
 
 

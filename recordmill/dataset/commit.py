@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 
 from recordmill import storage
 from recordmill.dataset.checksums import mismatch
-from recordmill.dataset.documents import encode_document, read_document, read_manifest
 from recordmill.dataset.layout import Destination, block_table_path
+from recordmill.dataset.manifests import encode_stored, read_manifest, read_stored
 from recordmill.dataset.store import remove_unused_shards, store_files
 from recordmill.dataset.upgrade import in_this_format, replace_tile_receipts
 from recordmill.dataset.versions import read_version, shards_of, stored_numbers
@@ -24,7 +24,7 @@ def utc_now() -> str:
 
 def _create(destination: Destination, version: Manifest) -> None:
     path = destination.version_path(version.dataset_version)
-    if storage.create_if_absent(path, encode_document(version)):
+    if storage.create_if_absent(path, encode_stored(version)):
         return
     if read_version(destination, version.dataset_version).run_id != version.run_id:
         raise RecordmillError(
@@ -69,7 +69,7 @@ def _holds_the_same(version: Manifest, parent: Manifest) -> bool:
 
 def link_names(destination: Destination, version: Manifest, old_names: Collection[str]) -> None:
     """Gives the documented names the version's files. The manifest comes last."""
-    journal = read_document(destination.journal_path, Journal)
+    journal = read_stored(destination.journal_path, Journal)
     earlier = read_manifest(destination)
     before = destination.files_of(earlier) if earlier else {}
     is_as_before = journal is None
@@ -77,7 +77,7 @@ def link_names(destination: Destination, version: Manifest, old_names: Collectio
     journal = Journal(
         run_id=version.run_id, names=sorted(names), dataset_version=version.dataset_version
     )
-    storage.write_bytes(destination.journal_path, encode_document(journal), durable=True)
+    storage.write_bytes(destination.journal_path, encode_stored(journal), durable=True)
     storage.sync(storage.split(destination.journal_path)[0])
 
     files, paths = destination.files_of(version), [destination.path(name) for name in names]
@@ -97,7 +97,7 @@ def link_names(destination: Destination, version: Manifest, old_names: Collectio
     map_inputs(link, files, is_remote=len(files) > 2)
     for folder in {storage.split(path)[0] for path in files}:
         storage.sync(folder)
-    storage.write_bytes(destination.manifest_path, encode_document(version), durable=True)
+    storage.write_bytes(destination.manifest_path, encode_stored(version), durable=True)
     storage.sync(storage.split(destination.manifest_path)[0])
     storage.remove(destination.journal_path)
 
@@ -122,7 +122,7 @@ def commit_version(
             kept = "dataset_version", "id", "created", "changes", "restores"
             version = version.model_copy(update={name: getattr(parent, name) for name in kept})
             path = destination.version_path(version.dataset_version)
-            storage.write_bytes(path, encode_document(version), durable=True)
+            storage.write_bytes(path, encode_stored(version), durable=True)
         else:
             # A dataset that was too damaged to keep has had its number all the same.
             last = parent or read_manifest(destination)

@@ -24,7 +24,7 @@ class FileGroup:
     """A folder on their own disk, since a rename cannot cross to another."""
     changes: Sequence[Mapping[str, Content]]
     """What belongs at each path, if anything. Each mapping is done before the next begins."""
-    document: tuple[str, bytes]
+    manifest: tuple[str, bytes]
     """The manifest or receipt that vouches for them."""
     warning: tuple[str, bytes] | None = None
     """The document that makes readers refuse them meanwhile."""
@@ -33,7 +33,8 @@ class FileGroup:
 def _staged(path: str, content: Content, staging: str) -> Content | str:
     if content is None or isinstance(content, StagedFile) or storage.is_url(path):
         return content
-    storage.write_bytes(staged := storage.join(staging, uuid.uuid4().hex), content, durable=True)
+    staged = storage.join(staging, uuid.uuid4().hex)
+    storage.write_bytes(staged, content, durable=True)
     return staged
 
 
@@ -47,14 +48,15 @@ def _put(path: str, content: Content | str) -> None:
             storage.move(content.path, path)
         except FileNotFoundError:
             # Another attempt may have moved it.
-            if mismatch(path, (moved := storage.stat(path)) and moved.size, content.file):
+            moved = storage.stat(path)
+            if mismatch(path, moved and moved.size, content.file):
                 raise
     else:
         storage.write_bytes(path, content)
 
 
 def publish(group: FileGroup) -> None:
-    waves = [dict(filter(None, [group.warning])), *group.changes, dict([group.document])]
+    waves = [dict(filter(None, [group.warning])), *group.changes, dict([group.manifest])]
     # Written ahead, so that publishing needs no more space and a full disk cannot stop it halfway.
     ready = [{path: _staged(path, wave[path], group.staging) for path in wave} for wave in waves]
     for wave in ready:

@@ -17,9 +17,9 @@ from recordmill.dataset.catalogue import (
 )
 from recordmill.dataset.checksums import described, mismatch
 from recordmill.dataset.commit import commit_version, finish_commit, latest_version, link_names
-from recordmill.dataset.documents import encode_document
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.locking import locked
+from recordmill.dataset.manifests import encode_stored
 from recordmill.dataset.outputs import Output, outputs_in, read_output
 from recordmill.dataset.store import remove_unused_shards
 from recordmill.dataset.versions import (
@@ -102,8 +102,8 @@ class Difference:
 
 
 def _version_of(output: Output) -> Manifest:
-    assert isinstance(output.document, Manifest)
-    return output.document
+    assert isinstance(output.manifest, Manifest)
+    return output.manifest
 
 
 def _converted(output: Output) -> Iterator[CatalogueRow]:
@@ -266,7 +266,7 @@ def check_out_to(destination: Destination, number: int, folder: str) -> Manifest
         key: [file.model_copy(update={"shard": ""}) for file in getattr(version, key)]
         for key in ("files", "own_files")
     }
-    storage.write_bytes(target.manifest_path, encode_document(version.model_copy(update=plain)))
+    storage.write_bytes(target.manifest_path, encode_stored(version.model_copy(update=plain)))
     return version
 
 

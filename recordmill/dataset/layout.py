@@ -15,7 +15,7 @@ from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile
 MANIFEST_SUFFIX = ".manifest.json"
 JOURNAL_SUFFIX = ".publishing.json"
 CATALOGUE_SUFFIX = ".catalogue.jsonl.gz"
-RECEIPT_SUFFIX = ".receipt.json"
+FILE_MANIFEST_SUFFIX = ".receipt.json"
 SURVEY_SUFFIX = ".survey.json"
 
 
@@ -167,5 +167,7 @@ def own_folder(output_path: str) -> str:
     return folder if storage.split(folder)[1] == OWN_FOLDER else storage.join(folder, OWN_FOLDER)
 
 
-def receipt_path(output_path: str) -> str:
-    return storage.join(own_folder(output_path), storage.split(output_path)[1] + RECEIPT_SUFFIX)
+def file_manifest_path(output_path: str) -> str:
+    return storage.join(
+        own_folder(output_path), storage.split(output_path)[1] + FILE_MANIFEST_SUFFIX
+    )

@@ -6,13 +6,18 @@ from dataclasses import dataclass, field
 
 from recordmill import storage
 from recordmill.dataset.catalogue import Catalogue
-from recordmill.dataset.documents import read_document
-from recordmill.dataset.layout import JOURNAL_SUFFIX, MANIFEST_SUFFIX, RECEIPT_SUFFIX, Destination
+from recordmill.dataset.layout import (
+    FILE_MANIFEST_SUFFIX,
+    JOURNAL_SUFFIX,
+    MANIFEST_SUFFIX,
+    Destination,
+)
+from recordmill.dataset.manifests import read_stored
 from recordmill.dataset.upgrade import TILE_RECEIPT_SUFFIX, TILES, tiles_from_receipts
 from recordmill.dataset.versions import read_version
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats.files import map_inputs
-from recordmill.schemas.manifest import OWN_FOLDER, Journal, Manifest, OutputFile, Receipt
+from recordmill.schemas.manifest import OWN_FOLDER, FileManifest, Journal, Manifest, OutputFile
 
 _HALF_PUBLISHED = "a run stopped while it was publishing, so old and new files may be mixed."
 
@@ -22,7 +27,7 @@ class Output:
     """Files that were published together."""
 
     destination: Destination
-    document: Manifest | Receipt | None = None
+    manifest: Manifest | FileManifest | None = None
     files: dict[str, OutputFile] = field(default_factory=dict)
     """By path."""
     paths: set[str] = field(default_factory=set)
@@ -36,9 +41,9 @@ class Output:
 
     @functools.cached_property
     def _shards(self) -> dict[str, str]:
-        if not isinstance(self.document, Manifest):
+        if not isinstance(self.manifest, Manifest):
             return {}
-        files = self.destination.files_of(self.document)
+        files = self.destination.files_of(self.manifest)
         return {path: file.shard for path, file in files.items() if file.shard}
 
     def stored_path(self, path: str) -> str:
@@ -67,8 +72,8 @@ def read_output(folder: str, name: str, version: int | None = None) -> Output:
     destination = Destination(folder, name, (), (), name)
     try:
         # The journal first: a commit removes it only after the manifest has taken over its names.
-        journal = read_document(destination.journal_path, Journal)
-        manifest = read_document(destination.manifest_path, Manifest)
+        journal = read_stored(destination.journal_path, Journal)
+        manifest = read_stored(destination.manifest_path, Manifest)
         upgraded = None if manifest or journal else tiles_from_receipts(destination)
         if upgraded:
             manifest = upgraded.manifest
@@ -99,18 +104,18 @@ def read_output(folder: str, name: str, version: int | None = None) -> Output:
 def _read_single(folder: str, name: str) -> Output:
     path, destination = storage.join(folder, name), Destination(folder, name, (), (), name)
     try:
-        receipt = read_document(destination.own_path(RECEIPT_SUFFIX), Receipt)
+        manifest = read_stored(destination.own_path(FILE_MANIFEST_SUFFIX), FileManifest)
     except InputError as error:
         return Output(destination, paths={path}, fault=error.reject)
-    if receipt is None or not receipt.is_ours:
+    if manifest is None or not manifest.is_ours:
         return Output(destination)
-    fault = None if receipt.fingerprint else Reject(path, _HALF_PUBLISHED, "Run the job again.")
-    destination = Destination(folder, receipt.job, (), (), name)
-    return Output(destination, receipt, {path: receipt.file}, {path}, fault)
+    fault = None if manifest.fingerprint else Reject(path, _HALF_PUBLISHED, "Run the job again.")
+    destination = Destination(folder, manifest.job, (), (), name)
+    return Output(destination, manifest, {path: manifest.file}, {path}, fault)
 
 
 def outputs_in(folder: str, is_wanted: Callable[[str], bool]) -> list[Output]:
-    """Returns all that have a manifest, and the wanted files among those that have a receipt."""
+    """Returns all that have a manifest, and the wanted files among those that have a manifest."""
     own = {
         storage.split(each.path)[1] for each in storage.list_files(storage.join(folder, OWN_FOLDER))
     }
@@ -124,7 +129,7 @@ def outputs_in(folder: str, is_wanted: Callable[[str], bool]) -> list[Output]:
     outputs = [read_output(folder, name) for name in datasets]
     if TILES not in datasets and names(TILE_RECEIPT_SUFFIX):
         tiles = read_output(folder, TILES)
-        if tiles.document or tiles.fault:
+        if tiles.manifest or tiles.fault:
             outputs.append(tiles)
     listed = {path for output in outputs for path in output.paths}
 
@@ -133,7 +138,7 @@ def outputs_in(folder: str, is_wanted: Callable[[str], bool]) -> list[Output]:
         # An index that lies in the own folder is nobody's data.
         return name not in own and path not in listed and is_wanted(path)
 
-    singles = filter(is_single, names(RECEIPT_SUFFIX))
+    singles = filter(is_single, names(FILE_MANIFEST_SUFFIX))
     is_remote = storage.is_url(folder)
     return outputs + map_inputs(lambda e: _read_single(folder, e), singles, is_remote=is_remote)
 
@@ -163,7 +168,7 @@ def owners_of(paths: Iterable[str]) -> dict[str, Output]:
 
 
 def refuse_to_replace(path: str, owner: Output) -> RecordmillError:
-    job = f" {owner.document.job}" if owner.document else ""
+    job = f" {owner.manifest.job}" if owner.manifest else ""
     return RecordmillError(
         f"{path} belongs to another{job} dataset, which even --overwrite does not replace. Choose "
         "another output, or delete that dataset and its files in .recordmill.",

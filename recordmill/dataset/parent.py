@@ -19,7 +19,7 @@ class Parent:
     def __init__(self, destination: Destination, in_records: SplitsInRecords | None = None) -> None:
         self.destination, self._in_records = destination, in_records
         self.output = read_output(destination.folder, destination.name)
-        self.manifest = last if isinstance(last := self.output.document, Manifest) else None
+        self.manifest = last if isinstance(last := self.output.manifest, Manifest) else None
         self.catalogue, self.fault = None, ""
         try:
             self.catalogue = vouched_catalogue(self.output)

@@ -14,7 +14,7 @@ from recordmill.dataset.layout import Destination
 from recordmill.dataset.outputs import Output, outputs_near, read_output, refuse_to_replace
 from recordmill.errors import RecordmillError, UsageError, some_of
 from recordmill.formats.files import map_inputs
-from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile, Receipt
+from recordmill.schemas.manifest import OWN_FOLDER, FileManifest, Manifest, OutputFile
 from recordmill.storage import FileInfo
 
 
@@ -39,7 +39,8 @@ def in_place(files: Mapping[str, OutputFile]) -> dict[str, bool]:
     """Tells of each path whether the file there is the described one, as far as a glance shows."""
 
     def fits(path: str) -> bool:
-        return not mismatch(path, (file := storage.stat(path)) and file.size, files[path])
+        file = storage.stat(path)
+        return not mismatch(path, file and file.size, files[path])
 
     is_remote = any(map(storage.is_url, files))
     return dict(zip(files, map_inputs(fits, files, is_remote=is_remote), strict=True))
@@ -85,7 +86,7 @@ class Place:
 
     @property
     def manifest(self) -> Manifest | None:
-        return self.last.document if isinstance(self.last.document, Manifest) else None
+        return self.last.manifest if isinstance(self.last.manifest, Manifest) else None
 
     @property
     def ours(self) -> set[str]:
@@ -166,9 +167,9 @@ def protect_inputs(destination: Destination, inputs: Iterable[FileInfo]) -> None
 
 
 def is_current(
-    receipt: Receipt, config: dict[str, Any], sources: Iterable[FileInfo], output: FileInfo
+    manifest: FileManifest, config: dict[str, Any], sources: Iterable[FileInfo], output: FileInfo
 ) -> bool:
     """For a job that publishes file by file."""
-    if (receipt.config, receipt.fingerprint) != (config, fingerprint(sources)):
+    if (manifest.config, manifest.fingerprint) != (config, fingerprint(sources)):
         return False
-    return not mismatch(output.path, output.size, receipt.file)
+    return not mismatch(output.path, output.size, manifest.file)

@@ -52,7 +52,8 @@ def _write_gzip(batches: Iterable[Frames], file: IO[bytes]) -> Numbers:
 
 
 def write_array(path: str, values: NDArray[np.generic]) -> None:
-    np.save(buffer := io.BytesIO(), values)
+    buffer = io.BytesIO()
+    np.save(buffer, values)
     storage.write_bytes(path, buffer.getbuffer(), durable=True)
 
 

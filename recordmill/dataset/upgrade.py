@@ -19,13 +19,18 @@ from recordmill.dataset.catalogue import (
     write_catalogue,
 )
 from recordmill.dataset.checksums import checksum_file, described, mismatch
-from recordmill.dataset.documents import encode_document, read_manifest, read_receipt, read_rejects
 from recordmill.dataset.layout import (
-    RECEIPT_SUFFIX,
+    FILE_MANIFEST_SUFFIX,
     SURVEY_SUFFIX,
     Destination,
     block_table_path,
-    receipt_path,
+    file_manifest_path,
+)
+from recordmill.dataset.manifests import (
+    encode_stored,
+    read_file_manifest,
+    read_manifest,
+    read_rejects,
 )
 from recordmill.dataset.versions import digest_of, id_of, stored_numbers
 from recordmill.formats.files import map_inputs
@@ -37,16 +42,16 @@ from recordmill.schemas.manifest import (
     OWN_FOLDER,
     CatalogueHeader,
     FileFormat,
+    FileManifest,
     Manifest,
     OutputFile,
-    Receipt,
 )
 from recordmill.storage import FileInfo
 
 # Up to format version 2, this job gave each slide's file a receipt, and had no manifest.
 TILES = "tiles"
 _RECORDS, _INDEX = ".tfrecords", ".index.npz"
-TILE_RECEIPT_SUFFIX = _RECORDS + RECEIPT_SUFFIX
+TILE_RECEIPT_SUFFIX = _RECORDS + FILE_MANIFEST_SUFFIX
 RETIRED_KEYS = {TILES: ("prune",)}
 """By job, the keys of stored run configs that ask for what it always does."""
 
@@ -85,7 +90,7 @@ def in_this_format(destination: Destination, manifest: Manifest) -> Manifest:
     return manifest.model_copy(update=changes)
 
 
-def _shared_settings(receipts: Sequence[Receipt]) -> dict[str, Any]:
+def _shared_settings(receipts: Sequence[FileManifest]) -> dict[str, Any]:
     first, *others = [receipt.config for receipt in receipts]
     settings = {
         name: value
@@ -110,7 +115,7 @@ def _file_of(slide_name: str) -> str:
 
 
 def _slides_of(
-    receipts: Sequence[Receipt], listed: Catalogue | None
+    receipts: Sequence[FileManifest], listed: Catalogue | None
 ) -> tuple[list[OutputFile], list[CatalogueRow]]:
     """Returns the slides' files, and the rows of all slides that were ever given a split."""
     places = listed.header.places if listed else {}
@@ -147,13 +152,13 @@ def _tiles_of(folder: str, own_files: tuple[FileInfo, ...]) -> Upgraded | None:
     destination = Destination(folder, TILES, (), (), "")
     own_names = sorted(storage.split(file.path)[1] for file in own_files)
 
-    def receipts_of(suffix: str) -> list[Receipt]:
+    def receipts_of(suffix: str) -> list[FileManifest]:
         paths = [
-            destination.path(name.removesuffix(RECEIPT_SUFFIX))
+            destination.path(name.removesuffix(FILE_MANIFEST_SUFFIX))
             for name in own_names
-            if name.endswith(suffix + RECEIPT_SUFFIX)
+            if name.endswith(suffix + FILE_MANIFEST_SUFFIX)
         ]
-        found = map_inputs(read_receipt, paths, is_remote=storage.is_url(folder))
+        found = map_inputs(read_file_manifest, paths, is_remote=storage.is_url(folder))
         return [receipt for receipt in found if receipt and receipt.is_ours]
 
     receipts = [receipt for receipt in receipts_of(_RECORDS) if receipt.job == TILES]
@@ -234,7 +239,7 @@ def _store_tiles(destination: Destination, upgraded: Upgraded) -> Manifest:
     own_paths += [storage.join(own_folder, file.name + SURVEY_SUFFIX) for file in files]
     own_files = [_as_it_is(path) for path in own_paths if storage.stat(path)]
     manifest = manifest.model_copy(update={"files": files, "own_files": own_files})
-    storage.write_bytes(destination.manifest_path, encode_document(manifest), durable=True)
+    storage.write_bytes(destination.manifest_path, encode_stored(manifest), durable=True)
     storage.sync(own_folder)
     return manifest
 
@@ -252,7 +257,7 @@ def replace_tile_receipts(destination: Destination) -> None:
         if upgraded is None:
             return
         manifest = _store_tiles(destination, upgraded)
-    listed = {receipt_path(destination.path(file.name)) for file in manifest.files}
+    listed = {file_manifest_path(destination.path(file.name)) for file in manifest.files}
     for file in list(storage.list_files(destination.path(OWN_FOLDER))):
         if file.path in listed or file.path.endswith(TILE_RECEIPT_SUFFIX):
             storage.remove(file.path)
@@ -294,6 +299,6 @@ def join_datasets(destination: Destination, other: Destination) -> None:
         if name == file.name and table in their_files and storage.stat(table):
             own_files.append(their_files[table])
     joined = ours.model_copy(update={"files": files, "own_files": own_files})
-    storage.write_bytes(destination.manifest_path, encode_document(joined), durable=True)
+    storage.write_bytes(destination.manifest_path, encode_stored(joined), durable=True)
     for path in (other.manifest_path, other.catalogue_path, other.rejects_path):
         storage.remove(path)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from recordmill import storage
-from recordmill.dataset.documents import read_document, read_manifest
 from recordmill.dataset.layout import Destination
+from recordmill.dataset.manifests import read_manifest, read_stored
 from recordmill.errors import RecordmillError
 from recordmill.schemas.manifest import Manifest, OutputFile
 
@@ -59,7 +59,7 @@ def no_such_version(destination: Destination, number: int) -> RecordmillError:
 
 
 def read_version(destination: Destination, number: int) -> Manifest:
-    version = read_document(destination.version_path(number), Manifest)
+    version = read_stored(destination.version_path(number), Manifest)
     if version is None:
         version = read_manifest(destination)
     if version is None or version.dataset_version != number:

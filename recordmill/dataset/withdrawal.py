@@ -22,9 +22,9 @@ from recordmill.dataset.catalogue import (
 )
 from recordmill.dataset.checksums import described
 from recordmill.dataset.commit import finish_commit, latest_version
-from recordmill.dataset.documents import encode_document
 from recordmill.dataset.history import changing
 from recordmill.dataset.layout import SURVEY_SUFFIX, Destination, block_table_path
+from recordmill.dataset.manifests import encode_stored
 from recordmill.dataset.mixes import records_of_input
 from recordmill.dataset.outputs import Output, read_output
 from recordmill.dataset.rewriting import (
@@ -89,7 +89,7 @@ def _holders(destination: Destination, name: str) -> list[_Holder]:
     holders, catalogue = [], None
     for number in version_numbers(destination):
         output = read_output(destination.folder, destination.name, number)
-        version, catalogue = output.document, vouched_catalogue(output)
+        version, catalogue = output.manifest, vouched_catalogue(output)
         if not isinstance(version, Manifest):
             raise RecordmillError(str(output.fault), code="damaged_output")
         if catalogue is None:
@@ -148,7 +148,8 @@ class _Rewriter:
             else:
                 table = copy_records_without(source, path, dropped, file.format.endswith("gzip"))
                 if table is not None:
-                    write_array(table_path := self._new_path(), table)
+                    table_path = self._new_path()
+                    write_array(table_path, table)
             self._copies[key] = path, table_path
         return self._copies[key]
 
@@ -219,7 +220,7 @@ def withdraw(destination: Destination, name: str) -> dict[int, int]:
             for holder in holders:
                 version = rewriter.without_the_input(holder, [*rewritten, current])
                 path = destination.version_path(version.dataset_version)
-                storage.write_bytes(path, encode_document(version), durable=True)
+                storage.write_bytes(path, encode_stored(version), durable=True)
                 rewritten.append(version)
         finally:
             clear_work(destination)

@@ -10,8 +10,8 @@ from recordmill import storage
 from recordmill.dataset.catalogue import CONVERTED, GONE, REJECTED, CatalogueRow, write_catalogue
 from recordmill.dataset.commit import commit_version
 from recordmill.dataset.damage import clear_damage_mark
-from recordmill.dataset.documents import encode_rejects, read_manifest
 from recordmill.dataset.layout import block_table_path
+from recordmill.dataset.manifests import encode_rejects, read_manifest
 from recordmill.dataset.parent import Parent
 from recordmill.dataset.place import Place
 from recordmill.dataset.staging import StagedFile

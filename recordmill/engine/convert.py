@@ -193,7 +193,7 @@ def convert_to_chunks(convert: MakeBatches, task: Task, run: Run, result: Result
     tracker = RangeTracker()
     batches = copy_or_convert(convert, task, run, result)
     batches = in_small_chunks(batches, run.plan.destination.series)
-    result.chunks = write_chunks(task.order, tracked(batches, tracker, run), run)
+    result.chunks = write_chunks(task, tracked(batches, tracker, run), run)
     paths = {(chunk.series, chunk.shard): chunk.path for chunk in result.chunks}
 
     def with_ranges(name: str, entry: Entry) -> Entry:

@@ -8,8 +8,8 @@ from typing import Any
 from recordmill import storage
 from recordmill.dataset.damage import is_marked_as_damaged
 from recordmill.dataset.disk_space import require_space
-from recordmill.dataset.documents import read_manifest, read_rejects
 from recordmill.dataset.history import delete_old_versions
+from recordmill.dataset.manifests import read_manifest, read_rejects
 from recordmill.dataset.parent import Parent
 from recordmill.dataset.place import Place, protect_inputs
 from recordmill.dataset.staging import clear_work, local_scratch

@@ -142,7 +142,8 @@ def job_names() -> list[str]:
 
 
 def load_job(name: str) -> Job:
-    if not (entry := _entry_points().get(name)):
+    entry = _entry_points().get(name)
+    if not entry:
         hint = did_you_mean(name, job_names()) or f" The jobs are {', '.join(job_names())}."
         raise UsageError(f"There is no job '{name}' in the {ENTRY_POINTS} entry points.{hint}")
     try:

@@ -76,7 +76,8 @@ class Events:
         self._send(of_failure(error))
 
     def _send(self, event: Event) -> None:
-        if listener := _listener.get():
+        listener = _listener.get()
+        if listener:
             listener(event)
         elif self.path:
             # One unbuffered append, so that lines of different workers do not mix.

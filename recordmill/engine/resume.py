@@ -34,6 +34,8 @@ from recordmill.version import VERSION
 _MOVED_SUFFIX = ".moved"
 _ENTRIES_PER_FILE = 10_000
 
+Moved = Mapping[str, tuple[str, int]]
+
 
 def _write_checked(path: str, value: Any) -> None:
     data = json.dumps(value, separators=(",", ":")).encode()
@@ -64,6 +66,28 @@ class _Folders(NamedTuple):
         return storage.join(self[number], posixpath.normpath("/" + name).lstrip("/"))
 
 
+def _plain_chunk(chunk: Chunk, folders: _Folders) -> dict[str, Any]:
+    fields = vars(chunk) | {"stored": vars(chunk.stored), "inflated": vars(chunk.inflated)}
+    fields["path"] = folders.name_of(chunk.path)
+    if chunk.within:
+        fields["within"] = folders.name_of(chunk.within[0]), chunk.within[1]
+    return fields
+
+
+def _chunk_of(fields: dict[str, Any], folders: _Folders, moved: Moved) -> Chunk:
+    folder, name = fields["path"]
+    if name in moved:
+        fields["within"] = moved[name]
+    elif fields["within"]:
+        file, start = fields["within"]
+        fields["within"] = folders.path_of(*file), start
+    fields["path"] = folders.path_of(folder, name)
+    fields["stored"] = Checksum(**fields["stored"])
+    fields["inflated"] = Checksum(**fields["inflated"])
+    fields["blocks"] = tuple(map(tuple, fields["blocks"]))
+    return Chunk(**fields)
+
+
 def _plain_entry(entry: Entry, chunk_numbers: Mapping[str, int]) -> list[Any]:
     ranges = [(chunk_numbers[each.file], *each[1:]) for each in entry.ranges]
     return [entry.records, entry.warnings, entry.stats, ranges, entry.fingerprint, entry.images]
@@ -92,11 +116,7 @@ def _save(name: str, result: Result, run: Run) -> None:
             for name, part in result.parts
             if isinstance(part, Entry)
         ],
-        "chunks": [
-            dataclasses.asdict(replace(chunk, blocks=()))
-            | {"path": folders.name_of(chunk.path), "blocks": chunk.blocks}
-            for chunk in result.chunks
-        ],
+        "chunks": [_plain_chunk(chunk, folders) for chunk in result.chunks],
         "stats": list(result.stats.items()),
         "digests": result.digests.hex(),
     }
@@ -110,20 +130,12 @@ class SavedResult(NamedTuple):
     """Its entries count as reused."""
 
 
-def load_result(
-    path: str, staging: str, moved: Mapping[str, tuple[str, int]]
-) -> SavedResult | None:
+def load_result(path: str, staging: str, moved: Moved) -> SavedResult | None:
     saved = _read_checked(path)
     if not saved or saved.get("version") != VERSION:
         return None
     folders, result = _Folders(storage.split(path)[0], staging), Result()
-    for fields in saved["chunks"]:
-        fields["within"] = moved.get(fields["path"][1])
-        fields["path"] = folders.path_of(*fields["path"])
-        fields["stored"] = Checksum(**fields["stored"])
-        fields["inflated"] = Checksum(**fields["inflated"])
-        fields["blocks"] = tuple(map(tuple, fields["blocks"]))
-        result.chunks.append(Chunk(**fields))
+    result.chunks = [_chunk_of(fields, folders, moved) for fields in saved["chunks"]]
     for name, plain in saved["entries"].items():
         result.enter(name, _entry_of(plain, result.chunks))
     result.parts = [(name, _entry_of(plain, ())) for name, plain in saved["parts"]]

@@ -192,7 +192,8 @@ def _is_private(folder: str) -> bool:
     """Anyone can make a folder of that name in the system's temporary folder."""
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder, 0o700)
-    return (found := os.lstat(folder)).st_uid == os.getuid() and found.st_mode & 0o77 == 0
+    found = os.lstat(folder)
+    return found.st_uid == os.getuid() and found.st_mode & 0o77 == 0
 
 
 def _has_finished_tasks(run: Run) -> bool:

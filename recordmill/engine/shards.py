@@ -1,6 +1,7 @@
 """From chunks to shards: which chunks each gets and what it is called, and concatenating them."""
 
 import io
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from recordmill import storage
 from recordmill.dataset.checksums import Checksum
 from recordmill.dataset.layout import Series, block_table_path, check_count
 from recordmill.dataset.staging import StagedFile, record_format
-from recordmill.engine.chunks import read_chunk
+from recordmill.engine.chunks import read_chunk, shared_file
 from recordmill.engine.plan import Plan
 from recordmill.engine.result import Chunk, Result
 from recordmill.engine.resume import save_moves
@@ -114,33 +115,39 @@ def _gzip_ends(shard: NewShard) -> tuple[bytes, bytes]:
     return GZIP_HEADER, gzip_trailer(inflated.crc32, inflated.size)
 
 
-def _concatenate(shard: NewShard, run: Run) -> tuple[str, Checksum]:
+def _concatenate(shard: NewShard, run: Run) -> str:
     header, trailer = _gzip_ends(shard)
-    path, checksum, starts = run.new_staging_path(), Checksum(), {}
+    path, starts, size = run.new_staging_path(), {}, len(header)
     with storage.create(path, durable=True) as file:
         file.write(header)
-        checksum.update(header)
         for chunk in shard.chunks:
-            starts[chunk.path] = checksum.size
+            starts[chunk.path] = size
+            size += chunk.stored.size
             file.writelines(read_chunk(chunk))
-            checksum.extend(chunk.stored)
             storage.start_flushing(path, file)
             run.events.advance("Joining", chunk.records)
         file.write(trailer)
-        checksum.update(trailer)
-    if run.is_local and starts:
+    if run.is_local and shard.chunks:
         # So that the disk holds the dataset once, and not twice.
         save_moves(starts, path, run)
-        for chunk in shard.chunks:
-            run.release(chunk.path)
-    return path, checksum
+        for own in (*starts, shared_file(shard.chunks[0].series, run)):
+            run.release(own)
+    return path
 
 
-def _is_one_file_already(shard: NewShard, run: Run) -> bool:
-    """Not on a cluster, where a second attempt would look for the chunk again."""
-    if len(shard.chunks) != 1 or shard.is_gzip or shard.chunks[0].within:
-        return False
-    return run.is_local and not storage.is_url(run.staging)
+def _file_of_just_these(shard: NewShard, run: Run) -> str | None:
+    """Chunks that lie as they should need no copy, where no second attempt will look for them."""
+    if not shard.chunks or shard.is_gzip or not run.is_local or storage.is_url(run.staging):
+        return None
+    first = shard.chunks[0]
+    if len(shard.chunks) == 1 and not first.within:
+        return first.path
+    path, size = shared_file(first.series, run), 0
+    for chunk in shard.chunks:
+        if chunk.within != (path, size):
+            return None
+        size += chunk.stored.size
+    return path if os.path.getsize(path) == size else None
 
 
 def _block_table(shard: NewShard, run: Run) -> StagedFile:
@@ -151,19 +158,23 @@ def _block_table(shard: NewShard, run: Run) -> StagedFile:
 
 
 def write_shard(shard: NewShard, run: Run) -> Result:
-    if _is_one_file_already(shard, run):
-        (chunk,) = shard.chunks
-        path, checksum = chunk.path, chunk.stored
+    path = _file_of_just_these(shard, run)
+    if path:
         storage.sync(path)
-        run.events.advance("Joining", chunk.records)
+        run.events.advance("Joining", sum(chunk.records for chunk in shard.chunks))
     else:
-        path, checksum = _concatenate(shard, run)
+        path = _concatenate(shard, run)
 
+    header, trailer = _gzip_ends(shard)
+    checksum = Checksum()
+    checksum.update(header)
     result, records, offset = Result(), 0, 0
     for chunk in shard.chunks:
         result.places[chunk.path] = [(shard.name, records, offset)]
+        checksum.extend(chunk.stored)
         records += chunk.records
         offset += chunk.inflated.size if shard.is_gzip else chunk.stored.size
+    checksum.update(trailer)
     file = StagedFile.of(path, shard.name, record_format(shard.is_gzip), checksum, records).file
     table = _block_table(shard, run) if shard.is_gzip else None
     result.files.append(StagedFile(path, file.model_copy(update={"mix": shard.mix}), table))

@@ -74,7 +74,7 @@ def split_details(plan: Plan[Any], inputs: Iterable[Input], noun: str) -> Detail
     ]
     note = f"Classes are missing from splits: {some_of(absent, 10)}. They need more inputs."
     tables = {"splits": rows} | ({"classes per split": classes} if classes else {})
-    return Details(tables=tables, notes=[note] * bool(absent))
+    return Details(tables=tables, notes=([note] if absent else []))
 
 
 def with_records(details: Details, records: Iterable[tuple[Input, int]], noun: str) -> Details:

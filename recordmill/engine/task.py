@@ -31,6 +31,8 @@ class Task(Generic[Part]):
     """Its place among the tasks of its step, which fixes that of its records in a file."""
     key: str = ""
     """What a later run knows it by, beside its inputs. Without one, its order serves."""
+    starts: Sequence[int] = ()
+    """Where each series is one plain file: its records' offset in each, if no input is rejected."""
     earlier: Mapping[str, Entry] = field(default_factory=dict)
     """By name, the inputs whose records can be copied."""
 

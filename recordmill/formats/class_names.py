@@ -40,7 +40,8 @@ def plain_spelling(name: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     if _NUMPY_NUMBER.fullmatch(text):
         text = f"{Decimal(text):f}"
-    if number := _DECIMAL.fullmatch(text):
+    number = _DECIMAL.fullmatch(text)
+    if number:
         text = f"{number[1]}.{(number[2] or '').rstrip('0')}"
     return _LEADING_ZEROS.sub("", _SEPARATOR.sub("", text)).rstrip(".") or text
 
@@ -60,7 +61,8 @@ def refuse_lookalike_classes(
     names: Iterable[str], heading: str, literal_cells: Collection[str], path: str
 ) -> None:
     """Joining them would merge the genotypes AA and Aa, and not joining would part cat and Cat."""
-    if not (found := lookalikes(names, heading, literal_cells)):
+    found = lookalikes(names, heading, literal_cells)
+    if not found:
         return
     spellings = [" and ".join(f"'{name}'" for name in alike) for alike in found]
     flag = literal_flag("*", heading) if heading else "--literal_cells '*'"

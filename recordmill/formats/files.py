@@ -121,7 +121,8 @@ def read_input(path: str) -> bytes:
 
 
 def stat_input(path: str, *, or_folder: bool = False) -> FileInfo:
-    if file := storage.stat(path) or (folder_info(path) if or_folder else None):
+    file = storage.stat(path) or (folder_info(path) if or_folder else None)
+    if file:
         return file
     raise InputError(path, "there is no such file.", "Check the path.")
 

@@ -77,7 +77,8 @@ class Stack:
         if stored.dtype.kind not in "biuf" or not stack.shape:
             reason = f"it holds {stored.dtype} of shape {stack.shape}, not rows of numbers."
             raise InputError(str(source), reason, "Save it as one numeric array.")
-        if (row_mb := stack.bytes / len(stack) / 1e6) > max_block_mb:
+        row_mb = stack.bytes / len(stack) / 1e6
+        if row_mb > max_block_mb:
             reason = f"each of its rows takes {row_mb:,.0f} MB; the limit is {max_block_mb:,}."
             raise InputError(
                 str(source), reason, "Cut it into smaller ones, or raise --max_block_mb."

@@ -89,7 +89,8 @@ class Table:
         """Returns a cell's number with all of its digits, which a float may not hold."""
         cell = unicodedata.normalize("NFKC", cell)
         # With both marks there is no doubt which of them groups the thousands.
-        if grouped := re.fullmatch(r"([-+]?\d{1,3}([ ,.])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)", cell):
+        grouped = re.fullmatch(r"([-+]?\d{1,3}([ ,.])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)", cell)
+        if grouped:
             cell = f"{grouped[1].replace(grouped[2], '')}.{grouped[3]}"
         if _DECIMAL_COMMA.fullmatch(cell) and self._has_decimal_commas:
             cell = cell.replace(",", ".")
@@ -104,7 +105,8 @@ class Table:
         return None if number is None else float(number)
 
     def number(self, line: Line, column: int, hint: str = "") -> float:
-        if (number := self.as_number(line.cell(column))) is None:
+        number = self.as_number(line.cell(column))
+        if number is None:
             reason = (
                 f"line {line.number:,}, column {column + 1} is '{line.cell(column)[:40]}', not "
                 "a number."

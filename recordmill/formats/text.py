@@ -30,7 +30,8 @@ def read_text(path: str, max_text_mb: int, numbers: int | None = None) -> str:
     A file that should hold so many `numbers` is refused at once if it is far too long for that.
     """
     most = max_text_mb * 10**6
-    if is_counted := numbers is not None and _room_for(numbers) < most:
+    is_counted = numbers is not None and _room_for(numbers) < most
+    if is_counted:
         most = _room_for(numbers or 0)
     file = storage.stat(path)
     data = None if file and file.size > most else read_input(path)
@@ -101,7 +102,8 @@ def _fault(lines: list[str], first_line: int) -> str:
     width = None
     for number, line in enumerate(lines, first_line):
         cells = line.split()
-        if odd := next((cell for cell in cells if not is_number(cell)), None):
+        odd = next((cell for cell in cells if not is_number(cell)), None)
+        if odd:
             return f"line {number:,} has '{odd[:40]}', which is not a number"
         if cells and len(cells) != (width := width or len(cells)):
             return f"line {number:,} has {len(cells):,} numbers, but the first row has {width:,}"

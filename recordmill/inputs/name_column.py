@@ -29,7 +29,8 @@ class NameFinder:
         for number, parts in enumerate(map(_parts, names)):
             for table, key in (self._by_path, "/".join(parts)), (self._by_name, parts[-1]):
                 table[key].add(number)
-                table[stem := posixpath.splitext(key)[0]].add(number)
+                stem = posixpath.splitext(key)[0]
+                table[stem].add(number)
                 table[stem.removesuffix(".ome")].add(number)
 
     def find(self, cell: str) -> tuple[set[int], int]:
@@ -40,7 +41,8 @@ class NameFinder:
         if len(parts) == 1:
             return self._by_name.get(parts[0], set()), len(self._folder)
         for skip in range(len(parts)):
-            if found := self._by_path.get("/".join(parts[skip:])):
+            found = self._by_path.get("/".join(parts[skip:]))
+            if found:
                 above = zip(reversed(parts[:skip]), reversed(self._folder), strict=False)
                 return found, sum(one == other for one, other in above) if skip else len(
                     self._folder

@@ -29,7 +29,8 @@ _PROBED_CELLS = 20
 
 def _heading_names(table: Table, headings: Line) -> list[str]:
     names = [cell or f"column {at + 1}" for at, cell in enumerate(headings.cells)]
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
+    twice = [name for name, count in Counter(names).items() if count > 1]
+    if twice:
         raise InputError(table.path, f"two columns are headed '{twice[0]}'.", "Rename one.")
     return names
 
@@ -165,7 +166,8 @@ class Samples:
 
     def hint(self, line: Line, column: int) -> str:
         """For a cell without a value, returns a sentence, after a space, if it holds a mark."""
-        if not (cell := line.cell(column)):
+        cell = line.cell(column)
+        if not cell:
             return ""
         return f" If '{cell}' is a value, pass {literal_flag(cell, self.headings.cells[column])}."
 
@@ -223,7 +225,8 @@ def kept_features(config: SplitConfig) -> Features:
 
 
 def refuse_kept(config: SplitConfig, own_features: Collection[str]) -> None:
-    if taken := set(config.keep_columns).intersection(own_features):
+    taken = set(config.keep_columns).intersection(own_features)
+    if taken:
         raise UsageError(
             f"--keep_columns: the records have '{min(taken)}' already. Rename that column."
         )
@@ -272,7 +275,9 @@ def with_columns(
     )
     numbers = {name: number for number, name in enumerate(classes)}
     for each in inputs:
-        if not (line := samples.lines.get(name := each.name)):
+        name = each.name
+        line = samples.lines.get(name)
+        if not line:
             reason, remedy = f"{table.path} has no row for it.", "Add one, or move the file away."
             if not name.isascii() and table.has_stray_bytes:
                 remedy = "The table is not UTF-8, so its row may be garbled. Save it as UTF-8."

@@ -148,7 +148,8 @@ class Loader(abc.ABC):
         """Restarts the stream, in a new order, if the size or the level of detail has changed."""
         wanted, now = self._checked(minibatch_size, lod), self._configured
         if not now or wanted != (now.minibatch_size, now.lod):
-            self._streams = self._open_streams(position := self._new_position(*wanted))
+            position = self._new_position(*wanted)
+            self._streams = self._open_streams(position)
             self._configured = position
 
     def _identity(self) -> dict[str, Any]:
@@ -183,7 +184,8 @@ class Loader(abc.ABC):
         if saved and data and saved["content"] != data["content"]:
             raise ValueError(f"The state is of other data. {saved['way_back']}")
         for name, ours in self._identity().items():
-            if (its := state["of"].get(name)) != ours:
+            its = state["of"].get(name)
+            if its != ours:
                 raise ValueError(f"the state's {name} is {its}, but this loader's is {ours}")
         configured, self._to_resume = (
             state[key] and Position(**copy.deepcopy(state[key]))

@@ -22,9 +22,9 @@ from recordmill.formats.tfrecord.arrays import wrappings
 from recordmill.formats.tfrecord.framing import FOOTER, HEADER, crc32c, extend_crc32c, mask_crc
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import checked_payload
+from recordmill.reading.listed_files import ListedFiles, foreign, heed_manifest, refuse_broken
 from recordmill.reading.opening import at_version, despite_a_commit, has_no_versions
 from recordmill.reading.paths import Found
-from recordmill.reading.promises import Promises, foreign, heed_manifest, refuse_broken
 from recordmill.reading.stored import StoredFile, checked_version
 from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.facies import MAPS_SUFFIX, WELLS_SUFFIX
@@ -97,7 +97,8 @@ class ArrayFile:
                 ) == after + FOOTER.pack(crc):
                     return frame[len(before) : end]
         payload = checked_payload(bytes(frame), self._size, self.path, row, row * self._size)
-        if (array := self._decoded(payload, row)).shape != self.shape:
+        array = self._decoded(payload, row)
+        if array.shape != self.shape:
             raise InputError(
                 self.path,
                 f"record {row:,} has the shape {array.shape}, not {self.shape}.",
@@ -106,7 +107,8 @@ class ArrayFile:
         return array.data.cast("B")
 
     def _filled(self, rows: Sequence[int], fill: Callable[[memoryview, int], None]) -> NDArray[Any]:
-        spare = np.empty(len(rows) * (size := self._array_bytes) + _ALIGNMENT, np.uint8)
+        size = self._array_bytes
+        spare = np.empty(len(rows) * size + _ALIGNMENT, np.uint8)
         target = spare[-spare.ctypes.data % _ALIGNMENT :][: len(rows) * size].data
         try:
             for place, row in enumerate(rows):
@@ -130,7 +132,8 @@ class ArrayFile:
         self._copy(target, row)
 
     def read(self, rows: NDArray[np.intp]) -> NDArray[Any]:
-        if (whole := self._whole) is not None:
+        whole = self._whole
+        if whole is not None:
             return whole[rows]
         is_direct = self._descriptor >= 0 and self._size >= _LEAST_IN_PLACE_BYTES
         return self._filled(rows.tolist(), self._read_in_place if is_direct else self._copy)
@@ -210,9 +213,9 @@ class Folder:
                 continue
             for path in now.paths:
                 listed.pop(path, None)
-            for path, promised in output.files.items():
+            for path, listed_file in output.files.items():
                 if storage.split(path)[0] == self.path:
-                    listed[path] = FileInfo(path, promised.bytes, 0)
+                    listed[path] = FileInfo(path, listed_file.bytes, 0)
         by_name = {storage.split(path)[1]: listed[path] for path in sorted(listed)}
         self.files = {key: file for key, file in by_name.items() if not key.startswith(".")}
         self._pyramids: dict[str, list[FileInfo]] = defaultdict(list)
@@ -225,7 +228,7 @@ class Folder:
         levels = {file.path for file in self._level_files()}
         current = list(self._outputs)
         for place, output in enumerate(current):
-            if isinstance(output.document, Manifest) and not levels.isdisjoint(output.paths):
+            if isinstance(output.manifest, Manifest) and not levels.isdisjoint(output.paths):
                 self._outputs[place] = at_version(output, version)
                 self._gather(current)
                 return
@@ -290,22 +293,24 @@ class Folder:
             used.append(self._stored[labels].named)
         own_files = self.path, [glob.escape(self.name) + "-*"]
         found = Found(used, named=paths, globs=[own_files], is_a_list=True)
-        promises = Promises.of(found, self._outputs)
-        owners = [promises.owners[file.path] for file in used if file.path in promises.owners]
+        listed_files = ListedFiles.of(found, self._outputs)
+        owners = [
+            listed_files.owners[file.path] for file in used if file.path in listed_files.owners
+        ]
         paths.update(path for owner in owners for path in owner.files)
         if allow_missing_levels:
             paths = {
                 path for path in paths if not LEVEL_ENDING.search(path) or path in self._stored
             }
         # Another tool's pyramid may share the folder with one of ours.
-        problems = [each for each in promises.faults if owners or each != foreign(each.path)]
-        problems += promises.broken_names(paths if with_names else paths - self._stored.keys())
+        problems = [each for each in listed_files.faults if owners or each != foreign(each.path)]
+        problems += listed_files.broken_names(paths if with_names else paths - self._stored.keys())
         refuse_broken(problems)
 
-        promised = sorted(paths & promises.files.keys())
-        if any(path not in self._stored and self._holds(path) for path in promised):
+        listed_file = sorted(paths & listed_files.files.keys())
+        if any(path not in self._stored and self._holds(path) for path in listed_file):
             raise RecordmillError(f"{self.path} changed while it was being opened. Open it again.")
-        stored = [self._stored[path] for path in promised if path in self._stored]
+        stored = [self._stored[path] for path in listed_file if path in self._stored]
         refuse_broken(list(filter(None, (each.problem() for each in stored))))
         given = self.label_file(label_file)
         if given and not self._holds(given):
@@ -330,7 +335,8 @@ class Folder:
             level = ArrayFile(self._stored[file.path])
             channels, height, side = level.shape
             first = next(iter(levels.values()), level)
-            if (twin := levels.setdefault(side, level)) is not level:
+            twin = levels.setdefault(side, level)
+            if twin is not level:
                 raise InputError(level.path, f"{twin.path} has the same size.", "Move one away.")
             if height != side or side & (side - 1) or level.dtype != np.uint8:
                 reason = (

@@ -17,9 +17,9 @@ from recordmill.loaders.files import (
     resolved,
 )
 from recordmill.loaders.streams import Arrays, Draw, Order, Position, Stream
+from recordmill.reading.listed_files import ListedFiles, heed_manifest, refuse_broken
 from recordmill.reading.opening import open_files
 from recordmill.reading.paths import Found
-from recordmill.reading.promises import Promises, heed_manifest, refuse_broken
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.config import PathLike
 from recordmill.schemas.pyramids import level_sides
@@ -63,7 +63,8 @@ def files_by_lod(
     folder: Folder, resolution: int | None, allow_missing_levels: bool
 ) -> dict[int, ArrayFile]:
     levels = folder.levels()
-    check_resolution(resolution := resolution or max(levels))
+    resolution = resolution or max(levels)
+    check_resolution(resolution)
     sides = level_sides(resolution)
     missing = [side for side in sides[: 1 if allow_missing_levels else None] if side not in levels]
     if missing:
@@ -167,7 +168,7 @@ def _open_with_labels(
     if [each.path for each in opened.found.files] != [path]:
         raise InputError(path, "it is not one file.", "Name the file of one level.")
     (records,) = opened.stored(opened.found.files)
-    owner = opened.promises.owners.get(path)
+    owner = opened.listed_files.owners.get(path)
     if not label_path:
         return records, None
     if not (owner and label_path in owner.files):
@@ -175,8 +176,8 @@ def _open_with_labels(
             heed_manifest(label_path)
         return records, None
     if check_manifest:
-        promises = Promises.of(Found(named={label_path}), [owner])
-        refuse_broken(promises.broken_names([label_path]))
+        listed_files = ListedFiles.of(Found(named={label_path}), [owner])
+        refuse_broken(listed_files.broken_names([label_path]))
     named = storage.stat(label_path) or FileInfo(label_path, 0, 0)
     return records, opened.stored([named])[0]
 

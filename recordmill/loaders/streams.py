@@ -29,7 +29,8 @@ def _joined_with(tensorflows: type[Exception]) -> type[Exception]:
 
 def end_of_data() -> Exception:
     message = "The data has ended. Pass repeat=True, or configure the loader anew."
-    if tf := sys.modules.get("tensorflow"):
+    tf = sys.modules.get("tensorflow")
+    if tf:
         return _joined_with(tf.errors.OutOfRangeError)(None, None, message)
     return OutOfRangeError(message)
 

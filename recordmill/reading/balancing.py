@@ -14,7 +14,7 @@ from recordmill import storage
 from recordmill.errors import RecordmillError, import_tensorflow, some_of
 from recordmill.formats.files import map_inputs
 from recordmill.reading.contents import Contents, payloads_of
-from recordmill.reading.interleaving import Stretch, interleaved, seeds_from, shuffled
+from recordmill.reading.interleaving import RecordRange, interleaved, seeds_from, shuffled
 from recordmill.reading.tensors import parser
 from recordmill.schemas.description import Member
 from recordmill.schemas.features import feature_values, parse_message
@@ -41,12 +41,12 @@ def _member(contents: Contents, name: str) -> Member:
     return usable[name]
 
 
-def _census(contents: Contents, member: Member, stretch: Stretch) -> Counter[Any]:
-    path = stretch.file.named.path
-    payloads = payloads_of(path, contents.config, stretch.file.source)
+def _count_values(contents: Contents, member: Member, record_range: RecordRange) -> Counter[Any]:
+    path = record_range.file.named.path
+    payloads = payloads_of(path, contents.config, record_range.file.source)
     values = (feature_values(parse_message(each)[0][member.key]).tolist()[0] for each in payloads)
     if member.is_per_file:
-        return Counter({next(values): stretch.records})
+        return Counter({next(values): record_range.records})
     counts = Counter[Any]()
     while some := list(itertools.islice(values, 1000)):
         counts.update(some)
@@ -90,11 +90,11 @@ def _resampler(
 
 
 def balancer(
-    contents: Contents, name: str, files: Sequence[Stretch], record_bytes: float, buffer: int
+    contents: Contents, name: str, files: Sequence[RecordRange], record_bytes: float, buffer: int
 ) -> Callable[[Any], Any]:
     """Returns a function from a seed to shuffled payloads without end."""
     tf, member = import_tensorflow(), _member(contents, name)
-    count = functools.partial(_census, contents, member)
+    count = functools.partial(_count_values, contents, member)
     counts = map_inputs(count, files, is_remote=storage.is_url(files[0].file.source))
     totals, holders = Counter[Any](), defaultdict(list)
     for at, own in enumerate(counts):

@@ -19,9 +19,9 @@ from recordmill.formats.tfrecord.streams import is_gzip_file
 from recordmill.reading.access import access_file
 from recordmill.reading.described import described_features
 from recordmill.reading.inference import inferred_members
+from recordmill.reading.listed_files import UNCHECKED, refuse_broken
 from recordmill.reading.opening import open_files
 from recordmill.reading.paths import shard_problems
-from recordmill.reading.promises import UNCHECKED, refuse_broken
 from recordmill.reading.splits import of_splits, split_order, splits_of
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.description import (
@@ -49,7 +49,7 @@ def payloads_of(path: str, limits: ReadLimits, source: str = "") -> Iterator[byt
 
 def job_of(outputs: Iterable[Output]) -> Job | None:
     """Returns the job whose records all these outputs hold, if there is one."""
-    names = {each.document.records_by if each.document else "" for each in outputs}
+    names = {each.manifest.records_by if each.manifest else "" for each in outputs}
     return load_job(*names) if len(names) == 1 and names <= set(job_names()) else None
 
 
@@ -70,8 +70,8 @@ class RecordFile(NamedTuple):
     @property
     def is_of_one_input(self) -> bool:
         """As a slide's file of tiles is."""
-        promised = self.owner.files.get(self.path) if self.owner else None
-        return bool(promised and promised.input)
+        listed_file = self.owner.files.get(self.path) if self.owner else None
+        return bool(listed_file and listed_file.input)
 
     def payloads(self, limits: ReadLimits) -> Iterator[bytes]:
         return payloads_of(self.path, limits, self.stored.source)
@@ -101,7 +101,7 @@ class Contents:
     ) -> "Contents":
         """It stays with the version that is current now, or with the one asked for."""
         opened = open_files(paths, check_manifest=config.check_manifest, version=version)
-        found, owners = opened.found, opened.promises.owners
+        found, owners = opened.found, opened.listed_files.owners
         files = found.files if splits is None else of_splits(found.files, splits, owners)
         stored = opened.stored(list(dict.fromkeys(files)))
         contents = cls.of_stored(some_of(paths), stored, owners, config)
@@ -145,7 +145,7 @@ class Contents:
     def datasets(self) -> list["Contents"]:
         by_dataset = defaultdict(list)
         for file in self.files:
-            place = file.owner and file.owner.document and file.owner.destination
+            place = file.owner and file.owner.manifest and file.owner.destination
             by_dataset[place and place.manifest_path].append(file)
         return [self.only(own) for own in by_dataset.values()]
 
@@ -161,7 +161,7 @@ class Contents:
     @property
     def is_a_copy(self) -> bool:
         """Whether `repack` wrote all of it."""
-        return {each.document.job for each in self.outputs if each.document} == {"repack"}
+        return {each.manifest.job for each in self.outputs if each.manifest} == {"repack"}
 
     @functools.cached_property
     def memo(self) -> dict[str, Any]:
@@ -189,7 +189,7 @@ class Contents:
     def outputs(self) -> list[Output]:
         """Empty unless every file has one."""
         owners = {id(each.owner): each.owner for each in self.files}.values()
-        known = [each for each in owners if each and each.document]
+        known = [each for each in owners if each and each.manifest]
         return known if len(known) == len(owners) else []
 
     @functools.cached_property
@@ -199,7 +199,7 @@ class Contents:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """Those on which all its outputs agree."""
-        first, *others = [each.document.config for each in self.outputs if each.document] or [{}]
+        first, *others = [each.manifest.config for each in self.outputs if each.manifest] or [{}]
         return {
             key: value
             for key, value in first.items()
@@ -209,7 +209,7 @@ class Contents:
     @functools.cached_property
     def classes(self) -> list[str]:
         """What each class number stands for, if all its outputs agree."""
-        documents = (each.document for each in self.outputs)
+        documents = (each.manifest for each in self.outputs)
         return merged_names({tuple(e.class_names) for e in documents if isinstance(e, Manifest)})
 
     @functools.cached_property
@@ -220,7 +220,7 @@ class Contents:
         return {key: names for key, names in merged.items() if names}
 
     def _own_value_names(self) -> dict[str, list[str]]:
-        stored = [getattr(each.document, "value_names", {}) for each in self.outputs] or [{}]
+        stored = [getattr(each.manifest, "value_names", {}) for each in self.outputs] or [{}]
         names = {key: merged_names([each.get(key, ()) for each in stored]) for key in stored[0]}
         names = {key: own for key, own in names.items() if own}
         names |= self.job.value_names(self.settings) if self.job else {}
@@ -243,8 +243,8 @@ class Contents:
     def counts(self) -> list[Count]:
         def count(file: RecordFile) -> Count:
             if self.config.check_manifest and file.owner:
-                promised = file.owner.files[file.path]
-                return Count(promised.records, promised.format.endswith("gzip"))
+                listed_file = file.owner.files[file.path]
+                return Count(listed_file.records, listed_file.format.endswith("gzip"))
             stored = file.stored
             if not stored.is_in_a_store:
                 stored = stored._replace(named=storage.stat(file.path) or stored.named)
@@ -257,14 +257,16 @@ class Contents:
 
     @functools.cached_property
     def first(self) -> bytes:
-        if (payload := next(self.payloads(), None)) is None:
+        payload = next(self.payloads(), None)
+        if payload is None:
             raise RecordmillError(f"{self.name} holds no record. Check the path.")
         return payload
 
     @functools.cached_property
     def declared(self) -> Members | None:
         """What the manifest or the job says of its records, without the forms of their images."""
-        if features := described_features(self.outputs):
+        features = described_features(self.outputs)
+        if features:
             return members_of(features)
         if not (self.job and self.job.members and self.job.decode):
             return None
@@ -283,7 +285,7 @@ class Contents:
     @property
     def stated_images(self) -> ImageForms:
         """The forms that every manifest gives."""
-        stated = [getattr(each.document, "images", {}) for each in self.outputs]
+        stated = [getattr(each.manifest, "images", {}) for each in self.outputs]
         return {
             name: form
             for name, form in merged_forms(stated).items()
@@ -310,13 +312,15 @@ class Contents:
 
     @functools.cached_property
     def members(self) -> Members:
-        if not (declared := self.declared):
+        declared = self.declared
+        if not declared:
             return inferred_members(self.name, itertools.chain([self.first], self.payloads()))
         forms = self.stated_images
         images = [each.key for each in declared.values() if each.feature.dtype == "image"]
-        if unknown := [key for key in images if key not in forms]:
+        unknown = [key for key in images if key not in forms]
+        if unknown:
             forms |= self._read_images(unknown)
-        are_copies = any(getattr(each.document, "records_of", "") for each in self.outputs)
+        are_copies = any(getattr(each.manifest, "records_of", "") for each in self.outputs)
         return {
             name: each._replace(
                 image=forms.get(each.key), is_per_file=each.is_per_file and not are_copies

@@ -17,7 +17,7 @@ def described_features(outputs: Iterable[Output]) -> Features | None:
     """Returns the features that all these outputs have, if their manifests describe any."""
     merged: Features | None = None
     for output in {id(each): each for each in outputs}.values():
-        if not isinstance(output.document, Manifest) or not (features := output.document.features):
+        if not isinstance(output.manifest, Manifest) or not (features := output.manifest.features):
             return None
         if features.keys() != (merged := merged or dict(features)).keys():
             return None
@@ -45,7 +45,8 @@ def _flat(feature: Feature, stored: Any) -> NDArray[Any]:
         return np.frombuffer(packed, "<f4", len(values), len(packed) - 4 * len(values))
     if feature.stored == "int64_list":
         numbers = np.array(values, np.int64)
-        if ((narrow := numbers.astype(feature.dtype, copy=False)) != numbers).any():
+        narrow = numbers.astype(feature.dtype, copy=False)
+        if (narrow != numbers).any():
             raise ValueError(f"{feature.dtype} cannot hold it")
         return narrow
     return np.array([each.decode() if feature.dtype == "text" else each for each in values], object)

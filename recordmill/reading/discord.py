@@ -7,7 +7,7 @@ from typing import Any
 from recordmill.dataset.catalogue import vouched_catalogue
 from recordmill.errors import RecordmillError
 from recordmill.reading.contents import Contents
-from recordmill.reading.promises import UNCHECKED
+from recordmill.reading.listed_files import UNCHECKED
 from recordmill.schemas.description import unnamed
 from recordmill.schemas.manifest import Manifest
 
@@ -149,7 +149,7 @@ def _odd_depths(contents: Contents) -> Iterator[str]:
 
 def _conventions(dataset: Contents) -> dict[str, str]:
     """Returns what a dataset says of all its records, and no record says of itself."""
-    manifest = dataset.outputs[0].document if dataset.outputs else None
+    manifest = dataset.outputs[0].manifest if dataset.outputs else None
     if not isinstance(manifest, Manifest):
         return {}
     tables = manifest.details.tables

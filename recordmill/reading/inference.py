@@ -44,7 +44,8 @@ def inferred_members(where: str, payloads: Iterable[bytes]) -> Members:
             lengths[name] = length if lengths.get(name, length) == length else None
     members = {}
     for name, found in sorted(kinds.items()):
-        if len(typed := {each for each in found if each[1]}) > 1 or len(dict(found)) > 1:
+        typed = {each for each in found if each[1]}
+        if len(typed) > 1 or len(dict(found)) > 1:
             raise RecordmillError(
                 f"{where}: the feature '{name}' has different types in different records. Name "
                 "the files of one dataset."

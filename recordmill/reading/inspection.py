@@ -107,7 +107,8 @@ def inspect(config: InspectConfig) -> dict[str, Any]:
         found = {"files": reader.paths, "records": len(reader), **describe_features(reader)}
         owners = owners_of(reader.paths) if config.check_manifest else {}
         is_covered = len(owners) == len(set(reader.paths))
-        if described := described_features(owners.values()) if is_covered else None:
+        described = described_features(owners.values()) if is_covered else None
+        if described:
             found["described"] = {name: str(feature) for name, feature in described.items()}
         if config.record is not None:
             if not -len(reader) <= config.record < len(reader):

@@ -18,7 +18,7 @@ _WITHOUT_A_GLOBAL_SEED = 87654321
 _SEEDS = 2**31 - 1
 
 
-class Stretch(NamedTuple):
+class RecordRange(NamedTuple):
     file: StoredFile
     compression: str
     first: int
@@ -29,17 +29,17 @@ def share_of(total: int, worker: int, workers: int) -> range:
     return range(total * worker // workers, total * (worker + 1) // workers)
 
 
-def stretches(contents: Contents, share: range) -> Iterator[Stretch]:
+def record_ranges(contents: Contents, share: range) -> Iterator[RecordRange]:
     """Yields where the records of these numbers lie."""
     start = 0
     for file, (records, is_gzip) in zip(contents.files, contents.counts, strict=True):
         own = range(max(start, share.start), min(start + records, share.stop))
         if own:
-            yield Stretch(file.stored, "GZIP" if is_gzip else "", own.start - start, len(own))
+            yield RecordRange(file.stored, "GZIP" if is_gzip else "", own.start - start, len(own))
         start += records
 
 
-def _places(some: Sequence[Stretch]) -> Any:
+def _places(some: Sequence[RecordRange]) -> Any:
     """A checkpoint keeps these. If they were paths, it would not outlive a move of the folder."""
     return import_tensorflow().data.Dataset.range(len(some))
 
@@ -53,8 +53,8 @@ def _payloads_of(path: Any, compression: Any) -> Any:
     return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.string))
 
 
-def _reader(some: Sequence[Stretch]) -> Callable[[Any], Any]:
-    """Returns a function from a place in `some` to that stretch's payloads."""
+def _reader(some: Sequence[RecordRange]) -> Callable[[Any], Any]:
+    """Returns a function from a place in `some` to that range's payloads."""
     tf, skips = import_tensorflow(), any(each.first for each in some)
     guards = [FileGuard.of(each.file) for each in some]
 
@@ -119,12 +119,12 @@ def seeds_for_each_pass(seed: int) -> Any:
     return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.int64))
 
 
-def in_order(some: Sequence[Stretch]) -> Any:
+def in_order(some: Sequence[RecordRange]) -> Any:
     return _places(some).flat_map(_reader(some))
 
 
 def interleaved(
-    some: Sequence[Stretch],
+    some: Sequence[RecordRange],
     seed: Any,
     record_bytes: float,
     then: Callable[[Any, Any], Any] = lambda payloads, _: payloads,

@@ -33,7 +33,8 @@ def key_of(payload: bytes, config: NamesAKey, path: str, record: int) -> str:
         raise InputError(path, reason, "Check --key.")
     words = as_words if config.key_pattern else _shortened
     text = ", ".join(map(words, values.tolist()))
-    if (key := group_of(text, config.key_pattern) if config.key_pattern else text) is None:
+    key = group_of(text, config.key_pattern) if config.key_pattern else text
+    if key is None:
         reason = f"--key_pattern finds nothing in '{text[:200]}', of record {record:,}."
         raise InputError(path, reason, "Widen the expression.")
     return key.replace("\0", ", ")

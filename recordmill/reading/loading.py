@@ -14,10 +14,10 @@ from recordmill.reading.guards import CheckpointGuard
 from recordmill.reading.interleaving import (
     in_order,
     interleaved,
+    record_ranges,
     seeds_for_each_pass,
     share_of,
     shuffled,
-    stretches,
 )
 from recordmill.reading.splits import ALL, is_held_out, is_training, wanted_splits
 from recordmill.reading.stored import common_version
@@ -149,8 +149,10 @@ def load(
             f"{contents.name} has several splits: {names}. Name one, or its files, or '{ALL}'."
         )
     refuse_discord(contents)
-    _check_members(contents.name, members := contents.members, batch_size)
-    if (total := sum(each.records for each in contents.counts)) < worker_count:
+    members = contents.members
+    _check_members(contents.name, members, batch_size)
+    total = sum(each.records for each in contents.counts)
+    if total < worker_count:
         raise RecordmillError(
             f"{contents.name}: {worker_count:,} workers cannot share {total:,} records."
         )
@@ -171,7 +173,7 @@ def load(
         )
     served = own_epoch.steps if own_epoch.repeats_one else len(share)
     buffer = max(min(int(shuffle_mb * 10**6 / record_bytes), len(share), _MOST_SHUFFLED), 1)
-    own = list(stretches(contents, range(total) if balance else share))
+    own = list(record_ranges(contents, range(total) if balance else share))
     balanced = balancer(contents, balance, own, record_bytes, buffer) if balance else None
 
     def filled_up(payloads: Any) -> Any:

@@ -14,8 +14,8 @@ from recordmill.dataset.outputs import Output, read_output
 from recordmill.errors import InputError, RecordmillError, Reject, as_text
 from recordmill.formats.files import map_inputs
 from recordmill.inputs.listing import split_glob
+from recordmill.reading.listed_files import UNCHECKED, ListedFiles, outputs_by, refuse_broken
 from recordmill.reading.paths import Found, find_records, select
-from recordmill.reading.promises import UNCHECKED, Promises, outputs_by, refuse_broken
 from recordmill.reading.stored import StoredFile, checked_version
 from recordmill.schemas.manifest import Manifest
 from recordmill.storage import FileInfo
@@ -48,14 +48,14 @@ def has_no_versions(path: str) -> InputError:
 @dataclass
 class Opened:
     found: Found
-    promises: Promises
+    listed_files: ListedFiles
     check_manifest: bool
 
     def stored(self, files: Sequence[FileInfo]) -> list[StoredFile]:
         """Returns where the bytes of these files are. Raises if a shard is missing or cut."""
 
         def look_up(file: FileInfo) -> tuple[StoredFile, Reject | None]:
-            owner = self.promises.owners.get(file.path)
+            owner = self.listed_files.owners.get(file.path)
             stored = StoredFile.of(file, owner, check_manifest=self.check_manifest)
             needs_a_check = self.check_manifest and stored.is_in_a_store
             return stored, stored.problem() if needs_a_check else None
@@ -79,10 +79,10 @@ def _cover_absent_paths(found: Found, paths: Sequence[str]) -> None:
 
 def _at_version(found: Found, near: Sequence[Output], version: int) -> list[Output]:
     """A dataset that only lies beside the named ones need not have that version."""
-    touched = {id(output) for output in Promises.of(found, near).outputs}
+    touched = {id(output) for output in ListedFiles.of(found, near).outputs}
     outputs = []
     for output in near:
-        if isinstance(output.document, Manifest):
+        if isinstance(output.manifest, Manifest):
             try:
                 outputs.append(at_version(output, version))
                 continue
@@ -100,9 +100,9 @@ def _list_from_manifests(
     files = {file.path: file for file in found.files}
     versions = []
     for now, output in zip(current, wanted, strict=True):
-        if output.is_linked or output.fault or not isinstance(output.document, Manifest):
+        if output.is_linked or output.fault or not isinstance(output.manifest, Manifest):
             continue
-        versions.append(str(output.document.dataset_version))
+        versions.append(str(output.manifest.dataset_version))
         for path in now.paths:
             files.pop(path, None)
         for path, file in output.files.items():
@@ -132,17 +132,17 @@ def _open(
     if found.missing or not found.files:
         raise RecordmillError(str(next(iter(found.missing), "No path was given.")), found.missing)
 
-    promises = Promises.of(found, wanted)
+    listed_files = ListedFiles.of(found, wanted)
     if check_manifest:
-        refuse_broken([*promises.faults, *promises.broken_names()], UNCHECKED)
+        refuse_broken([*listed_files.faults, *listed_files.broken_names()], UNCHECKED)
         listed = {file.path for file in found.files}
-        if any(found.sweeps(path) for path in promises.of_records() - listed):
+        if any(found.sweeps(path) for path in listed_files.of_records() - listed):
             raise RecordmillError(f"{paths[0]} changed while it was being opened. Open it again.")
     for file in found.files if version else ():
-        owner = promises.owners.get(file.path)
-        if not owner or not isinstance(owner.document, Manifest):
+        owner = listed_files.owners.get(file.path)
+        if not owner or not isinstance(owner.manifest, Manifest):
             raise has_no_versions(file.path)
-    return Opened(found, promises, check_manifest)
+    return Opened(found, listed_files, check_manifest)
 
 
 def open_files(

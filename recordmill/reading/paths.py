@@ -49,7 +49,7 @@ class Found:
     def warnings(self) -> list[str]:
         names = [storage.split(path)[1] for path in self.passed_over]
         note = f"Passed over, since they are not TFRecords: {some_of(names)}."
-        return self.notes + [note] * bool(names)
+        return self.notes + ([note] if names else [])
 
     def covers(self, path: str) -> bool:
         return path in self.named or self.sweeps(path)
@@ -73,7 +73,8 @@ def shard_problems(paths: Iterable[str], found: Found) -> Iterator[Reject]:
                 for number in range(first, first + count)
                 if number not in present
             )
-            if missing := list(filter(found.sweeps, names)):
+            missing = list(filter(found.sweeps, names))
+            if missing:
                 more = f" In all, {len(missing):,} of {count:,} are." if len(missing) > 1 else ""
                 yield Reject(missing[0], f"this shard is missing.{more}", "Restore it.")
 
@@ -143,7 +144,8 @@ def find_records(paths: Sequence[str]) -> Found:
     """Keeps the order of `paths`, and sorts within a folder or a glob."""
     found = Found(is_a_list=len(paths) > 1)
     for path in paths:
-        if file := storage.stat(path):
+        file = storage.stat(path)
+        if file:
             # The shell has expanded a glob before we see it, indexes and all.
             found.files += _without_indexes([file]) if len(paths) > 1 else [file]
             found.named.add(path)
@@ -156,7 +158,8 @@ def find_records(paths: Sequence[str]) -> Found:
         elif shards := _numbered_shards(path):
             for shard in shards:
                 found.named.add(shard)
-                if file := storage.stat(shard):
+                file = storage.stat(shard)
+                if file:
                     found.files.append(file)
                 else:
                     found.missing.append(Reject(shard, "this shard is missing.", "Restore it."))

@@ -10,11 +10,11 @@ from recordmill.dataset.catalogue import (
     Catalogue,
     vouched_catalogue,
 )
-from recordmill.dataset.documents import read_rejects
+from recordmill.dataset.manifests import read_rejects
 from recordmill.dataset.mixes import input_of_record
 from recordmill.dataset.outputs import Output, outputs_in, owners_of
 from recordmill.errors import InputError, RecordmillError, UsageError
-from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt
+from recordmill.schemas.manifest import OWN_FOLDER, FileManifest, Manifest
 from recordmill.schemas.reading import InputsConfig
 
 
@@ -33,7 +33,8 @@ class Origin(NamedTuple):
 def _catalogue(output: Output) -> Catalogue:
     if output.fault:
         raise RecordmillError(str(output.fault), code="damaged_output")
-    if not (catalogue := vouched_catalogue(output)):
+    catalogue = vouched_catalogue(output)
+    if not catalogue:
         reason = "it was written without a catalogue."
         raise InputError(
             output.destination.path(output.destination.name),
@@ -47,10 +48,11 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
     def shown(name: str) -> str:
         return output.destination.path(name).removeprefix(storage.join(root, ""))
 
-    if isinstance(receipt := output.document, Receipt) and not output.fault:
-        name, last = receipt.source or receipt.file.name, receipt.file.records - 1
+    manifest = output.manifest
+    if isinstance(manifest, FileManifest) and not output.fault:
+        name, last = manifest.source or manifest.file.name, manifest.file.records - 1
         start = name, "", "", CONVERTED
-        yield Origin(*start, shown(receipt.file.name), *((0, last) if last >= 0 else ()))
+        yield Origin(*start, shown(manifest.file.name), *((0, last) if last >= 0 else ()))
         return
     catalogue = _catalogue(output)
     files = [shown(file.name) for file in catalogue.header.files]
@@ -62,10 +64,10 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
 
 def _mixed_origin(output: Output, name: str, record: int) -> Origin | None:
     """Draws the keys again by which the records were shuffled."""
-    if not isinstance(output.document, Manifest):
+    if not isinstance(output.manifest, Manifest):
         return None
     file = output.files[output.destination.path(name)]
-    row = input_of_record(output.document, _catalogue(output), file, record)
+    row = input_of_record(output.manifest, _catalogue(output), file, record)
     if row is None:
         return None
     return Origin(
@@ -74,7 +76,8 @@ def _mixed_origin(output: Output, name: str, record: int) -> Origin | None:
 
 
 def _of_one_file(path: str, record: int | None) -> Iterator[Origin]:
-    if not (output := owners_of([path]).get(path)):
+    output = owners_of([path]).get(path)
+    if not output:
         raise InputError(path, "no manifest lists it.", "Give a file that recordmill wrote.")
     name = path.removeprefix(output.destination.path(""))
     rows = (each for each in _origins(output, output.destination.folder) if each.file == name)
@@ -88,7 +91,8 @@ def _of_one_file(path: str, record: int | None) -> Iterator[Origin]:
     covering = (
         each for each in rows if (each.first_record or 0) <= record <= (each.last_record or 0)
     )
-    if not (origin := next(covering, None) or _mixed_origin(output, name, record)):
+    origin = next(covering, None) or _mixed_origin(output, name, record)
+    if not origin:
         reason = "its records are mixed across the inputs, and the catalogue does not place them."
         raise InputError(
             path, reason, "Look for the input's name in the record, with 'recordmill inspect'."
@@ -127,7 +131,7 @@ def origins(config: InputsConfig) -> Iterator[Origin]:
     alone = {
         each.destination.rejects_path: each.destination
         for each in datasets or outputs
-        if isinstance(each.document, Receipt)
+        if isinstance(each.manifest, FileManifest)
     }
     for destination in alone.values():
         yield from (Origin(each.path, status=REJECTED) for each in read_rejects(destination))

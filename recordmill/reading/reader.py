@@ -19,8 +19,8 @@ from recordmill.reading.access import Access, Fetch, access_file
 from recordmill.reading.contents import Contents, job_of
 from recordmill.reading.described import decode_described, described_features
 from recordmill.reading.discord import class_conflicts, refuse_first
+from recordmill.reading.listed_files import REBUILD, refuse_broken
 from recordmill.reading.opening import open_files
-from recordmill.reading.promises import REBUILD, refuse_broken
 from recordmill.reading.splits import of_splits, wanted_splits
 from recordmill.reading.stored import StoredFile, common_version, content_digest
 from recordmill.schemas.config import PathLike, absolute_path
@@ -37,9 +37,11 @@ def _schema_decoder(
     """Returns the decoder that, by their manifests, suits all these files."""
     owners = {path: near[path] for path in paths if path in near}
     if len(owners) == len(set(paths)) or not check_manifest:
-        if features := described_features(owners.values()):
+        features = described_features(owners.values())
+        if features:
             return functools.partial(decode_described, features)
-        if (job := job_of(owners.values())) and job.decode:
+        job = job_of(owners.values())
+        if job and job.decode:
             return job.decode
     raise RecordmillError(
         f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic' or a "
@@ -47,12 +49,12 @@ def _schema_decoder(
     )
 
 
-def _refuse_other_counts(files: Sequence[Access], promised: Mapping[str, OutputFile]) -> None:
+def _refuse_other_counts(files: Sequence[Access], listed_file: Mapping[str, OutputFile]) -> None:
     problems = []
     for file in files:
         path = file.data.path
-        if path in promised and promised[path].records != len(file):
-            expected = promised[path].records
+        if path in listed_file and listed_file[path].records != len(file):
+            expected = listed_file[path].records
             reason = f"it has {len(file):,} records, but the manifest says {expected:,}."
             problems.append(Reject(path, reason, REBUILD))
     refuse_broken(problems)
@@ -60,7 +62,7 @@ def _refuse_other_counts(files: Sequence[Access], promised: Mapping[str, OutputF
 
 def _name_in_a_checkpoint(file: StoredFile) -> str:
     """A dataset's files are known by their content, so its folder may move."""
-    return file.promised.name if file.promised else file.named.path
+    return file.listed_file.name if file.listed_file else file.named.path
 
 
 class RecordReader:
@@ -108,18 +110,20 @@ class RecordReader:
             is_a_list=not isinstance(paths, str | os.PathLike),
             version=version,
         )
-        files, promises = opened.found.files, opened.promises
+        files, listed_files = opened.found.files, opened.listed_files
         wanted = wanted_splits(split, folds)
         if wanted is not None:
-            files = of_splits(files, wanted, promises.owners)
+            files = of_splits(files, wanted, listed_files.owners)
         self._stored = opened.stored(files)
         if split or wanted:
-            contents = Contents.of_stored("", self._stored, promises.owners, HeedsManifests())
+            contents = Contents.of_stored("", self._stored, listed_files.owners, HeedsManifests())
             self._stored = [each.stored for each in contents.main().files]
-        datasets = {output.destination.manifest_path for output in promises.outputs}
+        datasets = {output.destination.manifest_path for output in listed_files.outputs}
         if decode == "schema" and check_manifest and len(datasets) > 1:
             shown = some_of(list(map(str, named)))
-            contents = Contents.of_stored(shown, self._stored, promises.owners, HeedsManifests())
+            contents = Contents.of_stored(
+                shown, self._stored, listed_files.owners, HeedsManifests()
+            )
             refuse_first(contents, class_conflicts(contents))
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
@@ -134,13 +138,13 @@ class RecordReader:
         ) as pool:
             self._files = list(pool.map(access, self._stored))
         if check_manifest:
-            _refuse_other_counts(self._files, promises.files)
+            _refuse_other_counts(self._files, listed_files.files)
         self._firsts = [0, *itertools.accumulate(map(len, self._files))]
         self._count = self._firsts[-1]
         self._max_open_files = max_open_files
         if isinstance(decode, str):
             decode = (
-                _schema_decoder(self.paths, promises.owners, check_manifest)
+                _schema_decoder(self.paths, listed_files.owners, check_manifest)
                 if decode == "schema"
                 else decode_features
             )

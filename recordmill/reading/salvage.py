@@ -56,7 +56,8 @@ def _length_at(file: IO[bytes], offset: int) -> int | None:
 def _skip_damage(file: IO[bytes], offset: int, size: int) -> tuple[int, int | None]:
     """Returns where to go on, and the number of records that lie before it if that is known."""
     # An intact header is trusted if another follows, so a record within the payload is not taken.
-    if (length := _length_at(file, offset)) is not None:
+    length = _length_at(file, offset)
+    if length is not None:
         end = offset + length + OVERHEAD
         if end == size or (end < size and _length_at(file, end) is not None):
             return end, 1
@@ -151,7 +152,8 @@ def salvage(config: SalvageConfig) -> Salvage:
         storage.open_file(source.path) as file,
         storage.create(config.target, durable=True) as target,
     ):
-        if was_gzip := _is_gzip(source.path, file, source.size):
+        was_gzip = _is_gzip(source.path, file, source.size)
+        if was_gzip:
             folder = None if storage.is_url(name) else storage.split(config.target)[0]
             batches = rescue.from_gzip(file, source.size, folder)
         else:

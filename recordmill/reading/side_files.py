@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from recordmill import storage
 from recordmill.dataset.catalogue import Catalogue
 from recordmill.dataset.checksums import mismatch
-from recordmill.dataset.documents import read_document, read_rejects
 from recordmill.dataset.layout import (
     CATALOGUE_SUFFIX,
+    FILE_MANIFEST_SUFFIX,
     JOURNAL_SUFFIX,
     MANIFEST_SUFFIX,
-    RECEIPT_SUFFIX,
     SURVEY_SUFFIX,
     block_table_path,
-    receipt_path,
+    file_manifest_path,
 )
+from recordmill.dataset.manifests import read_rejects, read_stored
 from recordmill.dataset.outputs import Output
 from recordmill.errors import InputError, Reject
 from recordmill.formats.slideflow import (
@@ -26,17 +26,19 @@ from recordmill.formats.slideflow import (
 from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import Stat, existing_indexes, read_index
 from recordmill.reading.access import BlockAccess, block_table
-from recordmill.reading.promises import REBUILD
+from recordmill.reading.listed_files import REBUILD
 from recordmill.reading.stored import StoredFile
-from recordmill.schemas.manifest import OWN_FOLDER, Manifest, Receipt, Stored
+from recordmill.schemas.manifest import OWN_FOLDER, FileManifest, Manifest, Stored
 from recordmill.schemas.reading import ReadLimits
 from recordmill.storage import FileInfo
 
 _INDEX_AGAIN = "Run 'recordmill index --overwrite', or delete it."
 
 
-def _described(path: str, receipt: Receipt) -> Iterator[Reject]:
-    if reason := mismatch(path, (file := storage.stat(path)) and file.size, receipt.file):
+def _described(path: str, manifest: FileManifest) -> Iterator[Reject]:
+    file = storage.stat(path)
+    reason = mismatch(path, file and file.size, manifest.file)
+    if reason:
         yield Reject(path, reason.replace("it ", "this index ", 1), _INDEX_AGAIN)
 
 
@@ -45,7 +47,7 @@ def index_problems(data: FileInfo, limits: ReadLimits, stat: Stat) -> Iterator[R
     truth = None
     for path in existing_indexes(data.path, stat=stat):
         try:
-            index, receipt = read_index(path), read_document(receipt_path(path), Receipt)
+            index, manifest = read_index(path), read_stored(file_manifest_path(path), FileManifest)
             has_locations = index.locations is not None
             if truth is None or has_locations:
                 truth = build_index(data.path, limits, with_locations=has_locations)
@@ -54,15 +56,17 @@ def index_problems(data: FileInfo, limits: ReadLimits, stat: Stat) -> Iterator[R
             continue
         if not truth.agrees_with(index) or (has_locations and truth.locations is None):
             yield Reject(path, f"this index does not fit {data.path}.", _INDEX_AGAIN)
-        elif receipt and receipt.is_ours:
-            yield from _described(path, receipt)
+        elif manifest and manifest.is_ours:
+            yield from _described(path, manifest)
 
 
 def block_table_problems(data: FileInfo, stat: Stat) -> Iterator[Reject]:
     """For a table whose checksum no manifest has."""
-    if stat(path := block_table_path(data.path)):
+    path = block_table_path(data.path)
+    if stat(path):
         try:
-            if (table := block_table(StoredFile.plain(data), stat)) is not None:
+            table = block_table(StoredFile.plain(data), stat)
+            if table is not None:
                 BlockAccess(data, table).check()
                 return
         except InputError:
@@ -71,15 +75,18 @@ def block_table_problems(data: FileInfo, stat: Stat) -> Iterator[Reject]:
 
 
 def own_file_problems(output: Output) -> Iterator[Reject]:
-    manifest = output.document
+    manifest = output.manifest
     if not isinstance(manifest, Manifest) or output.fault or not output.is_linked:
         return
     for file in manifest.own_files:
         path = storage.join(output.destination.folder, OWN_FOLDER, file.name)
-        if reason := mismatch(path, (found := storage.stat(path)) and found.size, file):
+        found = storage.stat(path)
+        reason = mismatch(path, found and found.size, file)
+        if reason:
             yield Reject(path, reason, REBUILD)
     try:
-        if (listed := len(read_rejects(output.destination))) != manifest.rejects:
+        listed = len(read_rejects(output.destination))
+        if listed != manifest.rejects:
             reason = f"it lists {listed:,} rejects, but the manifest says {manifest.rejects:,}."
             yield Reject(output.destination.rejects_path, reason, REBUILD)
     except InputError as error:
@@ -108,13 +115,17 @@ def leftover_problems(paths: Iterable[str]) -> Iterator[Reject]:
             yield from _lone_catalogue_problems(path, stem + MANIFEST_SUFFIX)
         if path.endswith(SURVEY_SUFFIX) and storage.split(path)[0].endswith(OWN_FOLDER):
             try:
-                read_document(path, Stored)
+                read_stored(path, Stored)
             except InputError as error:
                 yield Reject(path, error.reject.reason, "Run the job again with --force.")
-        if path.endswith(RECEIPT_SUFFIX) and (own := path.removesuffix(RECEIPT_SUFFIX)) in present:
+        if (
+            path.endswith(FILE_MANIFEST_SUFFIX)
+            and (own := path.removesuffix(FILE_MANIFEST_SUFFIX)) in present
+        ):
             try:
-                if (receipt := read_document(path, Receipt)) and receipt.is_ours:
-                    yield from _described(own, receipt)
+                manifest = read_stored(path, FileManifest)
+                if manifest and manifest.is_ours:
+                    yield from _described(own, manifest)
             except InputError as error:
                 yield error.reject
 
@@ -130,7 +141,8 @@ def slideflow_problems(
         if each in owners and each in owners[each].files and owners[each].files[each].input
     }
     for each in records:
-        if storage.stat(marker := each.removesuffix(".tfrecords") + UNFINISHED_SUFFIX):
+        marker = each.removesuffix(".tfrecords") + UNFINISHED_SUFFIX
+        if storage.stat(marker):
             yield from leftover_problems([marker])
     try:
         totals = read_slideflow_manifest(folder)
@@ -147,7 +159,7 @@ def slideflow_problems(
             yield Reject(path, reason, "Run the job again, or let Slideflow count anew.")
         elif is_whole and not storage.stat(each):
             yield Reject(each, f"it is in {SLIDEFLOW_MANIFEST}, but missing.", REBUILD)
-    documents = [owners[each].document for each in slides]
+    documents = [owners[each].manifest for each in slides]
     # A manifest leaves out the settings in which a release's slides differed.
     if any(each and not {"tile_px", "tile_um"} <= each.config.keys() for each in documents):
         reason = "its slides were cut with different tile_px or tile_um."

@@ -115,14 +115,15 @@ def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
 
     def own_split(path: str) -> str:
         folder, name = storage.split(path)
-        document = owners[path].document if path in owners else None
+        manifest = owners[path].manifest if path in owners else None
         file = owners[path].files.get(path) if path in owners else None
         if file and file.input:
             return file.split
-        if isinstance(document, Manifest) and document.job == "repack":
-            return _copied_split(name, document) or split_in_name(name)
-        own = load_job(document.job).split_names if document and document.job in job_names() else {}
-        if (start := name.partition("-")[0]) in own:
+        if isinstance(manifest, Manifest) and manifest.job == "repack":
+            return _copied_split(name, manifest) or split_in_name(name)
+        own = load_job(manifest.job).split_names if manifest and manifest.job in job_names() else {}
+        start = name.partition("-")[0]
+        if start in own:
             return own[start]
         shard = _TFDS_SHARD.fullmatch(name)
         return shard[1] if shard and is_of_tfds(folder) else in_names[name]

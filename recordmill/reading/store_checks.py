@@ -7,7 +7,7 @@ from recordmill.dataset.checksums import mismatch
 from recordmill.dataset.outputs import Output
 from recordmill.dataset.versions import read_version, shards_of, stored_numbers
 from recordmill.errors import RecordmillError, Reject
-from recordmill.reading.promises import REBUILD
+from recordmill.reading.listed_files import REBUILD
 from recordmill.schemas.manifest import Manifest
 
 
@@ -18,7 +18,7 @@ def _shard_sizes(output: Output) -> dict[str, int]:
 
 def store_problems(output: Output) -> Iterator[Reject]:
     """Finds missing shards, and damaged ones of side files. A copy without a store is whole."""
-    manifest, destination = output.document, output.destination
+    manifest, destination = output.manifest, output.destination
     if not isinstance(manifest, Manifest) or output.fault or not shards_of(manifest):
         return
     sizes = _shard_sizes(output)
@@ -46,7 +46,7 @@ def store_problems(output: Output) -> Iterator[Reject]:
 
 def history_notes(output: Output) -> Iterator[str]:
     """Names each earlier version with a missing or cut shard. No run can mend that."""
-    manifest, destination = output.document, output.destination
+    manifest, destination = output.manifest, output.destination
     if not isinstance(manifest, Manifest):
         return
     earlier = [each for each in stored_numbers(destination) if each < manifest.dataset_version]

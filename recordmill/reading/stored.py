@@ -28,7 +28,7 @@ class StoredFile(NamedTuple):
     """Its shard. For a file that is in no shard store, the documented name."""
     block_table: str
     version: Version | None = None
-    promised: OutputFile | None = None
+    listed_file: OutputFile | None = None
     """Both are None unless it is known to be a file of that version."""
 
     @classmethod
@@ -38,19 +38,19 @@ class StoredFile(NamedTuple):
     @classmethod
     def of(cls, file: FileInfo, owner: Output | None, *, check_manifest: bool) -> "StoredFile":
         """Without `check_manifest`, a name that holds another file is read as it is."""
-        if not owner or owner.fault or not isinstance(owner.document, Manifest):
+        if not owner or owner.fault or not isinstance(owner.manifest, Manifest):
             return cls.plain(file)
-        promised = owner.files.get(file.path)
-        if promised is None:
+        listed_file = owner.files.get(file.path)
+        if listed_file is None:
             return cls.plain(file)
-        if not check_manifest and owner.is_linked and mismatch(file.path, file.size, promised):
+        if not check_manifest and owner.is_linked and mismatch(file.path, file.size, listed_file):
             return cls.plain(file)
         return cls(
-            file._replace(size=promised.bytes),
+            file._replace(size=listed_file.bytes),
             owner.stored_path(file.path),
             owner.stored_path(block_table_path(file.path)),
-            Version(owner.destination, owner.document.dataset_version),
-            promised,
+            Version(owner.destination, owner.manifest.dataset_version),
+            listed_file,
         )
 
     @property
@@ -62,7 +62,7 @@ class StoredFile(NamedTuple):
 
         A dataset that lay only under its names is put into a store by its first update.
         """
-        if self.is_in_a_store or not self.version or not self.promised:
+        if self.is_in_a_store or not self.version or not self.listed_file:
             return self.source
         if storage.stat(self.source) == self.named:
             return self.source
@@ -74,10 +74,10 @@ class StoredFile(NamedTuple):
         return source
 
     def _problem_at(self, source: str) -> Reject | None:
-        if not self.promised:
+        if not self.listed_file:
             return None
         present = storage.stat(source)
-        reason = mismatch(source, present and present.size, self.promised)
+        reason = mismatch(source, present and present.size, self.listed_file)
         if not reason:
             return None
         if source != self.named.path:
@@ -129,7 +129,9 @@ def common_version(files: Iterable[StoredFile]) -> int | None:
 
 def content_digest(files: Iterable[StoredFile]) -> str:
     """What a checkpoint knows its files by. It is the same wherever they lie."""
-    return digest_of((file.named.size, file.promised and file.promised.crc32) for file in files)
+    return digest_of(
+        (file.named.size, file.listed_file and file.listed_file.crc32) for file in files
+    )
 
 
 def way_back(files: Sequence[StoredFile]) -> str:

@@ -175,7 +175,7 @@ def record_parser(
     image is decoded to (H, W, C), and never rescaled. A list of images stays encoded.
     """
     opened = open_files([str(absolute_path(path))], check_manifest=True, version=version)
-    owners = opened.promises.owners
+    owners = opened.listed_files.owners
     features = described_features(owners[e.path] for e in opened.found.files if e.path in owners)
     if not features:
         raise RecordmillError(

@@ -19,8 +19,8 @@ from recordmill.formats.tfrecord.index_files import Stat, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading import side_files, store_checks
 from recordmill.reading.described import described_arrays, described_features
+from recordmill.reading.listed_files import REBUILD, ListedFiles, foreign
 from recordmill.reading.paths import find_records, shard_problems
-from recordmill.reading.promises import REBUILD, Promises, foreign
 from recordmill.schemas.description import Features
 from recordmill.schemas.manifest import OWN_FOLDER, Manifest, OutputFile
 from recordmill.schemas.reading import ReadLimits, VerifyConfig
@@ -38,22 +38,22 @@ class Verdict:
     notes: list[str]
 
 
-def _checked_records(path: str, promised: OutputFile | None, limits: ReadLimits) -> int:
+def _checked_records(path: str, listed_file: OutputFile | None, limits: ReadLimits) -> int:
     """Raises InputError at the file's first damage."""
-    if promised is None:
+    if listed_file is None:
         return check_file(path, limits)[0]
     if not storage.stat(path):
         raise InputError(path, "it is in the manifest, but missing.", REBUILD)
-    has_records = promised.format.startswith("tfrecord")
+    has_records = listed_file.format.startswith("tfrecord")
     records, found = check_file(path, TRUSTED) if has_records else (0, checksum_file(path))
     for what, value, expected in (
-        ("records", records, promised.records * has_records),
-        ("bytes", found.size, promised.bytes),
+        ("records", records, listed_file.records * has_records),
+        ("bytes", found.size, listed_file.bytes),
     ):
         if value != expected:
             reason = f"it has {value:,} {what}, but the manifest says {expected:,}."
             raise InputError(path, reason, REBUILD)
-    if found.crc32 != promised.crc32:
+    if found.crc32 != listed_file.crc32:
         raise InputError(path, "its checksum is not the one in the manifest.", REBUILD)
     return records
 
@@ -86,26 +86,28 @@ def _check_shard(path: str, owner: Output) -> int:
 
 
 def _check(
-    path: str, promises: Promises, limits: ReadLimits, stat: Stat
+    path: str, listed_files: ListedFiles, limits: ReadLimits, stat: Stat
 ) -> tuple[int | None, list[Reject]]:
     """Returns a file's number of records if it is whole, and what is wrong with it or beside it."""
-    promised, owner = promises.files.get(path), promises.owners.get(path)
+    listed_file, owner = listed_files.files.get(path), listed_files.owners.get(path)
     try:
         with blaming(path):
-            if promised and owner and not owner.is_linked:
+            if listed_file and owner and not owner.is_linked:
                 return _check_shard(path, owner), []
-            records = _checked_records(path, promised, limits)
+            records = _checked_records(path, listed_file, limits)
             # In a bucket, or after a copy, our readers and other people's read different files.
-            if promised and owner and not _is_one_file(path, owner.stored_path(path)):
+            if listed_file and owner and not _is_one_file(path, owner.stored_path(path)):
                 _check_shard(path, owner)
-            if not (data := storage.stat(path)) or (
-                promised and not promised.format.startswith("tfrecord")
-            ):
+            data = storage.stat(path)
+            if not data or (listed_file and not listed_file.format.startswith("tfrecord")):
                 return records, []
-            problems = list(side_files.index_problems(data, TRUSTED if promised else limits, stat))
-            if not (owner and isinstance(owner.document, Manifest) and owner.document.own_files):
+            problems = list(
+                side_files.index_problems(data, TRUSTED if listed_file else limits, stat)
+            )
+            if not (owner and isinstance(owner.manifest, Manifest) and owner.manifest.own_files):
                 problems += side_files.block_table_problems(data, stat)
-            if features := owner and described_features([owner]):
+            features = owner and described_features([owner])
+            if features:
                 problems += _feature_problems(path, features)
             return records, problems
     except InputError as error:
@@ -115,36 +117,37 @@ def _check(
 def _level_problems(records: Mapping[str, int]) -> Iterator[Reject]:
     first_levels: dict[str, str] = {}
     for name in filter(None, map(_LEVEL_NAME.fullmatch, sorted(records))):
-        if records[first := first_levels.setdefault(name[1], name[0])] != records[name[0]]:
+        first = first_levels.setdefault(name[1], name[0])
+        if records[first] != records[name[0]]:
             reason = f"it has {records[name[0]]:,} images, but {first} has {records[first]:,}."
             yield Reject(name[0], reason, "Write the dataset again.")
 
 
-def _dataset_problems(promises: Promises) -> Iterator[Reject]:
+def _dataset_problems(listed_files: ListedFiles) -> Iterator[Reject]:
     """Looks at all of each dataset that was touched, as far as that needs no reading."""
-    for output in promises.outputs:
+    for output in listed_files.outputs:
         yield from side_files.own_file_problems(output)
         yield from store_checks.store_problems(output)
         if output.destination.globs and output.is_linked and not output.fault:
             present = set(map(output.destination.path, sizes_in_folder(output.destination)))
-            strays = {path for path in present - promises.owners.keys() if output.claims(path)}
+            strays = {path for path in present - listed_files.owners.keys() if output.claims(path)}
             yield from map(foreign, strays - owners_of(strays).keys())
             for path in output.files.keys() - present:
                 yield Reject(path, "it is in the manifest, but missing.", REBUILD)
 
 
-def _holds_a_dataset(path: str, promises: Promises) -> bool:
+def _holds_a_dataset(path: str, listed_files: ListedFiles) -> bool:
     """Our own folder does not show that, since a failed run leaves its lock there."""
     folder = storage.join(path, "")
-    return any(output.destination.path("").startswith(folder) for output in promises.outputs)
+    return any(output.destination.path("").startswith(folder) for output in listed_files.outputs)
 
 
 def _leave_word(output: Output, problems: Mapping[str, Reject]) -> Iterator[str]:
     """Marks a dataset whose own files are damaged, and says what mends it."""
-    if not isinstance(output.document, Manifest):
+    if not isinstance(output.manifest, Manifest):
         return
     destination = output.destination
-    if problems.keys().isdisjoint(map(as_text, destination.files_of(output.document))):
+    if problems.keys().isdisjoint(map(as_text, destination.files_of(output.manifest))):
         return
     if mark_as_damaged(destination):
         yield f"The next run of its job mends the dataset in {destination.folder}."
@@ -167,29 +170,29 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
         path for path in trees if any(own.startswith(storage.join(path, "")) for own in own_folders)
     ]
     folders = (storage.split(own)[0] for own in own_folders)
-    promises = Promises.about(found, folders, with_indexes=True)
+    listed_files = ListedFiles.about(found, folders, with_indexes=True)
     # What a stopped run had yet to unlink is no file of the version.
     stale = {
         path
-        for output in promises.outputs
+        for output in listed_files.outputs
         if not output.is_linked and not output.fault
         for path in output.paths - output.files.keys()
     }
-    paths = sorted({*(file.path for file in found.files), *promises.files} - stale)
+    paths = sorted({*(file.path for file in found.files), *listed_files.files} - stale)
     stat = stat_by_listing()
     with ThreadPoolExecutor(threads) as pool:
-        results = list(pool.map(lambda path: _check(path, promises, config, stat), paths))
+        results = list(pool.map(lambda path: _check(path, listed_files, config, stat), paths))
 
     records = {
         path: count for path, (count, _) in zip(paths, results, strict=True) if count is not None
     }
-    unlisted = [path for path in paths if path not in promises.owners]
+    unlisted = [path for path in paths if path not in listed_files.owners]
     problems = [
         *(problem for _, some in results for problem in some),
-        *promises.faults,
-        *promises.half_linked(),
-        *_dataset_problems(promises),
-        *(reject for reject in found.missing if not _holds_a_dataset(reject.path, promises)),
+        *listed_files.faults,
+        *listed_files.half_linked(),
+        *_dataset_problems(listed_files),
+        *(reject for reject in found.missing if not _holds_a_dataset(reject.path, listed_files)),
         *side_files.leftover_problems(everything),
         *_level_problems({path: records[path] for path in unlisted if path in records}),
     ]
@@ -203,17 +206,17 @@ def verify(config: VerifyConfig, threads: int) -> Verdict:
     for folder, counts in tiles.items():
         is_whole = found.sweeps(storage.join(folder, "any.tfrecords"))
         problems += side_files.slideflow_problems(
-            folder, counts, promises.owners, is_whole=is_whole
+            folder, counts, listed_files.owners, is_whole=is_whole
         )
     first_problems = {problem.path: problem for problem in reversed(problems)}
     notes = list(found.notes)
-    for output in promises.outputs:
+    for output in listed_files.outputs:
         notes += _leave_word(output, first_problems)
         notes += store_checks.history_notes(output)
     return Verdict(
         len(paths),
         sum(records.values()),
-        len(promises.files),
+        len(listed_files.files),
         sorted(first_problems.values()),
         notes,
     )

@@ -7,13 +7,13 @@ from typing import Any
 
 from recordmill import storage
 from recordmill.batches import spaced
-from recordmill.dataset.documents import read_rejects
 from recordmill.dataset.history import describe_versions
+from recordmill.dataset.manifests import read_rejects
 from recordmill.dataset.versions import id_of
 from recordmill.errors import InputError, RecordmillError, Reject
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.described import described_features
-from recordmill.reading.promises import Promises
+from recordmill.reading.listed_files import ListedFiles
 from recordmill.schemas.description import Features
 from recordmill.schemas.manifest import Details, Manifest
 from recordmill.schemas.reading import ReadLimits
@@ -73,26 +73,27 @@ class Dataset:
 
 
 def sort_into_datasets(
-    files: Sequence[FileInfo], promises: Promises, limits: ReadLimits
+    files: Sequence[FileInfo], listed_files: ListedFiles, limits: ReadLimits
 ) -> list[Dataset]:
     datasets: dict[str, Dataset] = {}
     for file in files:
-        owner = promises.owners.get(file.path)
-        if not owner or not (document := owner.document):
+        owner = listed_files.owners.get(file.path)
+        if not owner or not (manifest := owner.manifest):
             folder = storage.split(file.path)[0]
             datasets.setdefault(folder, Dataset(None, folder, limits)).files.append(file)
             continue
         destination = owner.destination
-        if (key := destination.manifest_path) not in datasets:
+        key = destination.manifest_path
+        if key not in datasets:
             dataset = datasets[key] = Dataset(
-                document.job, destination.folder, limits, config=document.config
+                manifest.job, destination.folder, limits, config=manifest.config
             )
-            dataset.details = document.details if isinstance(document, Manifest) else Details()
+            dataset.details = manifest.details if isinstance(manifest, Manifest) else Details()
             dataset.features = described_features([owner])
             try:
                 dataset.rejects = read_rejects(destination)
-                if isinstance(document, Manifest):
-                    dataset.version, dataset.id = document.dataset_version, id_of(document)
+                if isinstance(manifest, Manifest):
+                    dataset.version, dataset.id = manifest.dataset_version, id_of(manifest)
                     dataset.history = describe_versions(destination)
             except RecordmillError as error:
                 dataset.problems.append(str(error))

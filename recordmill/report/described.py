@@ -87,7 +87,7 @@ def _distribution(values: list[Any]) -> list[Bar]:
         bins = np.minimum(_scaled(finite)[0] * _BINS, _BINS - 1).astype(int)
         groups = [finite[bins == at] for at in np.unique(bins)]
         shown = [(f"{group[0]:.4g} to {group[-1]:.4g}", len(group)) for group in groups]
-        shown += [("not finite", len(numbers) - len(finite))] * (len(finite) < len(numbers))
+        shown += [("not finite", len(numbers) - len(finite))] if len(finite) < len(numbers) else []
     else:
         shown = found.most_common(_BINS)
     counts = [count for _, count in shown]

@@ -19,15 +19,17 @@ _SIDE = 220
 def headline(found: Overlap, config: OverlapConfig) -> str:
     kinds = Counter(each.kind for each in found.copies)
     parts = [f"{count:,} {kind}" for kind, count in sorted(kinds.items())]
-    parts += [f"{len(found.shared_keys):,} shared {config.key}"] * bool(found.shared_keys)
-    sought = ["identical record", *[f"shared {config.key}"] * bool(config.key)]
-    sought += ["same picture"] * config.images
+    parts += [f"{len(found.shared_keys):,} shared {config.key}"] if found.shared_keys else []
+    sought = ["identical record", *([f"shared {config.key}"] if config.key else [])]
+    if config.images:
+        sought.append("same picture")
     result = f"found: {', '.join(parts)}" if parts else f"no {', no '.join(sought)}"
     return f"{result}, among {sum(each.firsts[-1] for each in found.sides):,} records."
 
 
 def notes(found: Overlap) -> Iterator[str]:
-    if blank := sum(each.blank for each in found.sides):
+    blank = sum(each.blank for each in found.sides)
+    if blank:
         total = sum(each.pictures for each in found.sides)
         yield f"{blank:,} of {total:,} pictures are too blank to tell apart, and were not compared."
     if found.lookalikes:

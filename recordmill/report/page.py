@@ -7,8 +7,8 @@ from rich import filesize
 
 from recordmill.engine.job import job_names, load_job
 from recordmill.errors import RecordmillError
+from recordmill.reading.listed_files import ListedFiles
 from recordmill.reading.paths import find_records
-from recordmill.reading.promises import Promises
 from recordmill.report.datasets import Dataset, sort_into_datasets
 from recordmill.report.described import described_sections
 from recordmill.report.figures import Section, bars
@@ -26,10 +26,14 @@ def _files_section(dataset: Dataset) -> Section:
     counts = (dataset.records.get(file.path) for file in files)
     texts = [
         filesize.decimal(file.size)
-        + (", not counted" if count is None else f", {count:,} records" * bool(count))
+        + (", not counted" if count is None else (f", {count:,} records" if count else ""))
         for file, count in zip(files, counts, strict=True)
     ]
-    note = f"The first {len(files)} of {len(dataset.files):,}." * (len(files) < len(dataset.files))
+    note = (
+        f"The first {len(files)} of {len(dataset.files):,}."
+        if len(files) < len(dataset.files)
+        else ""
+    )
     return Section(
         "Files",
         note,
@@ -63,7 +67,7 @@ def _view(dataset: Dataset) -> dict[str, Any]:
     except (RecordmillError, OSError, ValueError) as error:
         dataset.problems.append(f"Some pictures are missing: {error}")
     counts = [dataset.records.get(file.path) for file in dataset.files]
-    records = "over " * (None in counts) + f"{sum(filter(None, counts)):,}"
+    records = ("over " if None in counts else "") + f"{sum(filter(None, counts)):,}"
     figures = {
         "records": records if any(counts) else "",
         "file" if len(counts) == 1 else "files": f"{len(counts):,}",
@@ -96,12 +100,12 @@ def write_report(config: ReportConfig) -> list[str]:
     if not found.files:
         raise RecordmillError("There is nothing to report on.", found.missing)
     check_page_path(config.output, {e.path for e in found.files}, overwrite=config.overwrite)
-    promises = Promises.about(found)
-    datasets = sort_into_datasets(found.files, promises, config)
+    listed_files = ListedFiles.about(found)
+    datasets = sort_into_datasets(found.files, listed_files, config)
     if len(datasets) > _MOST_DATASETS:
         raise RecordmillError(
             f"The paths hold {len(datasets):,} datasets. Name up to {_MOST_DATASETS}."
         )
-    datasets[0].problems += map(str, [*found.missing, *promises.broken(promises.files)])
+    datasets[0].problems += map(str, [*found.missing, *listed_files.broken(listed_files.files)])
     write_page(config.output, "page.html", views=list(map(_view, datasets)))
     return list(dict.fromkeys(problem for dataset in datasets for problem in dataset.problems))

@@ -24,7 +24,8 @@ def _count_records(dataset: Dataset) -> None:
     """Takes an index's count, and else reads small files for as long as the budget lasts."""
     budget = _COUNTED_BYTES
     for file in dataset.files[:_COUNTED_FILES]:
-        if found := matching_index(existing_indexes(file.path), file):
+        found = matching_index(existing_indexes(file.path), file)
+        if found:
             dataset.records[file.path] = len(found[1])
         elif file.size <= budget:
             budget -= max(sum(len(each) + 16 for each in dataset.payloads(file, budget)), file.size)

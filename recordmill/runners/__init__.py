@@ -48,8 +48,10 @@ def choose(beam_args: Sequence[str], client: Any = None) -> Choice:
     from recordmill.runners import options
 
     words = options.check_beam_args(beam_args, ())
-    options.runner(parsed := options.pipeline_options(words))
-    if dask := options.dask_settings(words, has_client=client is not None):
+    parsed = options.pipeline_options(words)
+    options.runner(parsed)
+    dask = options.dask_settings(words, has_client=client is not None)
+    if dask:
         import_extra("distributed", "dask", "DaskRunner")
     return Choice(words, options.is_local(parsed), dask, client)
 
@@ -89,7 +91,8 @@ def execute(
     workers = local_workers(beam_args, found.workers, getattr(found.config, "threads", None))
     with contextlib.ExitStack() as stack:
         # First, so that it imports Beam while this process does.
-        if launcher := take_launcher(found.config.job) if is_local and workers > 1 else None:
+        launcher = take_launcher(found.config.job) if is_local and workers > 1 else None
+        if launcher:
             stack.callback(launcher.stop)
         elif not is_local:
             drop_launcher(found.config.job)
@@ -110,7 +113,8 @@ def execute(
         run = stack.enter_context(new_run(found, temp_folder, workers if is_local else 0))
         if not is_ours:
             run = same_code.for_the_same_code(run)
-        found.job.steps(pipeline := beam.Pipeline(options.runner(parsed), parsed), run)
+        pipeline = beam.Pipeline(options.runner(parsed), parsed)
+        found.job.steps(pipeline, run)
         if is_local:
             with following(run.events, progress):
                 local.run_locally(pipeline, launcher, workers, run.events, beam_args, temp_folder)

@@ -119,7 +119,8 @@ def run_on_cluster(pipeline: beam.Pipeline) -> None:
         with _with_variables(own | {"PATH": path}):
             result = None
             try:
-                (result := pipeline.run()).wait_until_finish()
+                result = pipeline.run()
+                result.wait_until_finish()
             except KeyboardInterrupt:
                 if result:
                     with contextlib.suppress(Exception):

@@ -67,12 +67,14 @@ def job_server_variables(pipeline: beam.Pipeline, temp_folder: str) -> dict[str,
     given = options.get_all_options(retain_unknown_options=True).get("flink_conf_dir")
     if given or "FLINK_CONF_DIR" in os.environ or not is_embedded(options):
         return {"FLINK_CONF_DIR": given} if given else {}
-    pipeline.visit(edges := _Edges())
+    edges = _Edges()
+    pipeline.visit(edges)
     slots = options.view_as(FlinkRunnerOptions).parallelism
     # Twice the estimate, since Flink's own graph has some edges that Beam's does not show.
     needed_mib = 2 * edges.count * slots * (slots + 2) * _BUFFER_KIB // 1024
     size = f"{max(needed_mib, _DEFAULT_NETWORK_MIB)}m"
-    os.makedirs(folder := os.path.join(temp_folder, "flink"), exist_ok=True)
+    folder = os.path.join(temp_folder, "flink")
+    os.makedirs(folder, exist_ok=True)
     with open(os.path.join(folder, "config.yaml"), "w") as file:
         yaml.safe_dump({f"taskmanager.memory.network.{end}": size for end in ("min", "max")}, file)
     return {"FLINK_CONF_DIR": folder}

@@ -48,7 +48,14 @@ class Launcher:
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.worker", job, "verbose" * verbose],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                f"{__package__}.worker",
+                job,
+                ("verbose" if verbose else ""),
+            ],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -106,10 +113,12 @@ def start_launcher_early(job: str) -> None:
 
 
 def drop_launcher(job: str) -> None:
-    if launcher := _waiting.pop(job, None):
+    launcher = _waiting.pop(job, None)
+    if launcher:
         launcher.stop()
 
 
 def take_launcher(job: str) -> Launcher:
-    (launcher := _waiting.pop(job, None) or Launcher(job)).import_beam()
+    launcher = _waiting.pop(job, None) or Launcher(job)
+    launcher.import_beam()
     return launcher

@@ -84,7 +84,7 @@ def _describe_death(status: int, events: Events) -> RecordmillError:
         )
     inputs = some_of(last_inputs(events), 16)
     return RecordmillError(
-        message + f" The workers' last inputs: {inputs}." * bool(inputs), code="worker_died"
+        message + (f" The workers' last inputs: {inputs}." if inputs else ""), code="worker_died"
     )
 
 
@@ -133,7 +133,8 @@ class _PrivateGrpc:
     def server(self, *arguments: Any, **options: Any) -> Any:
         server = grpc.server(*arguments, **options)
         path = os.path.join(self._folder, uuid.uuid4().hex[:8])
-        server.add_insecure_port(address := f"unix:{urllib.parse.quote(os.fsencode(path))}")
+        address = f"unix:{urllib.parse.quote(os.fsencode(path))}"
+        server.add_insecure_port(address)
         server.add_insecure_port = lambda _: address
         return server
 

@@ -154,7 +154,8 @@ def dask_settings(
     parsed = _parser().parse_known_args(beam_args)[0]
     if runner_name(PipelineOptions([], runner=parsed.runner)) == "dask":
         return dask_flags.settings_of(parsed, has_client=has_client)
-    if given := dask_flags.given_in(parsed):
+    given = dask_flags.given_in(parsed)
+    if given:
         raise UsageError(f"--dask_{min(given)} needs --runner DaskRunner.")
     if has_client:
         raise UsageError(f"A Dask client cannot run a job for {parsed.runner}. Give only one.")

@@ -57,11 +57,13 @@ def _launch_until_one_ends(requests: int, report: int, workers: set[int]) -> Non
     pending = b""
     while True:
         if select.select([requests], [], [], _POLL_SECONDS)[0]:
-            if not (received := os.read(requests, 1 << 16)):
+            received = os.read(requests, 1 << 16)
+            if not received:
                 return
             *lines, pending = (pending + received).split(b"\n")
             for line in lines:
-                if (worker := os.fork()) == 0:
+                worker = os.fork()
+                if worker == 0:
                     _work(WorkerRequest(*json.loads(line)))
                 workers.add(worker)
         with contextlib.suppress(ChildProcessError):

@@ -91,11 +91,25 @@ def create(path: str, *, durable: bool = False) -> AbstractContextManager[IO[byt
     return _store(path).create(path, durable=durable)
 
 
-def start_flushing(path: str, file: IO[bytes]) -> None:
+def start_flushing(path: str, file: IO[bytes], offset: int = 0, size: int = 0) -> None:
     """Lets the disk work while a durable file is still being written, and not only at its end."""
     if not is_url(path) and hasattr(os, "posix_fadvise"):
         with if_supported():
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def write_within(path: str, offset: int) -> Iterator[IO[bytes]]:
+    """Opens a local file, of which other processes may be writing other parts."""
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(offset)
+            yield file
+            file.flush()
+            start_flushing(path, file, offset, file.tell() - offset)
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
 
 
 def start_reading(file: FileInfo) -> None:

@@ -31,7 +31,8 @@ class Store(ObjectStore):
             self._client = google.cloud.storage.Client(project=None)
 
     def key_value_spec(self, folder: str) -> dict[str, Any]:
-        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+        emulator = os.environ.get("STORAGE_EMULATOR_HOST")
+        if emulator:
             os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", emulator)
             # Else it would ask Google for a token.
             os.environ.setdefault("GOOGLE_AUTH_TOKEN_FOR_TESTING", "emulator")

@@ -177,7 +177,8 @@ class LocalStore:
             self.remove(partial)
 
     def create_if_absent(self, path: str, data: bytes) -> bool:
-        with self.create(partial := _partial_beside(path), durable=True) as file:
+        partial = _partial_beside(path)
+        with self.create(partial, durable=True) as file:
             file.write(data)
         try:
             os.link(partial, path)

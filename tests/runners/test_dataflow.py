@@ -17,7 +17,7 @@ from recordmill.formats.arrays import Array
 from recordmill.formats.arrays.hdf5 import Hdf5
 from recordmill.formats.volumes import VolumeInfo
 from recordmill.jobs.coordinates import counting
-from recordmill.reading import promises
+from recordmill.reading import listed_files
 from recordmill.runners import cluster
 from recordmill.runners.options import pipeline_options
 from recordmill.storage import FileInfo
@@ -144,7 +144,7 @@ def many_blocks(monkeypatch, folder, count):
 
 def imagine_records(monkeypatch, folder, count):
     files = [FileInfo(f"{folder}/in/{number}.tfrecords", 1, 1) for number in range(count)]
-    monkeypatch.setattr(promises, "find_records", lambda paths: promises.Found(files))
+    monkeypatch.setattr(listed_files, "find_records", lambda paths: listed_files.Found(files))
     return [file.path for file in files]
 
 

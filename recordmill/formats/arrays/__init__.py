@@ -70,7 +70,8 @@ def _open_file(
     (start, is_gzip), lower = raw.start_of(path), path.lower().removesuffix(".gz")
     stored: Stored
     # First, since values without a header may begin with any bytes.
-    if header := nifti.header_of(path):
+    header = nifti.header_of(path)
+    if header:
         stored = nifti.open_nifti(header)
     elif start.startswith(Tiff.starts) and not is_gzip and not is_dicom(path, start):
         return open_tiff(path, name, limits, as_labels, is_slice)

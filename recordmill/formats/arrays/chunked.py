@@ -75,7 +75,8 @@ class Chunked(Stored):
             )
             key = f"{self.gzip_folder}/{name}"
             try:
-                if storage.stat(path := storage.join(self.folder, key)):
+                path = storage.join(self.folder, key)
+                if storage.stat(path):
                     memory[key] = storage.read_bytes(path)
                 elif storage.stat(f"{path}.gz"):
                     with storage.open_file(f"{path}.gz") as file, igzip.open(file) as inflated:
@@ -144,9 +145,11 @@ def _scale(node: Node, name: str) -> tuple[int, dict[str, Any]]:
         name = keys[int(name)]
     key, endings = chosen(node.path, name or keys[0], keys, "level"), Counter[str]()
     for file in storage.list_files(storage.join(node.path, key)):
-        if found := _CHUNK_NAME.fullmatch(storage.split(file.path)[1]):
+        found = _CHUNK_NAME.fullmatch(storage.split(file.path)[1])
+        if found:
             endings[found[1] or ""] += 1
-    if others := endings.keys() - {"", ".gz"}:
+    others = endings.keys() - {"", ".gz"}
+    if others:
         reason = f"its chunks are files ending in {min(others)}, which cannot be read."
         raise InputError(node.path, reason, "Save it with gzip, or without compression.")
     is_sharded = node.metadata["scales"][keys.index(key)].get("sharding")

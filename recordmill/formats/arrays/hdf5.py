@@ -80,7 +80,8 @@ def _filters(dataset: Any) -> list[int]:
 @contextlib.contextmanager
 def open_dataset(volume: Volume) -> Iterator[Any]:
     with open_hdf5(volume.path) as file:
-        if not isinstance(dataset := file.get(volume.dataset or "/"), h5py.Dataset):
+        dataset = file.get(volume.dataset or "/")
+        if not isinstance(dataset, h5py.Dataset):
             dataset = file[chosen(volume.path, volume.dataset, list_datasets(file), "dataset")]
         if not all(map(h5py.h5z.filter_avail, _filters(dataset))):
             import_extra("hdf5plugin", "hdf5", f"The compression of {volume}")
@@ -153,7 +154,8 @@ def check_storage(
     files = [] if own == volume.path else [stat_input(own)]
     left = dataset.nbytes if dataset.external else 0
     for name, offset, size in dataset.external or ():
-        files.append(file := _linked_file(name, dataset, volume))
+        file = _linked_file(name, dataset, volume)
+        files.append(file)
         if file.size < offset + min(size, left):
             raise InputError(str(volume), f"its values in {name} are cut off.", "Copy that again.")
         left -= min(size, left)
@@ -258,7 +260,8 @@ class Hdf5(Stored):
 
     @classmethod
     def open(cls, path: str, name: str, limits: Limits) -> "Hdf5":
-        with open_dataset(volume := Volume(path=path, dataset=name)) as dataset:
+        volume = Volume(path=path, dataset=name)
+        with open_dataset(volume) as dataset:
             shape = tuple(dataset.shape or ())
             return cls(
                 path=path,

@@ -52,7 +52,8 @@ def read_strided(
     for first in range(0, len(into), count):
         rows = into[first : first + count]
         wanted = (len(rows) - 1) * strides[0] + inner
-        if len(data := read_at(wanted, offset + first * strides[0])) < wanted:
+        data = read_at(wanted, offset + first * strides[0])
+        if len(data) < wanted:
             raise InputError(path, "it is cut off.", COPY_AGAIN)
         rows[...] = np.ndarray(rows.shape, into.dtype, data, strides=strides)
 
@@ -105,7 +106,8 @@ class Raw(Stored):
             # Past the values' end, since the stream's checksum follows them.
             while copy.tell() <= self._end + _SPAN_BYTES and (piece := file.read(_SPAN_BYTES)):
                 copy.write(piece)
-            read_at = functools.partial(os.pread, descriptor := os.dup(copy.fileno()))
+            descriptor = os.dup(copy.fileno())
+            read_at = functools.partial(os.pread, descriptor)
         weakref.finalize(read_at, os.close, descriptor)
         return read_at
 

@@ -69,7 +69,8 @@ def in_order(folder: str, glob: str, names: Sequence[str]) -> list[str]:
     if not any(map(_NUMBER.search, names)):
         return sorted(names, key=str.casefold)
     place = place_of(folder, glob)
-    if len(patterns := Counter(map(_pattern, names))) > 1:
+    patterns = Counter(map(_pattern, names))
+    if len(patterns) > 1:
         if not glob:
             chosen(folder, "", [pattern for pattern, _ in patterns.most_common()], "stack")
         reason = f"its names follow several patterns: {some_of(sorted(patterns), 10)}."
@@ -88,10 +89,11 @@ def in_order(folder: str, glob: str, names: Sequence[str]) -> list[str]:
         first, second = ordered[steps.index(Decimal(0)) if 0 in steps else 0 :][:2]
         remedy = f"Pick one stack by a glob after a colon, as in {folder}:*_ch0.tif"
         raise InputError(place, f"{first} and {second} have the same place in the stack.", remedy)
-    if gaps := [at for at, step in enumerate(steps) if step != min(steps)]:
+    gaps = [at for at, step in enumerate(steps) if step != min(steps)]
+    if gaps:
         before, after = ordered[gaps[0] :][:2]
         reason = f"slice {counts[before] + min(steps)} is missing, between {before} and {after}"
-        reason += f", and there are {len(gaps):,} gaps" * (len(gaps) > 1)
+        reason += f", and there are {len(gaps):,} gaps" if len(gaps) > 1 else ""
         raise InputError(place, f"{reason}.", "Restore it, or number the slices without a gap.")
     return ordered
 
@@ -133,7 +135,8 @@ class Slices(Stored):
     def open(
         cls, folder: str, glob: str, suffixes: tuple[str, ...], open_slice: Callable[[str], Stored]
     ) -> "Slices":
-        if not (names := in_order(folder, glob, list(slice_files(folder, suffixes, glob)))):
+        names = in_order(folder, glob, list(slice_files(folder, suffixes, glob)))
+        if not names:
             reason = "it is a folder, but neither of slices nor Zarr, N5 or precomputed."
             raise InputError(place_of(folder, glob), reason, "Check the path.")
         first = open_slice(storage.join(folder, names[0]))
@@ -185,7 +188,8 @@ class Slices(Stored):
             raise InputError(str(self), reason, remedy)
 
     def _slice(self, name: str) -> Stored:
-        with blaming(path := storage.join(self.path, name)):
+        path = storage.join(self.path, name)
+        with blaming(path):
             one = self.open_slice(path)
         is_of_its_type = one.dtype == self.dtype or self.palette_meaning == "colour"
         if one.shape != self.shape[1:] or not is_of_its_type:

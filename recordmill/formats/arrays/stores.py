@@ -65,7 +65,8 @@ def _document(path: str) -> dict[str, Any] | None:
 
 def node_at(path: str) -> Node | None:
     for name, driver in DRIVERS.items():
-        if (metadata := _document(storage.join(path, name))) is not None:
+        metadata = _document(storage.join(path, name))
+        if metadata is not None:
             if driver == "zarr":
                 return Node(path, driver, metadata, _document(storage.join(path, ".zattrs")) or {})
             attributes = metadata.get("attributes", {}) if driver == "zarr3" else metadata
@@ -96,12 +97,14 @@ def find_array(path: str, name: str) -> Node:
     levels = root.levels if name.isdecimal() and (root := node_at(path)) else []
     if levels and int(name) < len(levels) and not node_at(storage.join(path, name)):
         name = str(levels[int(name)]["path"])
-    node = node_at(place := storage.join(path, name).rstrip("/"))
+    place = storage.join(path, name).rstrip("/")
+    node = node_at(place)
     if node and node.is_array:
         return node
     if node and node.levels:
         level = str(node.levels[0]["path"])
-        if not (finest := node_at(storage.join(place, level))) or not finest.is_array:
+        finest = node_at(storage.join(place, level))
+        if not finest or not finest.is_array:
             raise InputError(place, f"its level {level} is missing.", COPY_AGAIN)
         return finest
     if not name or len(arrays_below(place)) != 1:
@@ -114,7 +117,8 @@ def image_of(node: Node) -> tuple[Node, Mapping[str, Any]] | None:
     folder = node.path
     with contextlib.suppress(storage.AccessDenied, PermissionError):
         for _ in range(_MOST_PARENTS):
-            parent = node_at(folder := storage.split(folder)[0])
+            folder = storage.split(folder)[0]
+            parent = node_at(folder)
             for level in parent.levels if parent else ():
                 if parent and storage.join(folder, str(level["path"])) == node.path:
                     return parent, level

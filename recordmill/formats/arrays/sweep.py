@@ -53,7 +53,8 @@ class _Cells:
             os.truncate(self._file.fileno(), len(self._free) * self._cell_bytes)
             self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         slot = self._slots[corner] = self._free.pop()
-        self._file.seek(offset := slot * self._cell_bytes)
+        offset = slot * self._cell_bytes
+        self._file.seek(offset)
         self._file.write(np.ascontiguousarray(values).data)
         self._file.flush()
         self.values[corner] = np.ndarray(values.shape, values.dtype, self._map, offset)

@@ -57,13 +57,15 @@ def _other_files(path: str, tiff: Any) -> list[str]:
     if not tiff.is_ome:
         return []
     root, (folder, own) = ElementTree.fromstring(tiff.ome_metadata), storage.split(path)
-    if (elsewhere := root.find("{*}BinaryOnly")) is not None:
+    elsewhere = root.find("{*}BinaryOnly")
+    if elsewhere is not None:
         reason = f"it is part of an image that {elsewhere.get('MetadataFile')} describes."
         raise InputError(path, reason, "Give that file if it is a TIFF, or export one OME-TIFF.")
     files = {
         each.text: each.get("FileName", own) for each in root.iterfind(".//{*}TiffData/{*}UUID")
     }
-    if len(names := list(dict.fromkeys(files.values()))) < 2:
+    names = list(dict.fromkeys(files.values()))
+    if len(names) < 2:
         return []
     reason = f"it is one of the {len(names):,} files of an image, whose first is {names[0]}."
     if storage.is_url(path) or any(name != os.path.basename(name) for name in names):
@@ -82,7 +84,8 @@ def _opened(path: str, is_slice: bool) -> Iterator[tuple[Any, list[str]]]:
     with storage.open_file(path) as file, decoding(path):
         with tifffile.TiffFile(file, name=name, _multifile=False, **flags) as tiff:
             check_pages_end(tiff)
-            if not (others := _other_files(path, tiff)):
+            others = _other_files(path, tiff)
+            if not others:
                 yield tiff, others
                 return
         with tifffile.TiffFile(path, is_mmstack=False) as tiff:
@@ -116,10 +119,12 @@ def _series(path: str, tiff: Any, name: str) -> _Series:
     else:
         extras = {"Thumbnail", "Label", "Macro", "Overview"}
         held = [str(at) for at, each in enumerate(found) if each.name not in extras]
-        one = found[number := int(chosen(path, name, held, "image"))]
+        number = int(chosen(path, name, held, "image"))
+        one = found[number]
         series = _Series(one.pages, one.shape, one.axes, one.dataoffset, number)
     planes = math.prod(series.shape) // next(filter(None, series.pages)).size
-    if planes < (stated := int((tiff.imagej_metadata or {}).get("images", 0))):
+    stated = int((tiff.imagej_metadata or {}).get("images", 0))
+    if planes < stated:
         raise ValueError(f"it has {planes:,} of the {stated:,} images that it announces")
     return series
 
@@ -135,7 +140,8 @@ def _calibration(tiff: Any, series: _Series) -> tuple[Spacing, list[str]]:
         )
         return spacing, [each.get("Name", "") for each in pixels.findall("{*}Channel")]
     stated = tiff.imagej_metadata or {}
-    if (unit := stated.get("unit", "pixel")).startswith("pixel") and "spacing" not in stated:
+    unit = stated.get("unit", "pixel")
+    if unit.startswith("pixel") and "spacing" not in stated:
         return Spacing(), []
     sizes = [("z", stated.get("spacing", 1 if "Z" in series.axes else None))]
     for axis in "yx":
@@ -285,7 +291,8 @@ def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: b
     with _opened(path, is_slice) as (tiff, others):
         series = _series(path, tiff, name)
         page = next(filter(None, series.pages)).keyframe
-        if (look := TiffPage(path, page)).needs_libtiff:
+        look = TiffPage(path, page)
+        if look.needs_libtiff:
             return WholePicture.open(path, limits.max_pixels, as_labels)
         spacing, names = _calibration(tiff, series)
         labels = [] if names else _plane_labels(tiff, series)
@@ -301,7 +308,7 @@ def open_tiff(path: str, name: str, limits: Limits, as_labels: bool, is_slice: b
             "axis_names": _axis_names(series),
             "may_have_planes_as_colours": _has_guessed_colours(tiff, series),
             "colouring": look.colouring(),
-            "warnings": [_INDICES] * (look.model == "palette" and not as_labels),
+            "warnings": ([_INDICES] if look.model == "palette" and not as_labels else []),
         }
         if series.offset is not None and page.is_final and not others:
             on_disk = page.dtype.newbyteorder(tiff.byteorder)

@@ -56,7 +56,7 @@ def _read_header(path: str, data: bytes, file: IO[bytes], max_pixels: int) -> Pi
         if min(picture.size) < 1:
             raise ValueError("it has no pixels")
     if picture.decoded_pixels * -(-picture.bands // _BANDS_PER_PIXEL) > max_pixels:
-        bands = f" in {picture.bands:,} channels" * (picture.bands > _BANDS_PER_PIXEL)
+        bands = f" in {picture.bands:,} channels" if picture.bands > _BANDS_PER_PIXEL else ""
         reason = "it is {}x{}{}, and takes over {:,} pixels to decode.".format(
             *picture.size, bands, max_pixels
         )

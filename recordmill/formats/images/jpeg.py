@@ -44,7 +44,8 @@ def _segments(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     file.seek(len(_START))
     previous = marker = 0
     while marker != _SCAN:
-        if not (byte := file.read(1)):
+        byte = file.read(1)
+        if not byte:
             raise ValueError("it ends within its header")
         if previous == 0xFF and 0xC0 <= byte[0] < 0xFF and not 0xD0 <= byte[0] <= 0xD9:
             marker, length = byte[0], int.from_bytes(file.read(2), "big")

@@ -118,7 +118,8 @@ class OtherPicture(Picture):
         greys = [grey for grey in self._greys for _ in "rgb"]
         stated = bytes(greys or self._image.getpalette() or ()).ljust(768, b"\0")
         colours = np.frombuffer(stated, np.uint8).reshape(256, 3)
-        if (clear := self._image.info.get("transparency")) is None:
+        clear = self._image.info.get("transparency")
+        if clear is None:
             return colours
         return np.column_stack(
             [colours, np.where(np.arange(256) == clear, 0, 255).astype(np.uint8)]

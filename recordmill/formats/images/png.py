@@ -114,7 +114,9 @@ class Png(Picture):
                 raise ValueError(f"no chunk starts at offset {offset:,}")
             if length < _MOST_METADATA_BYTES:
                 self._head[kind] = file.read(length)
-                metadata += [_chunk(kind, self._head[kind])] * (kind in _MAY_HOLD_ORIENTATION)
+                metadata += (
+                    [_chunk(kind, self._head[kind])] if kind in _MAY_HOLD_ORIENTATION else []
+                )
             offset += _CHUNK.size + length + _CRC_BYTES
         width, height, self.bits, colour_type = struct.unpack_from(">IIBB", self._head[b"IHDR"])
         self.size, (self.model, self.bands) = (width, height), _LAYOUTS[colour_type]
@@ -180,13 +182,16 @@ class Png(Picture):
 
         def inflated(size: int) -> Iterator[bytes]:
             while size and not inflater.eof:
-                if (data := next(inputs, None) if inflater.needs_input else b"") is None:
+                data = next(inputs, None) if inflater.needs_input else b""
+                if data is None:
                     raise EOFError
-                yield (piece := inflater.decompress(data, size))
+                piece = inflater.decompress(data, size)
+                yield piece
                 size -= len(piece)
 
         while left:
-            yield b"".join(inflated((rows := min(left, rows_at_once)) * self._row_bytes))
+            rows = min(left, rows_at_once)
+            yield b"".join(inflated(rows * self._row_bytes))
             left -= rows
         if b"".join(inflated(1)):
             raise EOFError

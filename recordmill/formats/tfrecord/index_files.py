@@ -139,7 +139,8 @@ def matching_index(paths: list[str], data: FileInfo) -> tuple[str, Index] | None
     """Returns the first of these index files that describes `data` as it is now."""
     for path in paths:
         with contextlib.suppress(InputError):
-            if matches(index := read_index(path), data):
+            index = read_index(path)
+            if matches(index, data):
                 return path, index
     return None
 

@@ -55,7 +55,8 @@ def tile_locations(frames: Frames) -> list[int] | None:
     data, start, found = memoryview(frames.data), HEADER.size, []
     for end in (frames.ends - FOOTER.size).tolist():
         tail = None
-        if head := _HEAD(data, start, end):
+        head = _HEAD(data, start, end)
+        if head:
             size, x, y, image_size = head.groups()
             after_image = head.end() + _number(image_size)
             if after_image <= end == start + 1 + len(size) + _number(size):

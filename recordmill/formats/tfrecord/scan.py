@@ -53,8 +53,8 @@ def check_expansion(path: str, inflated: int, stored: int, limits: ReadLimits) -
         )
 
 
-class Stretch(NamedTuple):
-    """Frames in a row. Their bytes are valid only until the next stretch is asked for."""
+class FramesAt(NamedTuple):
+    """Frames in a row. Their bytes are valid only until the next batch is asked for."""
 
     offset: int
     frames: Frames
@@ -64,7 +64,7 @@ class Scanner:
     """Iterates over a file's stretches. Offsets in a gzip file are those of the inflated stream.
 
     It holds a megabyte, or one record if that is larger. With `keep_large` off, a larger
-    record is checked in pieces, and its stretch comes without bytes.
+    record is checked in pieces, and its batch comes without bytes.
     """
 
     def __init__(
@@ -85,16 +85,16 @@ class Scanner:
         self._file: Any = file
         self.records = self.offset = 0
 
-    def __iter__(self) -> Iterator[Stretch]:
+    def __iter__(self) -> Iterator[FramesAt]:
         """Starts at `offset`, which in a plain file may be set to any frame's."""
         if not self.inflater:
             self._file.seek(self.offset)
         try:
-            yield from self._stretches()
+            yield from self._batches()
         except BrokenStream as broken:
             raise self._damage(str(broken)) from None
 
-    def _stretches(self) -> Iterator[Stretch]:
+    def _batches(self) -> Iterator[FramesAt]:
         buffer, held = memoryview(bytearray(_BUFFER_BYTES)), 0
         while received := self._read(buffer[held:]):
             held += received
@@ -121,11 +121,11 @@ class Scanner:
         check_expansion(self._path, self.inflater.position, self.inflater.consumed, self._limits)
         return self.inflater.readinto(target[:_BUFFER_BYTES])
 
-    def _advance(self, frames: Frames) -> Stretch:
-        stretch = Stretch(self.offset, frames)
+    def _advance(self, frames: Frames) -> FramesAt:
+        batch = FramesAt(self.offset, frames)
         self.records += len(frames.ends)
         self.offset += int(frames.ends[-1])
-        return stretch
+        return batch
 
     def _checked_length(self, frame: memoryview) -> int:
         length = header_length(frame)
@@ -151,7 +151,8 @@ class Scanner:
         payload_end, size = HEADER.size + length, len(start)
         crc, footer = crc32c(start[HEADER.size : payload_end]), bytes(start[payload_end:])
         while size < length + OVERHEAD:
-            if not (received := self._read(piece[: length + OVERHEAD - size])):
+            received = self._read(piece[: length + OVERHEAD - size])
+            if not received:
                 raise self._cut_off()
             in_payload = min(received, max(payload_end - size, 0))
             crc = google_crc32c.extend(crc, piece[:in_payload])

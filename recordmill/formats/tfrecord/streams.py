@@ -77,7 +77,8 @@ class Inflater:
         view, filled = memoryview(buffer), 0
         while filled < len(view) and not self._broken:
             try:
-                if (data := self._inflate(len(view) - filled)) is None:
+                data = self._inflate(len(view) - filled)
+                if data is None:
                     break
             except INFLATE_ERRORS as error:
                 self._broken = BrokenStream(f"the gzip data is damaged ({error})")

@@ -25,11 +25,13 @@ def entry_head(name: str, stored: str, size: int, is_one_value: bool = True) -> 
     """Returns a feature's entry, up to the `size` bytes of its one value or of its whole list."""
     head = field_head(1, size) if is_one_value and (size or _KINDS[stored] == 1) else b""
     head = field_head(_KINDS[stored], len(head) + size) + head
-    head = field_head(1, len(key := name.encode())) + key + field_head(2, len(head) + size) + head
+    key = name.encode()
+    head = field_head(1, len(key)) + key + field_head(2, len(head) + size) + head
     return field_head(1, len(head) + size) + head
 
 
 def int64_entry(name: str, numbers: Iterable[int]) -> bytes:
-    (values := Example().features.feature[name].int64_list).value.extend(numbers)
+    values = Example().features.feature[name].int64_list
+    values.value.extend(numbers)
     data: bytes = values.SerializeToString()
     return entry_head(name, "int64_list", len(data), is_one_value=False) + data

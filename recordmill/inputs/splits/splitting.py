@@ -87,7 +87,8 @@ def _with_groups(
         path = path_of(each)
         try:
             if config.group_by:
-                if (group := group_of(path, config.group_by)) is None:
+                group = group_of(path, config.group_by)
+                if group is None:
                     reason = f"--group_by finds nothing in '{path}'."
                     raise InputError(each.path, reason, "Widen the expression, or rename it.")
                 each = each._replace(group=group)
@@ -184,7 +185,8 @@ def _bound_splits(
         f"The last run had them so. For new splits, {how_to_split_anew(config)}.",
     )
     for group in (set(keys) - kept.keys()) if earlier.by_group else ():
-        if split := earlier.by_group.get(plain_group(group, config)):
+        split = earlier.by_group.get(plain_group(group, config))
+        if split:
             kept[group] = split
     return given | {key: kept[key] for key in kept if given.get(key, ANY_FOLD) == ANY_FOLD}
 

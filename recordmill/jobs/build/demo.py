@@ -26,14 +26,16 @@ def write_spectra(folder: str | os.PathLike[str], count: int) -> None:
         lines = (heights / (1 + ((channels - centres) / widths) ** 2)).sum(axis=1)
         spectrum = (lines + rng.normal(0, 0.01, len(lines))).astype(np.float32)
         star, kind = f"star{number // 2:02}", ("dwarf", "giant")[number // 2 % 2]
-        np.save(Path(folder, "spectra", name := f"{star}_{number % 2}.npy"), spectrum)
+        name = f"{star}_{number % 2}.npy"
+        np.save(Path(folder, "spectra", name), spectrum)
         rows.append(f"{name},{star},{kind},{4 + number // 2 / 10}")
     Path(folder, "stars.csv").write_text("\n".join([*rows, ""]))
     Path(folder, "mine.py").write_text(_CONVERTER)
 
 
 def build_commands(folder: str) -> Iterator[list[str]]:
-    if not os.path.exists(converter := os.path.join(folder, "mine.py")):
+    converter = os.path.join(folder, "mine.py")
+    if not os.path.exists(converter):
         write_spectra(folder, 40)
     yield [
         *("build", "--inputs", os.path.join(folder, "spectra", "*.npy")),

@@ -77,7 +77,8 @@ class Encoder:
             yield payload
 
     def _ready_made(self, record: Any) -> bytes:
-        if (payload := payload_of(record)) is None:
+        payload = payload_of(record)
+        if payload is None:
             raise _Differs
         try:
             arrays = described_arrays(self._features, payload)
@@ -98,7 +99,8 @@ class Encoder:
         return int64_entry(name + SHAPE_SUFFIX, shape) if feature.has_shape_key else b""
 
     def _general(self, name: str, feature: Feature, given: Any) -> bytes:
-        if (array := as_value(given).as_dtype(feature.dtype)) is None:
+        array = as_value(given).as_dtype(feature.dtype)
+        if array is None:
             raise _Differs
         if (
             isinstance(given, list)
@@ -140,15 +142,15 @@ class Encoder:
 
         def whole(value: Any) -> bytes:
             if (type(value) is int and value in _INT64) or type(value) is np.int64:
-                return by_size[len(data := varint(int(value) % 2**64))] + data
+                data = varint(int(value) % 2**64)
+                return by_size[len(data)] + data
             return general(value)
 
         def real(value: Any) -> bytes:
             return by_size[8] + _FLOAT64.pack(value) if isinstance(value, float) else general(value)
 
-        if quick := {"text": text, "bytes": string, "int64": whole, "float64": real}.get(
-            scalar or ""
-        ):
+        quick = {"text": text, "bytes": string, "int64": whole, "float64": real}.get(scalar or "")
+        if quick:
             return quick
         if feature.stored not in ("raw", "float_list"):
             return general

@@ -56,7 +56,8 @@ def _seen_in_message(value: Any) -> Seen:
 def describe(record: Any, path: str) -> Described:
     """Raises InputError for what is no record."""
     described = {}
-    if (payload := payload_of(record)) is not None:
+    payload = payload_of(record)
+    if payload is not None:
         try:
             return {name: _seen_in_message(each) for name, each in decode_features(payload).items()}
         except ValueError as error:
@@ -159,7 +160,8 @@ def check_names(features: Features) -> None:
 
 def record_bytes(record: Any) -> int:
     """About what a record takes in a file."""
-    if (payload := payload_of(record)) is not None:
+    payload = payload_of(record)
+    if payload is not None:
         return len(payload) + OVERHEAD
     size = OVERHEAD
     for name, value in record.items():

@@ -38,7 +38,8 @@ def _imported(code: types.CodeType, package: str) -> Iterator[str]:
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":
-            yield (base := importlib.util.resolve_name("." * level.argval + step.argval, package))
+            base = importlib.util.resolve_name("." * level.argval + step.argval, package)
+            yield base
             yield from (f"{base}.{name}" for name in names.argval or ())
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -113,7 +114,8 @@ class _Digester(pickle.Pickler):
                 or not (name.startswith(("__", "_abc_")) or inspect.ismemberdescriptor(each))
             }
         for name in _imported(thing.__code__, thing.__globals__.get("__package__") or ""):
-            if (found := find_module(name)) and is_users(name, found[1].path):
+            found = find_module(name)
+            if found and is_users(name, found[1].path):
                 self.imports.add(found[0], name, found[1])
         names = dict.fromkeys(_names_used(thing.__code__))
         used = {name: thing.__globals__[name] for name in names if name in thing.__globals__}
@@ -167,7 +169,8 @@ def _pickled_whole(function: Callable[..., Any]) -> bytes:
     try:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
-        _Pickler(buffer := io.BytesIO()).dump(function)
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(function)
         return buffer.getvalue()
     finally:
         for module in modules:

@@ -31,5 +31,5 @@ def sections_with(
         except Exception as error:
             dataset.problems.append(f"The job's picture function failed: {told(error)}.")
             break
-    yield from [section] * bool(section.rows)
+    yield from ([section] if section.rows else [])
     yield from described_sections(dataset)

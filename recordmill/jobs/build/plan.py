@@ -55,7 +55,7 @@ def _series(split: str, inputs: Sequence[Input], config: DatasetConfig) -> Serie
     shards = shards_for(sum(each.size for each in members))
     most = shards if config.shuffle == "records" else len(members)
     gzip = config.compression == "gzip"
-    return Series(split, ".gz" * gzip, config.shards or min(shards, most), gzip)
+    return Series(split, (".gz" if gzip else ""), config.shards or min(shards, most), gzip)
 
 
 def find_inputs(
@@ -184,7 +184,8 @@ def arrange_inputs(plan: Plan[DatasetConfig], stats: Stats) -> None:
     tried = [each for each in stats.values() if isinstance(each, Trial)]
     declared = {name: Feature.parse(text) for name, text in (config.features or {}).items()}
     plan.features = declared or infer([each.records for each in tried if each.records])
-    if taken := plan.features.keys() & kept_features(config):
+    taken = plan.features.keys() & kept_features(config)
+    if taken:
         raise UsageError(
             f"--keep_columns: the converter yields '{min(taken)}' itself. Leave one out."
         )
@@ -200,8 +201,8 @@ def arrange_inputs(plan: Plan[DatasetConfig], stats: Stats) -> None:
     note += (
         "." if all(each.is_whole for each in tried) else ", cut short, so the sizes are too low."
     )
-    note += " They are those before compression." * (config.compression == "gzip")
-    note += " The run shows which lengths are fixed." * (not declared)
+    note += " They are those before compression." if config.compression == "gzip" else ""
+    note += " The run shows which lengths are fixed." if not declared else ""
     scratch = size if config.shuffle == "records" else 0
     plan.estimate = Estimate(
         records, size, scratch, rejects, Details(tables=tables, notes=[*details.notes, note])

@@ -85,7 +85,8 @@ class _RemoteSample(Sample):
         parent, name = storage.split(self._source)
         while self._waiting:
             source = self._waiting[-1].path
-            if ".." in (parts := source.removeprefix(parent).strip("/").split("/")):
+            parts = source.removeprefix(parent).strip("/").split("/")
+            if ".." in parts:
                 raise InputError(source, "its name leads out of its folder.", "Rename it.")
             target = os.path.join(self._folder, *parts)
             with storage.open_file(source) as remote, storage.create(target) as copy:
@@ -108,14 +109,17 @@ def sample_of(each: Input, config: DatasetConfig, temp_folder: str | None) -> It
 
 def _matches(pattern: str, notes: list[str]) -> tuple[str, dict[str, FileInfo | None]]:
     """Returns the folder that names start from, and the matches. A folder has None."""
-    parent = storage.split(pattern := pattern.rstrip("/") or "/")[0]
-    if file := storage.stat(pattern):
+    pattern = pattern.rstrip("/") or "/"
+    parent = storage.split(pattern)[0]
+    file = storage.stat(pattern)
+    if file:
         return parent, {pattern: file}
     if pattern.lower().endswith(FOLDER_SUFFIXES) and any(
         storage.list_files(pattern, recursive=True)
     ):
         return parent, {pattern: None}
-    if (tree := storage.walk(pattern)).files or not glob.has_magic(pattern):
+    tree = storage.walk(pattern)
+    if tree.files or not glob.has_magic(pattern):
         root, wanted = pattern, ["**"]
     else:
         root, wanted = split_glob(pattern)
@@ -163,7 +167,8 @@ def find_samples(config: DatasetConfig, result: Result) -> tuple[str, list[Input
     for path in sorted(found):
         file = found.pop(path)
         files = [file] if file else files_below(path)
-        if reject := next(filter(None, map(name_reject, files)), None):
+        reject = next(filter(None, map(name_reject, files)), None)
+        if reject:
             result.rejects.append(reject)
         else:
             inputs.append(Input(path.removeprefix(shared), tuple(files), len(inputs), place=path))

@@ -112,7 +112,8 @@ def is_sent_with_the_run(loader: object) -> bool:
 
 class _Finder(dict[str, Source]):
     def find_spec(self, module: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if source := self.get(module):
+        source = self.get(module)
+        if source:
             return importlib.util.spec_from_loader(module, _Loader(module, source))
         # A folder without __init__.py.
         if any(name.startswith(f"{module}.") for name in self):
@@ -141,7 +142,8 @@ class Modules:
 
     def install(self) -> None:
         for name, source in self.sources.items():
-            loader = getattr(present := sys.modules.get(name), "__loader__", None)
+            present = sys.modules.get(name)
+            loader = getattr(present, "__loader__", None)
             if isinstance(loader, _Loader) or getattr(present, "__file__", None) == source.path:
                 del sys.modules[name]
         others = [each for each in sys.meta_path if not isinstance(each, _Finder)]
@@ -169,7 +171,8 @@ def find_module(module: str) -> tuple[str, Source] | None:
     """Returns its root folder and its source. Looks as `python -m` does, and imports nothing."""
     roots = [os.getcwd()]
     with contextlib.suppress(ValueError):
-        if spec := importlib.util.find_spec(module.partition(".")[0]):
+        spec = importlib.util.find_spec(module.partition(".")[0])
+        if spec:
             roots += map(os.path.dirname, spec.submodule_search_locations or [spec.origin or ""])
     return next(((root, source) for root in roots if (source := _source_in(root, module))), None)
 
@@ -189,7 +192,8 @@ def read_source_code(convert: str) -> SourceCode:
     """Runs none of it, so that an output that is up to date costs no import."""
     place, _, function = convert.rpartition(":")
     if not place.lower().endswith(".py"):
-        if not (found := find_module(place)):
+        found = find_module(place)
+        if not found:
             raise UsageError(
                 f"--convert: there is no Python module '{place}', here or installed. For a file, "
                 "give FILE.py:FUNCTION."
@@ -201,5 +205,6 @@ def read_source_code(convert: str) -> SourceCode:
     else:
         raise UsageError(f"--convert: there is no file {place}. Check the path.")
     _check_defines(source, function)
-    (modules := Modules()).add(root, module, source)
+    modules = Modules()
+    modules.add(root, module, source)
     return SourceCode(module, function, modules, *modules.digests)

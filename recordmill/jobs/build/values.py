@@ -137,7 +137,8 @@ def _stacked(items: Sequence[Any]) -> Value:
 
 
 def as_value(value: Any) -> Value:
-    if kind := _string_kind(value):
+    kind = _string_kind(value)
+    if kind:
         (array := np.empty((), object))[()] = bytes(value) if kind == "bytes" else value
         return Value(kind, array)
     if type(value) in _PYTHON_NUMBERS:
@@ -149,7 +150,8 @@ def as_value(value: Any) -> Value:
         return _from_array(np.asarray(value))
     if hasattr(value, "as_py") and hasattr(value, "type"):
         return _from_arrow_scalar(value)
-    if (columns := columns_of(value)) is not None:
+    columns = columns_of(value)
+    if columns is not None:
         return _table(columns)
     if not hasattr(value, "__array__") and not hasattr(value, "__array_interface__"):
         if isinstance(value, int | float):

@@ -49,7 +49,8 @@ def _pieces() -> _Pieces:
 
 def _codes(axis: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
     """Yields the pieces of the varints, the last first."""
-    if (most := int(axis.max())) < _CONTINUED:
+    most = int(axis.max())
+    if most < _CONTINUED:
         yield axis
         return
     for shift in reversed(range(0, most.bit_length(), _PIECE_BITS)):
@@ -65,7 +66,8 @@ def _at_every_offset(data: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
 def _head(name: str, varint_bytes: int) -> tuple[bytes, int]:
     """Returns a frame up to its varints, and its checksum if those were zeros."""
     x, y, z = (1 << 7 * ((varint_bytes + axis) // 3 - 1) for axis in range(3))
-    start = (payload := Coordinate((x, y, z), name).encode())[:-varint_bytes]
+    payload = Coordinate((x, y, z), name).encode()
+    start = payload[:-varint_bytes]
     return frame_header(len(payload)) + start, crc32c(start + bytes(varint_bytes))
 
 
@@ -91,14 +93,18 @@ class CoordinateFramer:
         distance, crcs = np.zeros(len(volume), np.int64), np.zeros(len(volume), np.uint32)
         for at, codes in enumerate(codes for axis in center_xyz[::-1] for codes in _codes(axis)):
             if at % _PIECES_PER_WORD == 0:
-                placed.append((words := pieces.words.take(codes), following := distance))
+                words = pieces.words.take(codes)
+                following = distance
+                placed.append((words, following))
             else:
                 words |= pieces.words.take(codes) >> ((distance - following) << 3).view(np.uint64)
             crcs ^= pieces.crcs.take(distance * len(pieces.words) + codes)
             distance = distance + pieces.widths.take(codes)
-        heads = self._heads_for(kinds := volume * _KINDS_PER_VOLUME + distance)
+        kinds = volume * _KINDS_PER_VOLUME + distance
+        heads = self._heads_for(kinds)
         sizes = heads.sizes.take(kinds)
-        ends = (lengths := sizes + distance + FOOTER.size).cumsum()
+        lengths = sizes + distance + FOOTER.size
+        ends = lengths.cumsum()
 
         # From each frame's end backwards, so that what a short word spills is written over.
         data = np.empty(ends[-1], np.uint8)
@@ -116,7 +122,9 @@ class CoordinateFramer:
 
     def _heads_for(self, kinds: NDArray[np.int64]) -> _Heads:
         """Makes any that are missing, in a copy, since other threads may be using the old."""
-        if (is_known := (heads := self._heads).sizes.take(kinds)).all():
+        heads = self._heads
+        is_known = heads.sizes.take(kinds)
+        if is_known.all():
             return heads
         data, starts = bytearray(heads.data), heads.starts.copy()
         sizes, crcs = heads.sizes.copy(), heads.crcs.copy()

@@ -69,7 +69,7 @@ def destination_to_check(config: CoordinatesConfig) -> Destination:
 def _last_validation(config: CoordinatesConfig) -> tuple[str | None, bool]:
     """Returns the last run's --validation_output, and whether this dataset can hold that file."""
     place = named_destination(config, gzip=True)
-    last = read_output(place.folder, place.name).document
+    last = read_output(place.folder, place.name).manifest
     path = last.config.get("validation_output") if last else None
     if not (last and path):
         return None, False

@@ -26,8 +26,7 @@ def coordinate_sections(dataset: Dataset) -> Iterator[Section]:
         "Where the samples lie",
         f"{sum(map(len, centers.values())):,} records from the starts of the shuffled files. "
         "Darker is denser."
-        + f" Of {len(centers):,} volumes, these have most."
-        * (len(centers) > _VOLUMES),
+        + (f" Of {len(centers):,} volumes, these have most." if len(centers) > _VOLUMES else ""),
     )
     for name in shown:
         points = np.array(centers[name])

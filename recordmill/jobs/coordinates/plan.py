@@ -55,7 +55,7 @@ def _check_whole(source: Source) -> None:
 
 
 def _notes(source: Source, config: CoordinatesConfig) -> Iterator[str]:
-    made = read_output(*storage.split(source.info.volume.path)).document
+    made = read_output(*storage.split(source.info.volume.path)).manifest
     radius = made.config.get("lom_radius", ()) if made else ()
     if config.margin:
         yield from swap_notes("--margin", config.margin, "zyx", source.info, radius[::-1])

@@ -40,7 +40,8 @@ def _boxes(given: Sequence[NamedBox], flag: str, name: str, info: VolumeInfo) ->
     boxes = []
     for each in (each for each in given if each.name in ("", name)):
         start = zyx(each.start[::-1])
-        boxes.append(box := Box(start, zyx(np.add(start, each.size[::-1]))))
+        box = Box(start, zyx(np.add(start, each.size[::-1])))
+        boxes.append(box)
         if box.overlap(info.box) != box:
             reason = f"the box {each} of {flag} leaves its size of x, y, z = {info.shape[::-1]}."
             raise InputError(

@@ -123,7 +123,8 @@ def _header_in_comments(lines: list[str], filled: list[int]) -> list[str] | None
 
 def _header(lines: list[str], filled: list[int], path: str) -> tuple[list[str], int]:
     """Returns the title and the count, and the place of the first cell among the filled lines."""
-    if stated := _header_in_comments(lines, filled):
+    stated = _header_in_comments(lines, filled)
+    if stated:
         return stated, 1
     start = [_bare(lines[at]) for at in filled[: _LONGEST_TITLE_LINES + 1]]
     counts = [
@@ -169,7 +170,8 @@ def read_gslib(path: str, config: FaciesConfig) -> NDArray[Any]:
     header, first_cell = _header(lines, filled, path)
     variables = int(re.findall(r"\d+", header[-1])[0])
     data, batches = filled[first_cell:], []
-    for start in range(0, len(data), step := max(_CELLS_PER_BATCH // variables, 1)):
+    step = max(_CELLS_PER_BATCH // variables, 1)
+    for start in range(0, len(data), step):
         rows = data[start : start + step]
         table = parse_numbers(lines[rows[0] : rows[-1] + 1], path, first_line=rows[0] + 1)
         if table.shape != (len(rows), variables):

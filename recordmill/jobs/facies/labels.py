@@ -17,9 +17,8 @@ _MOST_SINUOSITY = 0.55
 
 def _check_rows(path: str, found: int, models: int, flipped: int = 0) -> None:
     if found != models + flipped:
-        reason = (
-            f"it has {found:,} rows, but there are {models:,} models"
-            + " and as many flipped." * bool(flipped)
+        reason = f"it has {found:,} rows, but there are {models:,} models" + (
+            " and as many flipped." if flipped else ""
         )
         remedy = (
             "Add the flipped models' rows, or pass --no-flip." if flipped else "Give one for each."
@@ -52,7 +51,8 @@ def _read_parameters(path: str, count: int, config: FaciesConfig) -> dict[str, N
     headings = max(table.lines[:50], key=headed)
     columns = columns_in(headings.cells)
     wanted = _PARAMETERS[:3] if "sinuosity" in columns else (*_PARAMETERS[:2], *_PARAMETERS[3:])
-    if lacking := [name for name in wanted if name not in columns]:
+    lacking = [name for name in wanted if name not in columns]
+    if lacking:
         remedy = "Head its columns orientation, width, and sinuosity or amplitude and wavelength."
         raise InputError(path, f"it has no one column for {lacking[0]}.", remedy)
     rows = [

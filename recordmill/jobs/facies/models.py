@@ -71,17 +71,18 @@ class Models:
             for each in (config.prob_maps, config.wells)
         )
         models = cls(grids, side, config.stride or side, maps, wells)
-        if (count := models.__len__()) > config.max_models:
+        count = models.__len__()
+        if count > config.max_models:
             reason = f"it gives {count:,} models, over the limit of {config.max_models:,}."
             raise InputError(str(grids), reason, "Take a longer --stride, or raise --max_models.")
-        if (cells := len(models) * side**2) > config.max_cells:
+        cells = len(models) * side**2
+        if cells > config.max_cells:
             reason = (
                 f"its models have {cells:,} cells in all, over the limit of {config.max_cells:,}."
             )
             raise InputError(str(grids), reason, "Take a longer --stride, or raise --max_cells.")
-        if (
-            block_mb := side**2 * (_BYTES_PER_CELL + _BYTES_PER_MAP_CELL * models.maps_each) / 1e6
-        ) > config.max_block_mb:
+        block_mb = side**2 * (_BYTES_PER_CELL + _BYTES_PER_MAP_CELL * models.maps_each) / 1e6
+        if (block_mb) > config.max_block_mb:
             reason = (
                 f"a model of side {side:,} and its maps take {block_mb:,.0f} MB; the limit is "
                 f"{config.max_block_mb:,}."

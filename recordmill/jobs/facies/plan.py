@@ -56,7 +56,8 @@ def find_models(config: FaciesConfig) -> Plan[FaciesConfig]:
             files.append(stat_input(str(source)))
             cells += files[-1].size // 2
         else:
-            files += (stack := Stack.open(source, config.max_block_mb)).files
+            stack = Stack.open(source, config.max_block_mb)
+            files += stack.files
             cells += math.prod(stack.shape)
     files += [stat_input(path) for path in (config.parameters, config.label_file) if path]
     globs = tuple(f"{folder}/{glob}" for folder in SETS for glob in GLOBS)
@@ -101,7 +102,10 @@ def arrange_models(plan: Plan[FaciesConfig], _: Stats) -> None:
         name = SETS[number]
         own = [
             Input(
-                f"model {each % len(models)}" + " flipped" * (each >= len(models)), (), each, name
+                f"model {each % len(models)}" + (" flipped" if each >= len(models) else ""),
+                (),
+                each,
+                name,
             )
             for each in members.tolist()
         ]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from isal import isal_zlib
 
 from recordmill import storage
-from recordmill.dataset.documents import encode_document, read_receipt
 from recordmill.dataset.groups import FileGroup, publish
-from recordmill.dataset.layout import own_folder, receipt_path
+from recordmill.dataset.layout import file_manifest_path, own_folder
+from recordmill.dataset.manifests import encode_stored, read_file_manifest
 from recordmill.dataset.place import fingerprint
 from recordmill.engine.result import Result
 from recordmill.engine.run import Run
@@ -18,7 +18,7 @@ from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.formats.tfrecord.index import Index, build_index
 from recordmill.formats.tfrecord.index_files import encode_index, index_path, read_index
 from recordmill.inputs.input import Input
-from recordmill.schemas.manifest import OutputFile, Receipt
+from recordmill.schemas.manifest import FileManifest, OutputFile
 from recordmill.schemas.reading import IndexConfig
 from recordmill.storage import FileInfo
 
@@ -29,10 +29,10 @@ def index_staging(path: str, job: str) -> str:
 
 def _publish_index(
     path: str, data: Bytes, records: int, source: FileInfo, config: IndexConfig, is_ours: bool
-) -> Receipt:
-    """Someone else's index gets only a receipt."""
+) -> FileManifest:
+    """Someone else's index gets only a manifest."""
     name, crc32 = storage.split(path)[1], isal_zlib.crc32(data)
-    receipt = Receipt(
+    manifest = FileManifest(
         job=config.job,
         config={"format": config.format},
         fingerprint=fingerprint([source]),
@@ -40,10 +40,10 @@ def _publish_index(
         file=OutputFile(name=name, format="index", records=records, bytes=len(data), crc32=crc32),
         is_ours=is_ours,
     )
-    document = receipt_path(path), encode_document(receipt)
+    encoded = file_manifest_path(path), encode_stored(manifest)
     changes = [{path: data}] if is_ours else []
-    publish(FileGroup(index_staging(path, config.job), changes, document))
-    return receipt
+    publish(FileGroup(index_staging(path, config.job), changes, encoded))
+    return manifest
 
 
 def _agrees(path: str, index: Index) -> bool:
@@ -53,7 +53,7 @@ def _agrees(path: str, index: Index) -> bool:
         return False
 
 
-def _index_file(data: Input, config: IndexConfig) -> Receipt:
+def _index_file(data: Input, config: IndexConfig) -> FileManifest:
     path = index_path(data.path, config.format, config.output_dir)
     index = build_index(data.path, config, with_locations=config.format == "slideflow")
     check_unchanged(data.files)
@@ -62,12 +62,12 @@ def _index_file(data: Input, config: IndexConfig) -> Receipt:
     if (
         not config.overwrite
         and storage.stat(path)
-        and not getattr(read_receipt(path), "is_ours", False)
+        and not getattr(read_file_manifest(path), "is_ours", False)
     ):
         if not _agrees(path, index):
             reason = f"its index {path}, which recordmill did not write, is stale."
             raise InputError(data.path, reason, "Pass --overwrite to replace it.")
-        # The very bytes that we would write are ours, from a run killed before its receipt.
+        # The very bytes that we would write are ours, from a run killed before its manifest.
         present = storage.read_bytes(path)
         content, is_ours = present, present == content
     try:
@@ -86,8 +86,8 @@ class Indexed(NamedTuple):
     crc32: int
 
     @classmethod
-    def of(cls, receipt: Receipt) -> "Indexed":
-        file = receipt.file
+    def of(cls, manifest: FileManifest) -> "Indexed":
+        file = manifest.file
         return cls(file.name, file.records, file.bytes, file.crc32)
 
 
@@ -97,11 +97,11 @@ def index_files(task: Task[None], run: Run, result: Result) -> None:
         run.require_current()
         try:
             with blaming(data.path, data.files):
-                receipt = _index_file(data, run.listing.config)
+                manifest = _index_file(data, run.listing.config)
         except InputError as error:
             result.reject(data.name, error.reject)
         else:
-            result.stats[data.path] = Indexed.of(receipt)
+            result.stats[data.path] = Indexed.of(manifest)
         run.events.advance("Indexing", data.size)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from recordmill import storage
 from recordmill.dataset.disk_space import require_space
-from recordmill.dataset.documents import encode_rejects
-from recordmill.dataset.layout import receipt_path
+from recordmill.dataset.layout import file_manifest_path
+from recordmill.dataset.manifests import encode_rejects
 from recordmill.dataset.staging import clear_work
 from recordmill.engine import summaries
 from recordmill.engine.guards import check_shrink
@@ -57,7 +57,7 @@ def summarize(results: Iterable[Result], run: Run) -> None:
     if plan.config.prune:
         for path in plan.for_review.orphans:
             storage.remove(path)
-            storage.remove(receipt_path(path))
+            storage.remove(file_manifest_path(path))
     run.save(SUMMARY, _summary(plan, "done"))
 
 

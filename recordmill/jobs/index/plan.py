@@ -5,8 +5,8 @@ from typing import NamedTuple, get_args
 
 from recordmill import storage
 from recordmill.batches import runs_of, spaced
-from recordmill.dataset.documents import read_receipt
-from recordmill.dataset.layout import RECEIPT_SUFFIX, Destination, own_folder
+from recordmill.dataset.layout import FILE_MANIFEST_SUFFIX, Destination, own_folder
+from recordmill.dataset.manifests import read_file_manifest
 from recordmill.dataset.outputs import outputs_in
 from recordmill.dataset.place import in_place, is_current
 from recordmill.engine.plan import Estimate, Plan
@@ -20,7 +20,7 @@ from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.inputs.input import Input
 from recordmill.jobs.index.convert import Indexed, index_staging
 from recordmill.packed import Packed
-from recordmill.reading.promises import find_usable
+from recordmill.reading.listed_files import find_usable
 from recordmill.schemas.manifest import OWN_FOLDER, Details, OutputFile
 from recordmill.schemas.reading import IndexConfig, IndexFormat
 from recordmill.storage import FileInfo
@@ -49,12 +49,14 @@ def _index_paths(files: list[FileInfo], config: IndexConfig) -> dict[str, FileIn
     indexes: dict[str, FileInfo] = {}
     for file in files:
         path = index_path(file.path, config.format, config.output_dir)
-        if (first := indexes.setdefault(path, file)) is not file:
+        first = indexes.setdefault(path, file)
+        if first is not file:
             raise RecordmillError(
                 f"{first.path} and {file.path} would share the index {path}. Rename one, or "
                 "index them into different folders with --output_dir. Nothing was written."
             )
-    if clash := min((file.path for file in files if file.path in indexes), default=None):
+    clash = min((file.path for file in files if file.path in indexes), default=None)
+    if clash:
         raise RecordmillError(
             f"{clash} is named as data, but is another file's index. Leave it out."
         )
@@ -78,22 +80,22 @@ def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
         own = own_folder(storage.join(folder, "any"))
         names = (storage.split(file.path)[1] for file in storage.list_files(own))
         paths = (
-            storage.join(folder, name.removesuffix(RECEIPT_SUFFIX))
+            storage.join(folder, name.removesuffix(FILE_MANIFEST_SUFFIX))
             for name in names
-            if name.endswith(RECEIPT_SUFFIX)
+            if name.endswith(FILE_MANIFEST_SUFFIX)
         )
         spare = {path for path in paths if path not in indexes}
         is_beside = spare and not config.output_dir
         for file in storage.list_files(storage.split(own)[0]) if is_beside else ():
             spare -= {index_path(file.path, kind) for kind in get_args(IndexFormat)}
         for path in sorted(spare):
-            receipt = read_receipt(path)
-            if receipt and receipt.job == config.job and receipt.is_ours and storage.stat(path):
-                # In format version 1 a receipt does not name its data, which lay beside it.
+            manifest = read_file_manifest(path)
+            if manifest and manifest.job == config.job and manifest.is_ours and storage.stat(path):
+                # In format version 1 a manifest does not name its data, which lay beside it.
                 is_gone = (
-                    not storage.stat(receipt.source) if receipt.source else not config.output_dir
+                    not storage.stat(manifest.source) if manifest.source else not config.output_dir
                 )
-                orphans += [path] * is_gone
+                orphans += [path] if is_gone else []
     return orphans
 
 
@@ -120,26 +122,31 @@ def _indexes_of_datasets(indexes: Mapping[str, FileInfo]) -> dict[str, Indexed]:
 
 def find_files(config: IndexConfig) -> Plan[IndexConfig]:
     found, rejects = find_usable(config.paths, config, "indexes")
-    if not (files := sorted(set(found.files))):
+    files = sorted(set(found.files))
+    if not files:
         raise RecordmillError("There is nothing to index.", rejects)
     indexes, stat = _index_paths(files, config), stat_by_listing()
     of_datasets = {} if config.force else _indexes_of_datasets(indexes)
 
-    def current_receipt(path: str) -> Indexed | None:
+    def current_index(path: str) -> Indexed | None:
         if path in of_datasets:
             return of_datasets[path]
-        if config.force or not (present := stat(path)) or not (receipt := read_receipt(path)):
+        if (
+            config.force
+            or not (present := stat(path))
+            or not (manifest := read_file_manifest(path))
+        ):
             return None
-        is_right = is_current(receipt, {"format": config.format}, [indexes[path]], present)
-        if is_right and (receipt.is_ours or not config.overwrite):
-            return Indexed.of(receipt)
+        is_right = is_current(manifest, {"format": config.format}, [indexes[path]], present)
+        if is_right and (manifest.is_ours or not config.overwrite):
+            return Indexed.of(manifest)
         return None
 
-    receipts = map_inputs(current_receipt, indexes, is_remote=any(map(storage.is_url, indexes)))
+    receipts = map_inputs(current_index, indexes, is_remote=any(map(storage.is_url, indexes)))
     result, stale, folders = Result(rejects=list(rejects), notes=found.warnings()), [], set()
-    for (path, data), receipt in zip(indexes.items(), receipts, strict=True):
-        if receipt:
-            result.stats[data.path] = receipt
+    for (path, data), manifest in zip(indexes.items(), receipts, strict=True):
+        if manifest:
+            result.stats[data.path] = manifest
         else:
             stale.append(data)
             folders.add(index_staging(path, config.job))

@@ -80,7 +80,8 @@ class Naming:
     def is_image(self, name: str) -> bool:
         if not any(map(self._fits_image_rule, self._spellings(name))):
             return False
-        if (among_masks := self.as_mask_name(name)) is None:
+        among_masks = self.as_mask_name(name)
+        if among_masks is None:
             return True
         return not self._masks_lie_inside and not (
             self._masks_win and self.looks_like_a_mask(among_masks)

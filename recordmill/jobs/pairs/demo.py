@@ -11,14 +11,16 @@ from recordmill.jobs.made_up_cells import make_cells
 
 def write_pairs(folder: str, count: int, width: int = 160, height: int = 128) -> None:
     for number in range(count):
-        os.makedirs(patient := os.path.join(folder, f"patient{number // 4:02}"), exist_ok=True)
+        patient = os.path.join(folder, f"patient{number // 4:02}")
+        os.makedirs(patient, exist_ok=True)
         image, mask = make_cells(width, height, seed=number)
         Image.fromarray(image).save(os.path.join(patient, f"{number}.jpg"), quality=90)
         Image.fromarray(mask * np.uint8(127)).save(os.path.join(patient, f"{number}_mask.png"))
 
 
 def pair_commands(folder: str) -> Iterator[list[str]]:
-    if not os.path.exists(cells := os.path.join(folder, "micrographs")):
+    cells = os.path.join(folder, "micrographs")
+    if not os.path.exists(cells):
         write_pairs(cells, 40)
     yield [
         *("pairs", "--image_dir", cells, "--mask_suffix", "_mask.png"),

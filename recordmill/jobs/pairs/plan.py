@@ -39,7 +39,8 @@ _MOST_ORPHANS = 1000
 def splits_in_records(destination: Destination, manifest: Manifest) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = defaultdict(list)
     for file in manifest.files:
-        with storage.open_file(path := destination.path(file.name)) as opened:
+        path = destination.path(file.name)
+        with storage.open_file(path) as opened:
             for _, frames in Scanner(path, opened, TRUSTED):
                 names = (Pair.decode(payload).image_filename for payload in frames.payloads())
                 splits[file.name.partition("-")[0]] += names
@@ -54,7 +55,8 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Result]:
         tree if mask_dir == config.image_dir else storage.walk(mask_dir), mask_dir
     )
     flags = NameFlags(*(getattr(config, name) for name in NameFlags._fields))
-    pairing = pair_files(flags, image_files, mask_files, config.max_rejects, result := Result())
+    result = Result()
+    pairing = pair_files(flags, image_files, mask_files, config.max_rejects, result)
     files = [image_files[image] for image in pairing.rejected]
     files += [mask_files[mask] for mask in pairing.orphans]
     pairs = []
@@ -62,9 +64,12 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Result]:
     # Taking them out frees their names as the inputs are made. No two images share a mask here.
     while pairing.masks:
         name, mask_name = pairing.masks.popitem()
-        files += (image := image_files[name]), (mask := mask_files.pop(mask_name))
+        image = image_files[name]
+        mask = mask_files.pop(mask_name)
+        files += image, mask
         room = MAX_RECORD_BYTES - image.size
-        if reject := quick_reject(image, MAX_RECORD_BYTES) or quick_reject(mask, room):
+        reject = quick_reject(image, MAX_RECORD_BYTES) or quick_reject(mask, room)
+        if reject:
             is_large = image.size + mask.size > MAX_RECORD_BYTES
             result.reject(as_text(name), replace(reject, remedy=TOO_LARGE) if is_large else reject)
         else:

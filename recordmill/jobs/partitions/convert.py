@@ -62,7 +62,8 @@ def _hdf5_chunks(
     for piece in box.blocks(partitioning.chunks):
         chunk = np.full(partitioning.chunks, IGNORE, np.uint8)
         chunk[piece.slices(piece.grid_cell(partitioning.chunks))] = partitions[piece.slices(box)]
-        adler32 = isal_zlib.adler32(data := chunk.tobytes()).to_bytes(4, "big")
+        data = chunk.tobytes()
+        adler32 = isal_zlib.adler32(data).to_bytes(4, "big")
         yield _ZLIB_HEADER + deflate_block(data) + FINAL_BLOCK + adler32
 
 

@@ -199,7 +199,7 @@ def arrange_blocks(plan: Plan[PartitionsConfig], _: Stats) -> None:
     boxes = map(partitioning.block, range(partitioning.block_count))
     plan.tasks = (Task(part=box, size=box.voxels) for box in boxes)
     plan.stages = {"Measuring": (partitioning.segmentation.box.voxels, "voxels")}
-    stages = ["Partitioning"] + ["Assembling"] * (not plan.config.writes_zarr)
+    stages = ["Partitioning"] + (["Assembling"] if not plan.config.writes_zarr else [])
     plan.stages |= dict.fromkeys(stages, (partitioning.interior.voxels, "voxels"))
     size = round(partitioning.interior.voxels * _OUTPUT_BYTES_PER_VOXEL)
     note = (

@@ -107,9 +107,12 @@ def _drawn(source: Source, name: str, count: int, config: PatchesConfig) -> Orig
     hashes = scrambled(np.arange(3 * count), _salt(config.seed, name, "anywhere")).reshape(-1, 3)
     origins: Origins = first + (hashes % (last - first + 1).astype(np.uint64)).astype(np.int64)
     share = config.balance_classes if config.foreground_share is None else config.foreground_share
-    if not (centred := round(count * share)):
+    centred = round(count * share)
+    if not centred:
         return origins
-    if not (classes := _candidates(source, centred, salt := _salt(config.seed, name), config)):
+    salt = _salt(config.seed, name)
+    classes = _candidates(source, centred, salt, config)
+    if not classes:
         source.warnings.append(_NO_FOREGROUND)
         return origins
     # The classes take turns, from a seeded first one, and a small class repeats its voxels.

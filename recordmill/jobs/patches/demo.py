@@ -33,7 +33,8 @@ def write_stacks(folder: str, count: int, shape: tuple[int, int, int] = (20, 72,
 
 
 def patch_commands(folder: str) -> Iterator[list[str]]:
-    if not os.path.exists(stacks := os.path.join(folder, "stacks")):
+    stacks = os.path.join(folder, "stacks")
+    if not os.path.exists(stacks):
         write_stacks(stacks, 6)
     yield [
         *("patches", "--image_dir", stacks, "--mask_suffix", "_mask.tif"),

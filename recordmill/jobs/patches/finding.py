@@ -58,7 +58,8 @@ def _source(name: str, images: Sequence[Volume], mask: Volume | None, files: Fil
     for volume in filter(None, [*images, mask]):
         listed = files.get(volume.path) or storage.stat(volume.path)
         own += [listed] if listed else store_files(volume.path) or [stat_input(volume.path)]
-        if reject := quick_reject(own[-1]):
+        reject = quick_reject(own[-1])
+        if reject:
             raise InputError.of(reject)
         if volume.path.lower().endswith(arrays.LINKING_SUFFIXES):
             # Its faults show when it is read.
@@ -93,7 +94,8 @@ def _ending(name: str) -> str:
 
 
 def _image_suffix(entries: Files, config: PatchesConfig) -> str:
-    if given := config.image_suffix or next(iter(config.channel_suffixes), ""):
+    given = config.image_suffix or next(iter(config.channel_suffixes), "")
+    if given:
         return given
     naming = naming_of(_name_flags(config, ""))
     names = [name for name in entries if naming.is_image(name)]
@@ -150,7 +152,8 @@ def _paired(
     """Returns each image's mask, and the masks without an image."""
     naming = naming_of(flags)
     if not config.has_mask_files:
-        if not (names := sorted(filter(naming.is_image, entries))):
+        names = sorted(filter(naming.is_image, entries))
+        if not names:
             raise RecordmillError(
                 f"{config.image_dir} holds {endings_found(entries) or 'nothing'}, and no image "
                 "that the flags ask for. Check --image_dir, and --image_suffix or --image_glob."
@@ -183,7 +186,8 @@ def _channel_files(
     first, *others = config.channel_suffixes or [""]
     files = [entries[name]]
     for other in (_with_suffix(name, first, suffix) for suffix in others):
-        if not (file := entries.get(other) or entries.get(folded.get(_folded(other), ""))):
+        file = entries.get(other) or entries.get(folded.get(_folded(other), ""))
+        if not file:
             remedy = "Add it, or move the other channels away."
             raise InputError(files[0].path, f"its channel {other} is missing.", remedy)
         files.append(file)
@@ -203,8 +207,10 @@ def _lone_channels(
 
 
 def _many_sources(config: PatchesConfig, result: Result) -> tuple[list[Input], list[FileInfo]]:
-    tree = storage.walk(root := str(config.image_dir))
-    if (node := node_at(root)) and (node.is_array or node.levels):
+    root = str(config.image_dir)
+    tree = storage.walk(root)
+    node = node_at(root)
+    if node and (node.is_array or node.levels):
         raise RecordmillError(f"{root} is one volume. Give it as --image, not as --image_dir.")
     entries = with_stores(
         root, tree.files, config.image_glob, opens_plates=not config.image_dataset

@@ -36,10 +36,14 @@ def _figures(
     origin = ", ".join(f"{at:,}" for at in record["origin"].tolist())
     flat = image[len(image) // 2] if image.ndim == 4 else image
     for at, row in enumerate(channels[:_MOST_CHANNELS]):
-        name = f"channel {at}" + f" ({row.get('name')})" * bool(row.get("name"))
+        name = f"channel {at}" + (f" ({row.get('name')})" if row.get("name") else "")
         caption = f"{record['name']} at {origin}: {name}" if not at else name
         yield figure(caption, _plane(flat[..., at], row), is_photo=True)
-    views = list(enumerate(("z", "y", "x"))) if image.ndim == 4 else [(0, "")] * (mask is not None)
+    views = (
+        list(enumerate(("z", "y", "x")))
+        if image.ndim == 4
+        else ([(0, "")] if mask is not None else [])
+    )
     for axis, name in views:
         planes = [
             each.take(each.shape[axis] // 2, axis) if name else each
@@ -53,7 +57,9 @@ def _figures(
                 np.where(values, values % len(COLOURS) + 1, 0) if classes.are_instances else values
             )
             picture = classes.overlay(picture, values)
-        caption = ", ".join([f"middle of {name}"] * bool(name) + ["with its mask"] * bool(classes))
+        caption = ", ".join(
+            ([f"middle of {name}"] if name else []) + (["with its mask"] if classes else [])
+        )
         yield figure(caption, picture, is_photo=True)
 
 

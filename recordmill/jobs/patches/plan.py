@@ -89,7 +89,8 @@ def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
 def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
     refuse_kept(config, NAMES)
     parent = Parent(split_destination(config.output_dir, config, ()))
-    found, files = find_sources(config, result := Result())
+    result = Result()
+    found, files = find_sources(config, result)
     files += [*(file for each in found for file in each.files), *table_files(config)]
     # So that mending one of them ends "up to date".
     files += filter(None, (storage.stat(each.path) for each in result.rejects))
@@ -192,7 +193,8 @@ def _common_dtype(what: str, dtypes: Mapping[int, Sequence[Any]], plan: Plan[Any
     common = np.result_type(*held)
     for number, own in dtypes.items():
         each = plan.inputs[number]
-        if odd := [dtype for dtype in own if dtype not in held]:
+        odd = [dtype for dtype in own if dtype not in held]
+        if odd:
             reason = (
                 f"its {what} holds {odd[0]}, and no type holds both that and the others' {common}."
             )
@@ -224,9 +226,8 @@ def _layout(chosen: dict[int, Chosen], plan: Plan[PatchesConfig]) -> Layout:
     if config.has_masks:
         usable = _without_rejects(chosen, plan)
         mask = _common_dtype("mask", {at: [sources[at].mask_dtype(config)] for at in usable}, plan)
-    _check_size(
-        (layout := Layout(patch_features(config, channels, image, mask))).array_bytes, config
-    )
+    layout = Layout(patch_features(config, channels, image, mask))
+    _check_size(layout.array_bytes, config)
     return layout
 
 
@@ -281,7 +282,8 @@ def arrange_patches(plan: Plan[PatchesConfig], chosen: Stats) -> None:
     masks = [(str(e.source.mask), e.mask_values) for e in chosen.values() if e.mask_values]
     refuse_unlike_masks(sorted(masks))
     records = sum(len(each.origins) for each in chosen.values())
-    if dropped := sum(each.dropped for each in chosen.values()):
+    dropped = sum(each.dropped for each in chosen.values())
+    if dropped:
         plan.result.notes.append(
             f"--min_foreground dropped {dropped:,} of {dropped + records:,} patches."
         )
@@ -343,7 +345,8 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, total: Result) -> None:
     total.tables["channels"] = rows = list(
         statistics.channel_rows(training, names, plan.context.layout.image_dtype)
     )
-    if flat := [str(row["channel"]) for row in rows if row["std"] == 0]:
+    flat = [str(row["channel"]) for row in rows if row["std"] == 0]
+    if flat:
         total.notes.append(f"Channels with one value throughout: {some_of(flat, 10)}.")
     if "not finite" in rows[0]:
         total.notes.append(

@@ -80,7 +80,8 @@ class Source:
         )
         if not label or np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
             return dtype
-        if (wide := np.result_type(dtype, np.min_scalar_type(label))).kind == "f":
+        wide = np.result_type(dtype, np.min_scalar_type(label))
+        if wide.kind == "f":
             reason = f"no type holds both its {dtype} and the label {label}."
             raise InputError(str(self.mask), reason, "Choose another --ignore_label.")
         return wide

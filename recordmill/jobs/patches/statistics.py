@@ -65,7 +65,8 @@ class Moments:
         least, most = planes.min(axis=1), planes.max(axis=1)
         if planes.dtype.kind == "f" and not np.isfinite([least, most]).all():
             for at, plane in enumerate(planes):
-                if len(finite := plane[np.isfinite(plane)]):
+                finite = plane[np.isfinite(plane)]
+                if len(finite):
                     self.add(finite[None], slice(at, at + 1))
             return
         count, step = planes.shape[1], max(_PIECE_VALUES // len(planes), 1)

@@ -46,7 +46,8 @@ def _from_mmseqs(
 def with_clusters(proteins: Sequence[Input], config: ProteinsConfig, result: Result) -> list[Input]:
     """Gives each its cluster as its group."""
     path, wanted = str(config.clusters), {accession_key(each.name) for each in proteins}
-    is_cd_hit = _CLUSTER.search(text := read_text(path, config.max_text_mb))
+    text = read_text(path, config.max_text_mb)
+    is_cd_hit = _CLUSTER.search(text)
     shortened = keys_by_first_word(config)
 
     def keys_of(member: str) -> set[str]:

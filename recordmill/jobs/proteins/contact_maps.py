@@ -51,7 +51,7 @@ def _without_tokens(side: int, length: int, path: str, config: ProteinsConfig) -
         f"it is {side:,} x {side:,}, but the sequence calls for {length:,} x {length:,}. It may "
         f"have a language model's {tokens}."
     )
-    other = ", or end if the token is last" * (flag == "start")
+    other = ", or end if the token is last" if flag == "start" else ""
     raise InputError(path, reason, f"If so, pass --strip_tokens {flag}{other}.")
 
 
@@ -159,7 +159,8 @@ def _rr_rows(lines: list[str], sequence: str, path: str) -> list[str]:
         if _RR_SEQUENCE.fullmatch(line)
         and (not keywords[at] or (keywords[at] == "END" and at < last))
     )
-    if stated := "".join(letters):
+    stated = "".join(letters)
+    if stated:
         check_letters(stated, sequence, path)
     return ["" if keyword else line for keyword, line in zip(keywords, lines, strict=True)]
 
@@ -178,7 +179,8 @@ def _first_residue(pairs: Scores, length: int, path: str, config: ProteinsConfig
 
 def _from_rows(rows: Scores, length: int, first: int, path: str) -> Scores:
     """A pair that is given once holds both ways. One that is not given scores 0."""
-    if (is_off := (rows[:, :2] < first) | (rows[:, :2] >= length + first)).any():
+    is_off = (rows[:, :2] < first) | (rows[:, :2] >= length + first)
+    if is_off.any():
         reason = (
             f"it names residue {rows[:, :2][is_off][0]:.0f}, but the sequence's run from {first} "
             f"to {length - 1 + first}."
@@ -188,7 +190,8 @@ def _from_rows(rows: Scores, length: int, first: int, path: str) -> Scores:
     scores = np.zeros((length, length))
     scores[j, i] = values
     scores[i, j] = values
-    if len(torn := np.flatnonzero(scores[i, j] != values)):
+    torn = np.flatnonzero(scores[i, j] != values)
+    if len(torn):
         reason = f"the pair {i[torn[0]] + first}, {j[torn[0]] + first} has several scores."
         raise InputError(
             path, reason, "Give one. Of distance bins, add up those under 8 ångströms."

@@ -91,7 +91,8 @@ def find_contacts(ss3: str, geometry: Geometry) -> list[Contact]:
         if _helices_touch(geometry, *pair)
     ]
     for pair in itertools.combinations(strands, 2):
-        if label := _strand_label(geometry, *pair):
+        label = _strand_label(geometry, *pair)
+        if label:
             contacts.append(Contact(*pair, label))
     contacts += [Contact(columns, rows, label) for rows, columns, label in contacts]
     return sorted(contacts, key=lambda contact: (contact.rows.start, contact.columns.start))

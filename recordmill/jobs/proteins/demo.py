@@ -115,9 +115,11 @@ def _write_models(folder: Path) -> None:
 
 def protein_commands(folder: str) -> Iterator[list[str]]:
     import_gemmi()
-    if not os.path.exists(chains := os.path.join(folder, "chains")):
+    chains = os.path.join(folder, "chains")
+    if not os.path.exists(chains):
         for number in range(6):
             write_protein(chains, f"demo{number}_A", 80 + 15 * number, seed=number)
-    if not (models := Path(folder, "predicted")).exists():
+    models = Path(folder, "predicted")
+    if not models.exists():
         _write_models(models)
     yield ["proteins", "--data_dir", chains, "--output_dir", os.path.join(folder, "proteins")]

@@ -69,12 +69,14 @@ class Folder:
         self.tree, self._has_fasta = storage.walk(self.path), "fasta" in config.kinds
         if not self.tree.files and kind in _OTHER_FOLDERS and not getattr(config, f"{kind}_dir"):
             other = storage.join(str(config.data_dir), _OTHER_FOLDERS[kind])
-            if (tree := storage.walk(other)).files:
+            tree = storage.walk(other)
+            if tree.files:
                 self.path, self.tree = other, tree
         ranked, suffixes = defaultdict(list), SUFFIXES[kind]
         shape = re.compile(rf"(?:.*/)?(.+)\.({'|'.join(suffixes)})(\.gz)?", re.I)
         for name, file in self.tree.files.items():
-            if found := shape.fullmatch(name):
+            found = shape.fullmatch(name)
+            if found:
                 rank = suffixes.index(found[2].lower()), bool(found[3])
                 ranked[name_key(found[1])].append((rank, found[1], file))
         self._ranked = {key: sorted(files) for key, files in ranked.items()}
@@ -136,7 +138,8 @@ def read_names(path: str, config: ProteinsConfig) -> list[str]:
     names: dict[str, tuple[str, int]] = {}
     for number, line in enumerate(read_text(path, config.max_text_mb).splitlines(), 1):
         for name in re.findall(r"""[^\s,;"']+""", line.partition("#")[0]):
-            if (key := name_key(name)) in names:
+            key = name_key(name)
+            if key in names:
                 reason = f"{name} on line {number:,} is already on line {names[key][1]:,}."
                 raise InputError(path, reason, "List each protein once.")
             names[key] = name, number

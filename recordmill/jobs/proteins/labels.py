@@ -49,7 +49,8 @@ def _check_length(path: str, length: int, config: ProteinsConfig) -> None:
 
 def check_size(path: str, length: int, boxes: int, config: ProteinsConfig) -> None:
     _check_length(path, length, config)
-    if (size := record_bytes(length, boxes)) > config.max_record_mb * 10**6:
+    size = record_bytes(length, boxes)
+    if size > config.max_record_mb * 10**6:
         raise InputError(
             path,
             f"with {length:,} residues, its record would have at least "
@@ -61,7 +62,8 @@ def check_size(path: str, length: int, boxes: int, config: ProteinsConfig) -> No
 def _placed(chain: Chain, sequence: str) -> tuple[Chain, Placement]:
     """Returns the residues to use, without a second copy of the chain, and their places."""
     placed = place(chain, sequence)
-    if copy := chain.first_copy():
+    copy = chain.first_copy()
+    if copy:
         alone = place(copy, sequence)
         if alone.matches >= _LEAST_SHARE_OF_A_COPY * placed.matches:
             chain, placed = copy, alone
@@ -91,7 +93,8 @@ def _confident(chain: Chain, least: float, path: str) -> list[int]:
         reason = f"its B-factors, from {plddt.min():g} to {plddt.max():g}, are no pLDDT."
         raise InputError(path, reason, "Give the model as it was predicted, or drop --min_plddt.")
     plddt, least = plddt * (100 if plddt.max() <= 1 else 1), least * (100 if least <= 1 else 1)
-    if not len(places := np.flatnonzero(plddt.round(2) >= round(least, 2))):
+    places = np.flatnonzero(plddt.round(2) >= round(least, 2))
+    if not len(places):
         reason = f"no residue has a pLDDT of {least:g}. The best has {plddt.max():g}."
         raise InputError(path, reason, "Lower --min_plddt, or leave the protein out.")
     return list(places.tolist())
@@ -106,11 +109,13 @@ def compute_labels(
     path: str, sequence: str, chain: Chain, config: ProteinsConfig
 ) -> tuple[ProteinLabels, list[str]]:
     """Also returns the warnings that the labels earn."""
-    _check_length(path, residues_in_file := len(chain.letters), config)
+    residues_in_file = len(chain.letters)
+    _check_length(path, residues_in_file, config)
     chain, placed = _placed(chain, sequence)
     residues = placed.residues
     same = int((_letters_at(chain, residues) == np.array(list(sequence))).sum())
-    if same < config.min_identity * (most := min(len(chain.letters), len(sequence))):
+    most = min(len(chain.letters), len(sequence))
+    if same < config.min_identity * most:
         raise InputError(
             path,
             f"it is not this sequence: {same:,} of {most:,} residues match. The chain starts "
@@ -136,7 +141,7 @@ def compute_labels(
         moved = np.full(len(chain.letters) + 1, -1)
         moved[places] = range(len(places))
         chain, residues = chain[places], moved[residues]
-        doubts += [_DOUBTFUL] * (len(places) < _USUAL_COVERAGE * len(sequence))
+        doubts += [_DOUBTFUL] if len(places) < _USUAL_COVERAGE * len(sequence) else []
     atoms = np.append(chain.atoms, chain.atoms[:1] * np.nan, axis=0)[residues]
     try:
         ss3 = "".join(np.array([*secondary_structure(chain), "C"])[residues])
@@ -150,7 +155,9 @@ def compute_labels(
         contact_boxes(contacts, len(sequence)),
         contact_masks(contacts, geometry, len(sequence)),
     )
-    return ProteinLabels(ss3, observed, boxes, masks), doubts + [_NO_BOXES] * (not len(boxes))
+    return ProteinLabels(ss3, observed, boxes, masks), doubts + (
+        [_NO_BOXES] if not len(boxes) else []
+    )
 
 
 def protein_labels(
@@ -171,6 +178,7 @@ def protein_labels(
         output_dir="", min_identity=min_identity, min_coverage=min_coverage
     )
     check_size(os.fspath(structure), len(sequence), 0, config)
-    with blaming(path := os.fspath(structure)):
+    path = os.fspath(structure)
+    with blaming(path):
         found = read_chain(read_text(path, config.max_text_mb), path, [chain])
         return compute_labels(path, sequence.upper(), found, config)[0]

@@ -51,7 +51,7 @@ def _cost(length: int) -> int:
 
 def _destination(config: ProteinsConfig, splits: Iterable[str] = ()) -> Destination:
     gzip, prefix = config.compression == "gzip", config.prefix
-    suffix = ".tfrecord" + ".gz" * gzip
+    suffix = ".tfrecord" + (".gz" if gzip else "")
     stems = [f"{split}-{prefix}_" for split in splits] or [f"{prefix}_"]
     series = tuple(Series(stem, suffix, config.shards, gzip, numbering="{shard}") for stem in stems)
     starts = ["", *(f"{split}-" for split in (config.shares if config.is_split else ()))]
@@ -71,7 +71,8 @@ def _listed(config: ProteinsConfig, result: Result) -> tuple[list[Input], list[F
         with result.attempt(Input(name, place=name, about=f"protein {name}: ")):
             spellings, found = zip(*(folder.find(name) for folder in folders), strict=True)
             files += found
-            if reject := next(filter(None, map(quick_reject, found)), None):
+            reject = next(filter(None, map(quick_reject, found)), None)
+            if reject:
                 raise InputError.of(reject)
             about = f"protein {spellings[0]}: "
             proteins.append(Input(spellings[0], found, number, place=found[-1].path, about=about))
@@ -117,10 +118,11 @@ def _split(
 def find_proteins(config: ProteinsConfig) -> Plan[ProteinsConfig]:
     import_gemmi()
     refuse_kept(config, [*FEATURES, *Protein._fields])
-    proteins, files, count = _listed(config, result := Result())
+    result = Result()
+    proteins, files, count = _listed(config, result)
     shared = config.names, config.fasta, config.samples, config.clusters
     files += map(stat_input, filter(None, shared))
-    result.notes += [_WITHOUT_SS3] * (not config.ss3)
+    result.notes += [_WITHOUT_SS3] if not config.ss3 else []
     if config.fasta:
         proteins = with_sequences(proteins, config, result)
     classes = list[str]()

@@ -27,7 +27,8 @@ def _uncommented(path: str, config: ProteinsConfig) -> str:
 
 def _letters(text: str, path: str) -> str:
     sequence = "".join(text.split()).removesuffix("*")
-    if odd := re.search("[^A-Za-z]", sequence):
+    odd = re.search("[^A-Za-z]", sequence)
+    if odd:
         reason = f"position {odd.start() + 1:,} of its sequence is '{odd[0]}', not an amino acid."
         raise InputError(path, reason, "Give the plain sequence, without gaps or numbers.")
     if not sequence:
@@ -36,7 +37,8 @@ def _letters(text: str, path: str) -> str:
 
 
 def read_sequence(path: str, config: ProteinsConfig) -> str:
-    entries = _HEADER.split(text := _uncommented(path, config))[2::2]
+    text = _uncommented(path, config)
+    entries = _HEADER.split(text)[2::2]
     if len(entries) > 1:
         remedy = "Keep only this chain's, or give the file as --fasta."
         raise InputError(path, f"it holds {len(entries):,} sequences.", remedy)
@@ -45,7 +47,8 @@ def read_sequence(path: str, config: ProteinsConfig) -> str:
 
 def keys_of_header(header: str) -> set[str]:
     """Returns the keys of the proteins that a FASTA header may stand for."""
-    if entity := _ENTITY.match(header.strip()):
+    entity = _ENTITY.match(header.strip())
+    if entity:
         chains = (re.findall(r"\w+", each)[-1] for each in entity[2].split(",") if each.strip())
         return {name_key(f"{entity[1]}_{chain}") for chain in chains}
     word = next(iter(header.split()), "")
@@ -70,7 +73,8 @@ def keys_by_first_word(config: ProteinsConfig) -> dict[str, set[str]]:
 def _only_one(texts: Collection[str], path: str) -> str:
     if not texts:
         raise InputError(path, "no header has its name.", "Add it, or leave the protein out.")
-    if len(sequences := {_letters(text, path) for text in texts}) > 1:
+    sequences = {_letters(text, path) for text in texts}
+    if len(sequences) > 1:
         raise InputError(path, f"{len(sequences)} different sequences have its name.", "Keep one.")
     return sequences.pop()
 
@@ -82,7 +86,8 @@ def with_sequences(
     path, wanted = str(config.fasta), {accession_key(each.name) for each in proteins}
     rejected, found, spare = set(map(accession_key, result.rejected)), defaultdict(list), []
     for header, text in _entries(path, config):
-        for key in (keys := keys_of_header(header)) & wanted:
+        keys = keys_of_header(header)
+        for key in keys & wanted:
             found[key].append(text)
         if keys.isdisjoint(wanted) and keys.isdisjoint(rejected):
             spare.append(next(iter(header.split()), ""))
@@ -109,7 +114,8 @@ def sequence_of(
         return protein.row["sequence"], []
     if not config.seqres:
         return read_sequence(paths_of(protein, config)["fasta"], config), []
-    if (chain := chain or chain_of(protein, config)).full_sequence:
+    chain = chain or chain_of(protein, config)
+    if chain.full_sequence:
         return chain.full_sequence, []
     if chain.numbers == tuple(range(1, len(chain.numbers) + 1)):
         return chain.letters, [_FROM_ATOMS]

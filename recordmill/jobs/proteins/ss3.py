@@ -26,7 +26,8 @@ _LEAST_AGREEMENT = 0.8
 
 
 def _order(text: str, is_ss2: bool) -> str:
-    if (stated := _STATED_ORDER.search(text)) and set(stated.groups()) == set(ORDER):
+    stated = _STATED_ORDER.search(text)
+    if stated and set(stated.groups()) == set(ORDER):
         return "".join(stated.groups())
     return _PSIPRED_ORDER if is_ss2 or "PSIPRED" in text else ORDER
 

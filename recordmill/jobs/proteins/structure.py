@@ -115,10 +115,12 @@ def _instances(residue: Any) -> list[list[Any]]:
     instances: list[list[Any]] = [[None] * len(ATOMS)]
     seen: set[tuple[str, str]] = set()
     for atom in residue:
-        if (slot := _SLOTS.get(atom.name)) is None:
+        slot = _SLOTS.get(atom.name)
+        if slot is None:
             continue
+        key = (atom.name, atom.altloc)
         if (
-            (key := (atom.name, atom.altloc)) in seen
+            key in seen
             and atom.pos.dist(instances[-1][slot].pos) > _SAME_PLACE_ANGSTROMS
             and atom.occ > 0.99
         ):
@@ -156,7 +158,8 @@ def _amino_acids(chain: Any, parents: dict[str, str]) -> Iterator[_Residue]:
         # Some programs write TER at every gap, and what follows it is still the chain.
         is_in_chain = residue.entity_type == polymer or residue.het_flag == "A"
         for atoms in _instances(residue):
-            if letter := atoms[CA] and _letter(residue.name, atoms, parents):
+            letter = atoms[CA] and _letter(residue.name, atoms, parents)
+            if letter:
                 positions = [atom.pos.tolist() if atom else [np.nan] * 3 for atom in atoms]
                 number = residue.seqid.num or 0, residue.seqid.icode
                 yield _Residue(

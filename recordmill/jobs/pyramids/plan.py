@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from recordmill import storage
-from recordmill.batches import runs_of
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.outputs import read_output
 from recordmill.dataset.parent import Parent
@@ -51,7 +50,9 @@ def _folder_files(files: dict[str, FileInfo], config: PyramidsConfig) -> dict[st
         )
     }
     if not inputs:
-        hint = " For an array of images, use --stack." * bool(storage.stat(config.image_dir or ""))
+        hint = (
+            " For an array of images, use --stack." if storage.stat(config.image_dir or "") else ""
+        )
         raise RecordmillError(f"{config.image_dir} has no files. Check --image_dir.{hint}")
     return inputs
 
@@ -64,7 +65,8 @@ class Header(NamedTuple):
 
 def peek(image: Input, config: PyramidsConfig) -> Header:
     """Reads the header, so that odd sizes show before the heavy work."""
-    if reject := quick_reject(image.files[0]):
+    reject = quick_reject(image.files[0])
+    if reject:
         raise InputError.of(reject)
     picture = peek_picture(image.path, config.max_pixels)
     return Header(ImageShape.of(picture, config), picture.bits > 8)
@@ -96,7 +98,7 @@ def _manifest_name(prefix: str, config: PyramidsConfig) -> str:
     first = read_output(config.output_dir, config.job)
     if not first.paths:
         return own if config.prefix else config.job
-    is_renamed = not config.prefix and first.document and not first.document.config.get("prefix")
+    is_renamed = not config.prefix and first.manifest and not first.manifest.config.get("prefix")
     return (
         config.job
         if is_renamed or storage.join(config.output_dir, f"{prefix}-r02.tfrecords") in first.paths
@@ -109,14 +111,16 @@ def _prefix(config: PyramidsConfig) -> str:
 
 
 def find_images(config: PyramidsConfig) -> Plan[PyramidsConfig]:
-    name = _manifest_name(prefix := _prefix(config), config)
+    prefix = _prefix(config)
+    name = _manifest_name(prefix, config)
     plan = Plan(config, Destination(config.output_dir, name, (), GLOBS, f"{prefix}-r*.tfrecords"))
     if config.stack:
         stack = plan.context = Stack.open(config.stack, config.max_block_mb)
         plan.files = plan.shared_files = stack.files
         plan.count, samples = len(stack), math.prod(stack.shape)
     else:
-        files = _folder_files((tree := storage.walk(config.image_dir or "")).files, config)
+        tree = storage.walk(config.image_dir or "")
+        files = _folder_files(tree.files, config)
         plan.inputs = [Input(name, (files[name],), number) for number, name in enumerate(files)]
         plan.files, plan.count = list(files.values()), len(files)
         plan.result.notes += link_notes(tree)
@@ -136,13 +140,15 @@ def arrange_images(plan: Plan[PyramidsConfig], headers: Stats) -> None:
         images = [Input(str(at), (), at, place=f"{stack}[{at}]") for at in range(len(stack))]
         shapes = dict.fromkeys(range(len(stack)), _checked_stack_shape(stack, config))
     target = _target(list(shapes.values()), config)
-    last = (parent := Parent(plan.destination)).manifest
+    parent = Parent(plan.destination)
+    last = parent.manifest
     is_alike = last and last.config.get("folder_labels") == config.folder_labels
     labels = read_labels([each.name for each in images], config, parent.classes if is_alike else ())
     inputs, cost = [], 0
     for number, shape in shapes.items():
         try:
-            shape.check(path := images[number].path, target, config)
+            path = images[number].path
+            shape.check(path, target, config)
             if labels and (why := labels.missing.get(number)):
                 raise InputError(
                     path, f"it has no label: {some_of([why])}.", "Give it one, or move it away."
@@ -157,7 +163,7 @@ def arrange_images(plan: Plan[PyramidsConfig], headers: Stats) -> None:
         inputs = [inputs[at] for at in np.random.RandomState(config.seed).permutation(len(inputs))]
     step = math.ceil(len(inputs) / max(cost / _COST_PER_TASK, 16))
     plan.inputs = inputs
-    plan.tasks = (Task(own, size=len(own)) for own in runs_of(inputs, lambda _: 1, step))
+    plan.tasks = _tasks(inputs, step, target)
     series = tuple(level_series(f"{_prefix(config)}-", target.width))
     plan.destination = replace(plan.destination, series=series)
     plan.context = Pyramid(target, stack, has_deep_images)
@@ -165,6 +171,13 @@ def arrange_images(plan: Plan[PyramidsConfig], headers: Stats) -> None:
     if labels:
         _enter_labels(labels, plan)
     plan.estimate = _estimate_output(plan, target)
+
+
+def _tasks(inputs: list[Input], step: int, shape: ImageShape) -> Iterator[Task[None]]:
+    sizes = [frame_bytes(shape.channels, side) for side in level_sides(shape.width)]
+    for first in range(0, len(inputs), step):
+        own = inputs[first : first + step]
+        yield Task(own, size=len(own), starts=[first * size for size in sizes])
 
 
 def _enter_labels(labels: Labels, plan: Plan[PyramidsConfig]) -> None:
@@ -197,5 +210,6 @@ def _estimate_output(plan: Plan[PyramidsConfig], shape: ImageShape) -> Estimate:
 
 
 def copy_stack(plan: Plan[PyramidsConfig], run: Run) -> None:
-    if stack := plan.context.stack:
+    stack = plan.context.stack
+    if stack:
         plan.context = plan.context._replace(stack=stack.for_any_order(run.new_scratch_path()))

@@ -53,7 +53,7 @@ def memo_of(output: Output) -> dict[str, Any]:
 
 
 def _manifest(output: Output) -> Manifest | None:
-    manifest = output.document
+    manifest = output.manifest
     return manifest if isinstance(manifest, Manifest) and manifest.job == "repack" else None
 
 

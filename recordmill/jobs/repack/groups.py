@@ -27,7 +27,8 @@ def digests(items: Iterable[bytes], seed: int) -> NDArray[np.uint64]:
     """Returns 128 bits for each, as two numbers."""
     salted, found = hashlib.sha256(b"%d:" % seed), []
     for item in items:
-        (digest := salted.copy()).update(item)
+        digest = salted.copy()
+        digest.update(item)
         found.append(digest.digest())
     return np.frombuffer(b"".join(found), "<u8").reshape(-1, 4)[:, :2]
 

@@ -37,8 +37,8 @@ from recordmill.jobs.repack.sources import Sources, find_sources
 from recordmill.reading.contents import Contents, RecordFile
 from recordmill.reading.described import described_features
 from recordmill.reading.discord import merged_mask_mapping, refuse_discord
+from recordmill.reading.listed_files import UNCHECKED, find_usable, refuse_broken
 from recordmill.reading.paths import Found, shard_problems
-from recordmill.reading.promises import UNCHECKED, find_usable, refuse_broken
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.manifest import Details, Row
 from recordmill.schemas.reading import NamesAKey
@@ -116,7 +116,8 @@ def find_files(config: RepackConfig) -> Plan[RepackConfig]:
     result = Result(
         rejects=rejects, rejected=[each.path for each in rejects], notes=found.warnings()
     )
-    if len(once := list(dict.fromkeys(files))) < len(files):
+    once = list(dict.fromkeys(files))
+    if len(once) < len(files):
         result.notes.append("Files that were named more than once are read once.")
     if not once:
         raise RecordmillError("There is nothing to repack.", rejects)
@@ -186,7 +187,7 @@ def _copy_description(plan: Plan[RepackConfig], contents: Contents) -> None:
     """The records stay what they were, so their readers need what the inputs' manifests say."""
     plan.features = described_features(contents.outputs)
     if len(contents.main().files) == len(contents.files) and (plan.features or contents.job):
-        (name, *_) = (each.document.records_by for each in contents.outputs if each.document)
+        (name, *_) = (each.manifest.records_by for each in contents.outputs if each.manifest)
         # One record tells the form of all images in a file of one input, such as a slide's.
         is_quick = all(map(_holds_one_input, contents.files))
         forms = {e.key: e.image for e in contents.members.values() if e.image} if is_quick else {}
@@ -225,7 +226,8 @@ def _new_splits(
 def arrange_ranges(plan: Plan[RepackConfig], stats: Stats) -> None:
     config, record_ranges = plan.config, settle_counts(plan, stats)
     plan.check_rejects()
-    if not (records := plan.result.records):
+    records = plan.result.records
+    if not records:
         raise RecordmillError("The files hold no record. Nothing was written.")
     size = sum(each.end - each.start for each in record_ranges)
     contents = _usable_contents(plan)
@@ -281,7 +283,8 @@ def review_repack(plan: Plan[RepackConfig], run: Run, total: Result) -> None:
             row["groups"] = groups
     if key and not config.key:
         total.notes.append(f"Records of one source or group share a split, by their '{key}'.")
-    if empty := [str(row["split"]) for row in rows if not row["records"]]:
+    empty = [str(row["split"]) for row in rows if not row["records"]]
+    if empty:
         what = f"values of {key}" if key else "records"
         total.notes.append(
             f"There are too few {what} for {' and '.join(empty)}, whose files are empty."

@@ -132,7 +132,8 @@ def _of_dataset(dataset: Contents) -> Sources | None:
     values = _single_values(features)
     if any(each.group for each in inputs):
         return _by_input(inputs, values)
-    if group := _named_like(_GROUPS, values):
+    group = _named_like(_GROUPS, values)
+    if group:
         return group
     if any(each.has_several_records for each in inputs):
         return _by_input(inputs, values) or _named_like(_SOURCES, values)

@@ -86,7 +86,8 @@ class Area:
 
 def _united(regions: Sequence[Region]) -> Any:
     shapely = import_shapely()
-    shapely.prepare(shape := shapely.union_all([each.shape for each in regions]))
+    shape = shapely.union_all([each.shape for each in regions])
+    shapely.prepare(shape)
     return shape
 
 

@@ -49,7 +49,8 @@ def _with_scales(
 
 def find_cohort(config: TilesConfig, result: Result) -> Cohort:
     refuse_kept(config, [*Tile._fields, *[ROI_LABEL] * config.roi_label])
-    if not (found := find_slides(config, result)):
+    found = find_slides(config, result)
+    if not found:
         raise RecordmillError(
             f"There is no slide to cut. Slides end in {', '.join(SUFFIXES)} or .dcm.",
             result.rejects,

@@ -84,7 +84,8 @@ def _capped_tiles(grid: Grid, most: int, statuses: NDArray[np.uint8]) -> Iterato
 
 def tiles_of_part(grid: Grid, part: SlidePart, statuses: NDArray[np.uint8]) -> Iterator[Tile]:
     """Enters the status of each position that it drops. A slide with a cap is one part."""
-    if most := grid.config.tiles_per_slide:
+    most = grid.config.tiles_per_slide
+    if most:
         yield from _capped_tiles(grid, most, statuses)
         return
     for block in itertools.islice(grid.blocks(), part.number, None, part.of):

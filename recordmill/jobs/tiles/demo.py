@@ -90,11 +90,13 @@ def write_cohort(folder: str | os.PathLike[str], count: int, width: int, height:
 
 def slide_commands(folder: str) -> Iterator[list[str]]:
     import_openslide()
-    if not os.path.exists(slides := os.path.join(folder, "slides")):
+    slides = os.path.join(folder, "slides")
+    if not os.path.exists(slides):
         os.makedirs(slides)
         for number, size in enumerate([(4096, 3072), (3072, 3072)], 1):
             write_slide(os.path.join(slides, f"slide{number}.tif"), *size, seed=number)
-    if not os.path.exists(cohort := os.path.join(folder, "cohort")):
+    cohort = os.path.join(folder, "cohort")
+    if not os.path.exists(cohort):
         write_cohort(cohort, 12, 768, 512)
     flags = "--slides", slides, "--tile_px", "128", "--tile_um", "96"
     yield ["tiles", *flags, "--output_dir", os.path.join(folder, "tiles")]

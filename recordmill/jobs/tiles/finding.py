@@ -52,7 +52,7 @@ def _series_by_folder(given: set[FileInfo], result: Result) -> dict[str, dict[st
             try:
                 by_series[dicom_series(file.path) or ""].append(file)
             except InputError as error:
-                result.rejects += [error.reject] * (file in given)
+                result.rejects += [error.reject] if file in given else []
         by_series.pop("", None)
     return folders
 
@@ -102,10 +102,12 @@ def find_slides(config: TilesConfig, result: Result) -> list[Input]:
     named, found, others = set[FileInfo](), set[FileInfo](), list[str]()
     known = _OURS + _REGION_SUFFIXES * bool(config.roi_dir)
     for path in config.slides:
-        if file := storage.stat(path):
+        file = storage.stat(path)
+        if file:
             named.add(file)
             continue
-        result.notes += link_notes(tree := storage.walk(path))
+        tree = storage.walk(path)
+        result.notes += link_notes(tree)
         files = list(tree.files.values()) or (
             list(glob_files(path)) if glob.has_magic(path) else []
         )
@@ -133,7 +135,8 @@ def find_slides(config: TilesConfig, result: Result) -> list[Input]:
 def _check_stems(slides: Iterable[Input]) -> None:
     first_with: dict[str, str] = {}
     for slide in slides:
-        if (other := first_with.setdefault(output_name(slide.name), slide.path)) != slide.path:
+        other = first_with.setdefault(output_name(slide.name), slide.path)
+        if other != slide.path:
             raise RecordmillError(
                 f"{other} and {slide.path} would both write {output_name(slide.name)}. Rename "
                 f"one{', or its folder' * slide.name.endswith(_DICOM)}. Nothing was written."
@@ -188,7 +191,7 @@ def with_regions(slides: Sequence[Input], config: TilesConfig, result: Result) -
             result.reject(slide.name, Reject(slide.path, reason, remedy))
         else:
             usable.append(slide._replace(files=(*slide.files, *files)))
-            whole += [slide.name] * (not files)
+            whole += [slide.name] if not files else []
     if whole:
         result.notes.append(f"Cut whole, since they have no file of regions: {some_of(whole, 20)}.")
     stems = {slide_stem(slide.name).casefold() for slide in slides}

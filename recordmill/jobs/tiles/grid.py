@@ -57,7 +57,8 @@ class Status(enum.IntEnum):
 
 
 def _mpp(source: Input, slide: Slide, config: TilesConfig) -> float:
-    if not (mpp := (source.row or {}).get("mpp") or (not slide.doubt and slide.mpp) or config.mpp):
+    mpp = (source.row or {}).get("mpp") or (not slide.doubt and slide.mpp) or config.mpp
+    if not mpp:
         reason = slide.doubt or "it does not state its microns per pixel"
         raise InputError(slide.path, f"{reason}.", "Give its microns per pixel with --mpp.")
     return float(mpp)
@@ -104,7 +105,8 @@ class Grid:
             reason = "it has one channel, and tiles are RGB."
             remedy = f"{KEEP_CHANNELS} Or pass --value_range 0,255 for three equal channels."
             raise InputError(slide.path, reason, remedy)
-        span = _span(slide, mpp := _mpp(source, slide, config), config)
+        mpp = _mpp(source, slide, config)
+        span = _span(slide, mpp, config)
         if not 0 < span <= min(slide.width, slide.height):
             reason = (
                 f"it is {slide.width:,} x {slide.height:,} pixels, and a tile would span {span:,}."
@@ -185,13 +187,15 @@ class Grid:
             yield _background(rest[:, :side, :side], limits)
 
     def _by_blur(self, corners: list[Corner], block: Block) -> Iterator[Status]:
-        if (config := self.config).qc not in ("blur", "both"):
+        config = self.config
+        if config.qc not in ("blur", "both"):
             return
         usual = _BLUR_REDUCTION * self.span / config.tile_px
         scale = max(config.qc_mpp / self.mpp if config.qc_mpp else usual, 1)
         xs, ys = block
         box = xs[0], ys[0], xs[-1] + self.span, ys[-1] + self.span
-        self.slide.check_span(side := box[2] - box[0], math.ceil(side / scale), config.max_pixels)
+        side = box[2] - box[0]
+        self.slide.check_span(side, math.ceil(side / scale), config.max_pixels)
         mask = quality.blur(self.slide, box, scale, config)
         for x, y in corners:
             is_blurred = mask.share(x, y, self.span) > config.qc_filter_threshold
@@ -222,7 +226,8 @@ class Grid:
         if config.img_format == "png":
             data = encode_png(np.asarray(image))
         else:
-            image.save(buffer := io.BytesIO(), "JPEG", quality=config.jpeg_quality)
+            buffer = io.BytesIO()
+            image.save(buffer, "JPEG", quality=config.jpeg_quality)
             data = buffer.getvalue()
         return Tile(slide_stem(self.source.name), data, x + self.span // 2, y + self.span // 2)
 

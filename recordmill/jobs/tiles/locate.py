@@ -13,7 +13,7 @@ from recordmill.formats.images import decode_pixels
 from recordmill.formats.tfrecord.index import build_index
 from recordmill.formats.tfrecord.index_files import existing_indexes, matching_index
 from recordmill.reading.access import Access, access_file
-from recordmill.reading.promises import heed_manifest
+from recordmill.reading.listed_files import heed_manifest
 from recordmill.schemas.config import absolute_path
 from recordmill.schemas.features import single_values
 from recordmill.schemas.reading import ReadLimits
@@ -39,7 +39,8 @@ def tile_at(path: str | os.PathLike[str], x: int, y: int, *, check_manifest: boo
     """Returns the tile of one slide's file that has this centre. Raises KeyError if none has."""
     access, locations = _located(stat_input(str(absolute_path(path))), check_manifest)
     nearest = int(np.argmin(abs(locations - (x, y)).sum(axis=1)))
-    if (centre := tuple(locations[nearest].tolist())) != (x, y):
+    centre = tuple(locations[nearest].tolist())
+    if centre != (x, y):
         raise KeyError(f"{path} has no tile centred at {(x, y)}. The nearest is at {centre}.")
     return Tile.decode(access.open()(nearest))
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill import storage
-from recordmill.dataset.documents import read_document
+from recordmill.dataset.manifests import read_stored
 from recordmill.errors import InputError
 from recordmill.formats.files import map_inputs
 from recordmill.jobs.tiles.grid import Status
@@ -32,14 +32,15 @@ _FILTERS = (Status.GLASS, Status.GREY, Status.WHITE, Status.BLURRED)
 
 def _survey(path: str, dataset: Dataset) -> Survey | None:
     with contextlib.suppress(InputError):
-        survey = read_document(survey_path(path), Survey)
+        survey = read_stored(survey_path(path), Survey)
         return survey if survey and survey.crc32 == dataset.checksums.get(path) else None
     return None
 
 
 def _deviations(values: NDArray[np.float64], least: float) -> NDArray[np.float64]:
     """NaN stands for unknown, and gives 0."""
-    if not len(known := values[np.isfinite(values)]):
+    known = values[np.isfinite(values)]
+    if not len(known):
         return np.zeros(len(values))
     spread = _DEVIATIONS_PER_MAD * np.median(abs(known - np.median(known)))
     return np.asarray(np.nan_to_num((values - np.median(known)) / max(float(spread), least)))
@@ -89,8 +90,10 @@ def slides_section(dataset: Dataset, splits: Mapping[str, str]) -> Section:
     legend = [
         (status.meaning, STATUS_COLOURS[status]) for status in statuses if status in STATUS_COLOURS
     ]
-    legend += [("regions", REGION_COLOUR), ("artifacts", ARTIFACT_COLOUR)] * (
-        Status.OUTSIDE in statuses
+    legend += (
+        [("regions", REGION_COLOUR), ("artifacts", ARTIFACT_COLOUR)]
+        if Status.OUTSIDE in statuses
+        else []
     )
     note = (
         "The grid's positions, by what became of them. First are the slides that differ most from "

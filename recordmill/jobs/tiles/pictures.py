@@ -56,7 +56,8 @@ def tile_sections(dataset: Dataset) -> Iterator[Section]:
 
 def _sample_sections(dataset: Dataset) -> Iterator[Section]:
     for file in spaced(dataset.files, _SLIDES):
-        if tiles := list(map(Tile.decode, dataset.payloads(file, _PAINTED_BYTES))):
+        tiles = list(map(Tile.decode, dataset.payloads(file, _PAINTED_BYTES)))
+        if tiles:
             samples = [
                 [
                     figure(

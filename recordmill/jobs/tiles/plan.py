@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from recordmill import storage
 from recordmill.batches import spaced
-from recordmill.dataset.documents import read_rejects
+from recordmill.dataset.manifests import read_rejects
 from recordmill.dataset.outputs import Output, owners_of, refuse_to_replace
 from recordmill.dataset.parent import Parent
 from recordmill.dataset.staging import local_scratch
@@ -64,7 +64,7 @@ def _taken_names(slides: Sequence[Input], last: Output, present: Collection[str]
     needed = {last.destination.path(output_name(slide.name)) for slide in slides}
     taken = needed.intersection(present) - last.paths
     for path, owner in sorted(owners_of(taken).items()):
-        if owner.document:
+        if owner.manifest:
             raise refuse_to_replace(path, owner)
     return taken
 

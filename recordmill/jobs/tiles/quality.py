@@ -54,7 +54,8 @@ def glass(slide: Slide) -> Mask:
     """Otsu's threshold on the saturation of the whole slide, as CLAM and Slideflow take it."""
     small = slide.thumbnail(_OTSU_SIDE)
     saturation = small.convert("HSV").getchannel("S").filter(ImageFilter.MedianFilter(_OTSU_MEDIAN))
-    threshold, contrast = otsu(values := np.asarray(saturation))
+    values = np.asarray(saturation)
+    threshold, contrast = otsu(values)
     scale = slide.width / small.width, slide.height / small.height
     return Mask((values <= threshold) | (contrast < LEAST_CONTRAST), 0, 0, scale)
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from recordmill import storage
 from recordmill.dataset.checksums import TRUSTED, Checksum, checksum_file, mismatch
-from recordmill.dataset.documents import encode_document
+from recordmill.dataset.manifests import encode_stored
 from recordmill.dataset.parent import Parent
 from recordmill.dataset.staging import StagedFile
 from recordmill.engine.chunks import write_chunk
@@ -108,7 +108,7 @@ def _write_files(
     files = [
         tiles,
         _staged(paths[1], documented[1], "index", encode_index(index, "slideflow")),
-        _staged(paths[2], documented[2], "json", encode_document(survey)),
+        _staged(paths[2], documented[2], "json", encode_stored(survey)),
     ]
     # As chunks, they outlive a run that fails.
     for each in files:

@@ -59,13 +59,14 @@ def _file(path: str, size: int, is_gzip: bool, folder: str) -> dict[str, Any]:
         digest = hashlib.sha256()
         while piece := file.read(1 << 20):
             digest.update(piece)
+    address = _address(path, folder)
     return _node(
         "cr:FileObject",
-        address := _address(path, folder),
+        address,
         "files",
         contentUrl=address,
         contentSize=f"{size} B",
-        encodingFormat=_MEDIA_TYPE + "+gzip" * is_gzip,
+        encodingFormat=_MEDIA_TYPE + ("+gzip" if is_gzip else ""),
         sha256=digest.hexdigest(),
     )
 
@@ -99,7 +100,8 @@ def _field(key: str, member: Member, split: str, classes: str | None) -> dict[st
 
 def _class_tables(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
     for key, own in (source.value_names or {"label": source.contents.classes}).items():
-        if rows := [{"id": at, "name": name} for at, name in enumerate(own)]:
+        rows = [{"id": at, "name": name} for at, name in enumerate(own)]
+        if rows:
             yield key, _table(f"{key}-classes", rows, dataType="sc:Enumeration")
 
 
@@ -122,7 +124,8 @@ def _summary(source: Source, done: Exported) -> str:
 
 
 def export_croissant(source: Source, config: ExportConfig) -> Exported:
-    path = storage.join(folder := config.output_dir or source.folder, _NAME)
+    folder = config.output_dir or source.folder
+    path = storage.join(folder, _NAME)
     if (
         storage.stat(path)
         and not config.overwrite
@@ -151,7 +154,7 @@ def export_croissant(source: Source, config: ExportConfig) -> Exported:
         record_sets.append(_node("cr:RecordSet", split, description=about, field=fields))
     rows = [{"name": split, "records": count} for split, count in done.splits.items()]
     given = _publication(config)
-    document = {
+    manifest = {
         "@context": _CONTEXT,
         "@type": "sc:Dataset",
         "conformsTo": f"{_CROISSANT}1.0",
@@ -161,8 +164,9 @@ def export_croissant(source: Source, config: ExportConfig) -> Exported:
         "distribution": distribution,
         "recordSet": [_table("splits", rows, dataType="cr:Split"), *classes.values(), *record_sets],
     }
-    storage.write_bytes(path, json.dumps(document, indent=1).encode() + b"\n", durable=True)
-    if missing := [f"{name} ({_FLAGS[name]})" for name, value in given.items() if not value]:
+    storage.write_bytes(path, json.dumps(manifest, indent=1).encode() + b"\n", durable=True)
+    missing = [f"{name} ({_FLAGS[name]})" for name, value in given.items() if not value]
+    if missing:
         done.notes.append(
             f"Croissant 1.0 requires what only you can say: {', '.join(missing)}. Export again "
             "with those before you publish it."

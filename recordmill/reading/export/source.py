@@ -14,7 +14,7 @@ from recordmill.errors import InputError
 from recordmill.formats.files import NPY_ERRORS
 from recordmill.reading.contents import Contents, Count, RecordFile
 from recordmill.reading.discord import refuse_discord
-from recordmill.reading.promises import REBUILD, Promises, heed_manifest, refuse_broken
+from recordmill.reading.listed_files import REBUILD, ListedFiles, heed_manifest, refuse_broken
 from recordmill.schemas.description import Members
 from recordmill.schemas.reading import ExportConfig
 
@@ -46,7 +46,7 @@ class Source:
         contents = Contents.of([config.path], config)
         # An export refers to the files by their documented names.
         outputs = [file.owner for file in contents.files if file.owner]
-        refuse_broken(Promises(outputs).half_linked()[:1], "use recordmill.load")
+        refuse_broken(ListedFiles(outputs).half_linked()[:1], "use recordmill.load")
         refuse_discord(contents, with_tables=True)
         first = contents.files[0].path
         is_a_folder = first.startswith(storage.join(config.path, ""))
@@ -69,9 +69,8 @@ class Source:
         files = list(zip(self.contents.files, self.contents.counts, strict=True))
         unnamed = "other" if "train" in self.contents.splits else "train"
         for split in self.contents.splits:
-            if own := [
-                (file, count) for file, count in files if file.split == split and count.records
-            ]:
+            own = [(file, count) for file, count in files if file.split == split and count.records]
+            if own:
                 yield split or unnamed, own
 
     @property

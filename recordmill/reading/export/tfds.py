@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from recordmill import storage
 from recordmill.batches import runs_of
 from recordmill.dataset.checksums import Checksum, checksum_file
-from recordmill.dataset.documents import encode_document
 from recordmill.dataset.groups import Content, FileGroup, publish
 from recordmill.dataset.layout import Destination
+from recordmill.dataset.manifests import encode_stored
 from recordmill.dataset.place import Place, fingerprint
 from recordmill.dataset.staging import StagedFile, claimed
 from recordmill.errors import InputError, UsageError
@@ -25,7 +25,7 @@ from recordmill.reading.contents import Count, RecordFile, payloads_of
 from recordmill.reading.export import tfds_features
 from recordmill.reading.export.source import Exported, Source
 from recordmill.reading.inference import WHOLE_PAYLOAD
-from recordmill.reading.promises import REBUILD
+from recordmill.reading.listed_files import REBUILD
 from recordmill.schemas.description import SHAPE_SUFFIX, members_of
 from recordmill.schemas.example import encode_example
 from recordmill.schemas.features import parse_message
@@ -128,7 +128,8 @@ def _staged(
     name: str, kind: FileFormat, pieces: Iterator[Any], folder: str, records: int = 0
 ) -> StagedFile:
     checksum = Checksum()
-    with storage.create(path := storage.join(folder, uuid.uuid4().hex), durable=True) as file:
+    path = storage.join(folder, uuid.uuid4().hex)
+    with storage.create(path, durable=True) as file:
         for piece in pieces:
             file.write(piece)
             checksum.update(piece)
@@ -213,8 +214,8 @@ def _publish(place: Place, staged: list[StagedFile], layout: _Layout, config: Ex
         FileGroup(
             destination.staging_root,
             [dict.fromkeys(info), changes, info],
-            (destination.manifest_path, encode_document(manifest)),
-            (destination.journal_path, encode_document(journal)),
+            (destination.manifest_path, encode_stored(manifest)),
+            (destination.journal_path, encode_stored(journal)),
         )
     )
     storage.remove(destination.journal_path)
@@ -233,7 +234,8 @@ def _check_apart(source: Source, folder: str) -> None:
 
 
 def export_tfds(source: Source, config: ExportConfig) -> Exported:
-    _check_apart(source, folder := str(config.output_dir))
+    folder = str(config.output_dir)
+    _check_apart(source, folder)
     destination = Destination(folder, _JOB, (), _GLOBS, "")
     Place.of(destination).names_to_replace(_JOB, overwrite=config.overwrite)
     layout, staging = _Layout.of(source), destination.staging_root

@@ -166,7 +166,8 @@ def mapped(key: str, member: Member, names: Sequence[str]) -> Mapped:
 
 
 def rewritten(features: Any, lists: dict[str, Any], rewrites: dict[str, Rewrite | None]) -> Any:
-    new = (example := Example()).features.feature
+    example = Example()
+    new = example.features.feature
     for key, rewrite in rewrites.items():
         if rewrite:
             rewrite(features, lists, new)

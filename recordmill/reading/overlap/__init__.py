@@ -64,7 +64,8 @@ def _sides(config: OverlapConfig) -> list[tuple[str, Contents]]:
             )
         return sides
     ((path, contents),) = sides
-    if len(splits := contents.splits) < 2:
+    splits = contents.splits
+    if len(splits) < 2:
         raise RecordmillError(
             f"{path} has no splits to compare: its files' names and folders do not say train, val "
             "or test. Give two paths, with quotes around a glob."
@@ -87,7 +88,8 @@ def _identical(sides: Sequence[Survey]) -> Iterator[Match]:
     counts = [each.firsts[-1] for each in sides]
     _, firsts, inverse = np.unique(digests, return_index=True, return_inverse=True)
     side_of = np.repeat(np.arange(len(sides)), counts)
-    copies = np.flatnonzero(side_of[originals := firsts[inverse]] != side_of)
+    originals = firsts[inverse]
+    copies = np.flatnonzero(side_of[originals] != side_of)
     for copy, original in zip(
         _places(copies, counts), _places(originals[copies], counts), strict=True
     ):

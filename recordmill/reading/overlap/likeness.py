@@ -49,7 +49,8 @@ def thumbnail(pixels: NDArray[Any]) -> NDArray[np.float32]:
         weights = [0.299, 0.587, 0.114] if pixels.shape[2] >= 3 else [1.0]
         with np.errstate(all="ignore"):
             values = pixels[..., : len(weights)].astype("f4") @ np.array(weights, "f4")
-        finite = values[is_finite := np.isfinite(values)]
+        is_finite = np.isfinite(values)
+        finite = values[is_finite]
         least, most = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
         stretched = (np.where(is_finite, values, least) - least) * (255 / ((most - least) or 1))
         grey = Image.fromarray(np.nan_to_num(stretched).astype("f4"))
@@ -72,7 +73,8 @@ def sketched(
     pictures = np.array(thumbnails, "f4").reshape(-1, SIDE, SIDE)
     pictures -= pictures.mean(axis=(1, 2), keepdims=True)
     has_detail = (pictures - _through(_BLUR, pictures)).std(axis=(1, 2)) > _LEAST_DETAIL
-    sketches = np.empty(len(pictures := pictures[has_detail]), SKETCH)
+    pictures = pictures[has_detail]
+    sketches = np.empty(len(pictures), SKETCH)
     sketches["step"] = abs(pictures).max(axis=(1, 2)) / _MOST
     sketches["pixels"] = (pictures / sketches["step"][:, None, None]).round()
     sketches["size"] = np.reshape(sizes, (-1, 2))[has_detail]
@@ -97,7 +99,8 @@ def nearest(known: NDArray[np.int8], sought: NDArray[np.int8]) -> NDArray[np.int
     best, least = np.full(len(sought), -1), np.full(len(sought), farthest)
     for number in range(_HASHES) if len(known) and len(sought) else ():
         planes = np.random.default_rng(number).standard_normal((OUTLINE_LENGTH, _HASH_BITS), "f4")
-        order = (hashes := _hashes(known, planes)).argsort(kind="stable")
+        hashes = _hashes(known, planes)
+        order = hashes.argsort(kind="stable")
         places = hashes[order].searchsorted(_hashes(sought, planes))
         for some in _pieces(len(sought)):
             near = order[(places[some, None] + _NEIGHBOURS).clip(0, len(known) - 1)]

@@ -44,13 +44,14 @@ def stored_name(payload: bytes) -> str:
         return ""
     keys = sorted(features)
     for key in (key for pattern in _NAMES for key in keys if pattern.search(key)):
-        if len(values := features[key].bytes_list.value) == 1 and len(values[0]) < _MOST_CHARACTERS:
+        values = features[key].bytes_list.value
+        if len(values) == 1 and len(values[0]) < _MOST_CHARACTERS:
             place = [
                 at
                 for key in filter(_PLACES.fullmatch, keys)
                 for at in features[key].int64_list.value
             ]
-            return as_words(values[0]) + f" at {','.join(map(str, place[:4]))}" * bool(place)
+            return as_words(values[0]) + (f" at {','.join(map(str, place[:4]))}" if place else "")
     return ""
 
 

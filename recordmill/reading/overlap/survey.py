@@ -78,7 +78,8 @@ def _sketch(
     for record, payload in records:
         try:
             for at, found in enumerate(pictures_in(payload, described, path, config)):
-                thumbnails.append(thumbnail(pixels := found.pixels()))
+                pixels = found.pixels()
+                thumbnails.append(thumbnail(pixels))
                 sizes.append(pixels.shape[:2])
                 places.append((first + record, at))
         except InputError as error:

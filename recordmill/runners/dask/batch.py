@@ -167,7 +167,8 @@ class BatchJobs:
     async def _fill(self, ended: asyncio.Event) -> None:
         while len(self._jobs) < self._settings.jobs and not ended.is_set():
             try:
-                job = self._make_job(name := next(self._names))
+                name = next(self._names)
+                job = self._make_job(name)
                 await job.start()
             except FileNotFoundError as error:
                 raise RecordmillError(
@@ -234,6 +235,7 @@ class BatchJobs:
         deadline = time.monotonic() + _SECONDS_TO_LEAVE_THE_QUEUE
         while self._jobs and time.monotonic() < deadline and await self._queue():
             await asyncio.sleep(_POLL_SECONDS)
-        if folder := self._settings.log_dir:
+        folder = self._settings.log_dir
+        if folder:
             for path in self._logs():
                 shutil.copy(path, folder)

@@ -63,7 +63,8 @@ def _place_problem(terms: Terms) -> str | None:
 
 
 def _job_problem(terms: Terms) -> str | None:
-    if (job := load_job(terms.job)).revision != terms.revision:
+    job = load_job(terms.job)
+    if job.revision != terms.revision:
         return f"has another revision of the job '{terms.job}'. Install its package there again."
     importlib.import_module("recordmill.transforms.write")
     if job.load_on_worker:
@@ -103,7 +104,8 @@ def gates() -> tuple[Callable[..., Any], Callable[..., Any]]:
         try:
             from recordmill.runners.package import installed
 
-            if (found := installed()) != expected:
+            found = installed()
+            if found != expected:
                 return name, found, b""
         except ImportError as error:
             return name, str(error), b""

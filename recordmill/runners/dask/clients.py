@@ -127,7 +127,8 @@ class Cluster:
         """Returns how many tasks the workers can run at once. Fails if the cluster is gone."""
         if self._host_error() or self.client.status == "closed":
             raise self.lost()
-        if (now := time.monotonic()) > self._next_count or not self._threads:
+        now = time.monotonic()
+        if now > self._next_count or not self._threads:
             workers = self.client.scheduler_info(n_workers=-1)["workers"]
             self._heed_pauses(workers, now)
             self._threads = sum(each["nthreads"] for each in workers.values())
@@ -201,13 +202,15 @@ def connected(settings: DaskSettings, client: Any, run: Run) -> Iterator[Cluster
     with contextlib.ExitStack() as stack:
         host = None
         if client is None and settings.is_running:
-            stack.callback((client := _client(settings)).close, timeout=_DISCONNECTING_SECONDS)
+            client = _client(settings)
+            stack.callback(client.close, timeout=_DISCONNECTING_SECONDS)
         elif client is None:
             for module in ("cryptography", "dask_jobqueue"):
                 # Importing dask_jobqueue would make Ctrl-C end this process with status 0.
                 if not importlib.util.find_spec(module):
                     import_extra(module, "dask", "Starting a Dask cluster")
-            host = _Host(settings, folder := _private_folder(settings, run))
+            folder = _private_folder(settings, run)
+            host = _Host(settings, folder)
             stack.callback(host.close)
             own = settings._replace(client_address=host.address())
             try:

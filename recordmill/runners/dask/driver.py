@@ -86,7 +86,8 @@ class _Driver:
             _LOG.warning(
                 "The run may have to wait for the worker %s, which %s", name, problems.pop(name)
             )
-        if names := [name for name, problem in problems.items() if problem]:
+        names = [name for name, problem in problems.items() if problem]
+        if names:
             others = f" Also unfit: {some_of(names[1:])}." if names[1:] else ""
             raise unfit(names[0], problems[names[0]] + others)
 
@@ -116,7 +117,8 @@ class _Driver:
             for future in concurrent.futures.wait(running, _POLL_SECONDS, "FIRST_COMPLETED").done:
                 if _has_killed(future):
                     raise _deaths(running, future.exception())
-                outcome = self._settle(future, bundle := running.pop(future))
+                bundle = running.pop(future)
+                outcome = self._settle(future, bundle)
                 waiting.extendleft(reversed(bundle.groups[outcome.groups :]))
                 groups_per_second = outcome.groups / (outcome.seconds or 1)
                 done, worked = done + 1, worked + outcome.seconds
@@ -176,7 +178,7 @@ def _deaths(running: dict[Any, Bundle], error: Any) -> RecordmillError:
     return RecordmillError(
         f"{error.allowed_failures + 1} workers died on the same task, the last of them "
         f"{error.last_worker.address}. Give the workers more memory or a longer wall time, and see "
-        "their logs." + f" The inputs that were on it: {some_of(paths, 40)}." * bool(paths),
+        "their logs." + (f" The inputs that were on it: {some_of(paths, 40)}." if paths else ""),
         code="worker_died",
     )
 
@@ -185,7 +187,8 @@ def run_on_dask(
     pipeline: beam.Pipeline, cluster: Cluster, terms: Terms, callback: ProgressCallback | None
 ) -> None:
     """Runs `pipeline` to its end. On any error, or an interrupt, its tasks are cancelled."""
-    driver = _Driver(cluster, terms, progress := _Progress(callback))
+    progress = _Progress(callback)
+    driver = _Driver(cluster, terms, progress)
     cluster.client.subscribe_topic(terms.run.id, progress.inbox.put)
     try:
         driver.check_workers()

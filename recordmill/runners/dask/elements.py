@@ -48,7 +48,8 @@ class Packer(contextlib.ExitStack):
 
     def add(self, store: Store, element: Any) -> None:
         key, value = element if store.is_keyed else (None, element)
-        self._held[store, key].append(data := pickle.dumps(value))
+        data = pickle.dumps(value)
+        self._held[store, key].append(data)
         self._held_bytes += len(data)
         if self._held_bytes > _MOST_HELD_BYTES:
             self._write()
@@ -56,7 +57,8 @@ class Packer(contextlib.ExitStack):
     def _write(self) -> None:
         self._file = self._file or self.enter_context(storage.create(self._path))
         for (store, key), values in self._held.items():
-            self._file.write(data := pickle.dumps(values))
+            data = pickle.dumps(values)
+            self._file.write(data)
             place = Filed(self._path, self._offset, len(data), hashlib.sha256(data).digest())
             self._filed.append((store, key, place))
             self._offset += len(data)

@@ -47,7 +47,8 @@ class Stage(NamedTuple):
     def parts(self) -> Iterator[Step | Store]:
         waiting = list(self.readers)
         while waiting:
-            yield (each := waiting.pop())
+            each = waiting.pop()
+            yield each
             if isinstance(each, Step):
                 waiting += [reader for own in each.readers.values() for reader in own]
 
@@ -91,7 +92,8 @@ class _Graph(PipelineVisitor):
 
     def _run(self, node: Any) -> list[Step | Store]:
         readers = {tag: self._readers_of(output) for tag, output in node.outputs.items()}
-        if not isinstance(transform := node.transform, beam.ParDo):
+        transform = node.transform
+        if not isinstance(transform, beam.ParDo):
             return readers[None]
         views = [
             View(self._side_stores[view.pvalue], type(view), view._view_options())
@@ -112,7 +114,8 @@ def _input_of(start: AppliedPTransform) -> Store:
 
 def stages_of(pipeline: beam.Pipeline) -> list[Stage]:
     """Each comes after all that write what it reads."""
-    pipeline.visit(graph := _Graph())
+    graph = _Graph()
+    pipeline.visit(graph)
     stages = list(map(graph.stage, graph.starts))
     writes = [{each for each in stage.parts() if isinstance(each, Store)} for stage in stages]
     earlier = {

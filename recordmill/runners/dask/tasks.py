@@ -148,7 +148,8 @@ def _run_bundle(bundle: Bundle, reporter: _Reporter) -> Outcome:
 @functools.cache
 def _keep_freed_memory() -> None:
     """Dask's nanny makes glibc map and unmap each array, which doubles the time of NumPy's work."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
         for parameter in (_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD):
             mallopt(parameter, KEPT_FREE_BYTES)
 
@@ -169,7 +170,8 @@ def run_bundle(bundle: Bundle) -> Outcome:
             _TURNS.of(bundle.terms.run.id, bundle.terms.folder),
             progress.sent_to(reporter := _Reporter(bundle)),
         ):
-            if problem := problem_with(bundle.terms):
+            problem = problem_with(bundle.terms)
+            if problem:
                 return Outcome(problem=problem)
             return _run_bundle(bundle, reporter)
     except _Cancelled:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from recordmill import storage
-from recordmill.dataset.layout import Destination, receipt_path
+from recordmill.dataset.layout import Destination, file_manifest_path
 from recordmill.errors import InputError, Reject
-from recordmill.schemas.manifest import FORMAT_VERSION, Manifest, Receipt, Stored
+from recordmill.schemas.manifest import FORMAT_VERSION, FileManifest, Manifest, Stored
 
-Document = TypeVar("Document", bound=Stored)
+Kind = TypeVar("Kind", bound=Stored)
 _REBUILD = "Delete it, then rebuild the dataset with --overwrite."
 
 
@@ -19,12 +19,12 @@ def _checksum(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def encode_document(document: Stored) -> bytes:
-    fields = json.loads(document.model_dump_json())
+def encode_stored(manifest: Stored) -> bytes:
+    fields = json.loads(manifest.model_dump_json())
     return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode()
 
 
-def read_document(path: str, kind: type[Document]) -> Document | None:
+def read_stored(path: str, kind: type[Kind]) -> Kind | None:
     """Returns None if there is no such file."""
     try:
         fields = json.loads(storage.read_bytes(path))
@@ -41,13 +41,13 @@ def read_document(path: str, kind: type[Document]) -> Document | None:
 
 
 def read_manifest(destination: Destination) -> Manifest | None:
-    return read_document(destination.manifest_path, Manifest)
+    return read_stored(destination.manifest_path, Manifest)
 
 
-def read_receipt(output_path: str) -> Receipt | None:
+def read_file_manifest(output_path: str) -> FileManifest | None:
     """Returns None for a damaged one too, since it proves nothing."""
     try:
-        return read_document(receipt_path(output_path), Receipt)
+        return read_stored(file_manifest_path(output_path), FileManifest)
     except InputError:
         return None
 
@@ -57,7 +57,8 @@ def encode_rejects(rejects: Iterable[Reject]) -> bytes:
 
 
 def read_rejects(destination: Destination) -> list[Reject]:
-    if not storage.stat(path := destination.rejects_path):
+    path = destination.rejects_path
+    if not storage.stat(path):
         return []
     try:
         return [Reject(**json.loads(line)) for line in storage.read_bytes(path).splitlines()]

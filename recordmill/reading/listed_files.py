@@ -1,4 +1,4 @@
-"""Holding the files that a user names against what their manifests promise."""
+"""Holding the files that a user names against what their manifests list."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -39,7 +39,7 @@ def outputs_by(
 
 
 @dataclass
-class Promises:
+class ListedFiles:
     outputs: list[Output] = field(default_factory=list)
     """Those that the named paths touch."""
     files: dict[str, OutputFile] = field(default_factory=dict)
@@ -52,14 +52,14 @@ class Promises:
     @classmethod
     def about(
         cls, found: Found, more_folders: Iterable[str] = (), *, with_indexes: bool = False
-    ) -> "Promises":
+    ) -> "ListedFiles":
         return cls.of(found, outputs_by(found, more_folders, with_indexes=with_indexes))
 
     @classmethod
-    def of(cls, found: Found, near: Sequence[Output]) -> "Promises":
+    def of(cls, found: Found, near: Sequence[Output]) -> "ListedFiles":
         present = {file.path for file in found.files}
-        promises = cls(owners={path: output for output in near for path in output.paths})
-        strays = sorted(present - promises.owners.keys())
+        listed_files = cls(owners={path: output for output in near for path in output.paths})
+        strays = sorted(present - listed_files.owners.keys())
         # A list of shards has most likely come from a glob, which hides a missing one.
         series = {_SHARD_NUMBER.sub("", path) for path in found.named if found.is_a_list}
         for output in near:
@@ -75,16 +75,16 @@ class Promises:
             else:
                 is_touched = bool(wanted or claimed)
             if is_touched:
-                promises.outputs.append(output)
-                promises.faults += filter(None, [output.fault])
+                listed_files.outputs.append(output)
+                listed_files.faults += filter(None, [output.fault])
             if not output.fault:
-                promises.files |= {
+                listed_files.files |= {
                     path: output.files[path] for path in wanted & output.files.keys()
                 }
-                promises.faults += [
+                listed_files.faults += [
                     foreign(path) for path in claimed if found.is_a_list or found.sweeps(path)
                 ]
-        return promises
+        return listed_files
 
     def of_records(self) -> set[str]:
         return {path for path, file in self.files.items() if file.format.startswith("tfrecord")}
@@ -110,7 +110,8 @@ class Promises:
         wanted = sorted(path for path in named if self.owners[path].is_linked)
 
         def check(path: str) -> Reject | None:
-            reason = mismatch(path, (file := storage.stat(path)) and file.size, self.files[path])
+            file = storage.stat(path)
+            reason = mismatch(path, file and file.size, self.files[path])
             return Reject(path, reason, REBUILD) if reason else None
 
         is_remote = any(map(storage.is_url, wanted[:1]))
@@ -119,7 +120,7 @@ class Promises:
 
 def refuse_broken(problems: Sequence[Reject], way_out: str = "pass check_manifest=False") -> None:
     if problems:
-        more = f" In all there are {len(problems):,} such faults." * (len(problems) > 1)
+        more = f" In all there are {len(problems):,} such faults." if len(problems) > 1 else ""
         raise RecordmillError(
             f"{problems[0]}{more} To read what is there anyway, {way_out}.", problems
         )
@@ -128,20 +129,20 @@ def refuse_broken(problems: Sequence[Reject], way_out: str = "pass check_manifes
 def heed_manifest(path: str, way_out: str = "pass check_manifest=False") -> None:
     """For a reader of one file."""
     found = Found(list(filter(None, [storage.stat(path)])), named={path})
-    refuse_broken(Promises.about(found).broken([path]), way_out)
+    refuse_broken(ListedFiles.about(found).broken([path]), way_out)
 
 
 def find_checked(
     paths: Sequence[str], *, check_manifest: bool, is_a_list: bool = False
-) -> tuple[Found, Promises]:
+) -> tuple[Found, ListedFiles]:
     """For reading by name. Raises unless all files are there, and as their manifests say."""
     found = find_records(paths)
     found.is_a_list |= is_a_list
     if found.missing or not found.files:
         raise RecordmillError(str(next(iter(found.missing), "No path was given.")), found.missing)
-    promises = Promises.about(found) if check_manifest else Promises()
-    refuse_broken(promises.broken(), UNCHECKED)
-    return found, promises
+    listed_files = ListedFiles.about(found) if check_manifest else ListedFiles()
+    refuse_broken(listed_files.broken(), UNCHECKED)
+    return found, listed_files
 
 
 def find_usable(
@@ -152,8 +153,8 @@ def find_usable(
     rejects = {
         each.path: each for each in (*found.missing, *filter(None, map(name_reject, found.files)))
     }
-    promises = Promises.about(found) if config.check_manifest else Promises()
-    for problem in promises.broken():
+    listed_files = ListedFiles.about(found) if config.check_manifest else ListedFiles()
+    for problem in listed_files.broken():
         remedy = f"{problem.remedy} --no-check_manifest {verb} what is there."
         rejects.setdefault(problem.path, Reject(problem.path, problem.reason, remedy))
     found.files = [file for file in found.files if as_text(file.path) not in rejects]
