@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from recordmill import runners
 from recordmill.collector import rarely_collecting
 from recordmill.dataset.staging import claimed
 from recordmill.engine.course import DATASET_COURSE, is_up_to_date
@@ -14,6 +13,7 @@ from recordmill.engine.job import Course, load_job
 from recordmill.engine.plan import Plan
 from recordmill.engine.progress import ProgressCallback, timed
 from recordmill.errors import explain
+from recordmill.runners import running
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.summary import Summary
 
@@ -80,11 +80,11 @@ def run(
             return done
         notes += _notes_of(done)
     with _explained():
-        choice = runners.choose(beam_args, client)
+        choice = running.choose(beam_args, client)
         with timed("Listing"):
             found = find(config)
         with claimed(found.destination) as temp_folder:
-            run_pipeline = functools.partial(runners.execute, found, choice, temp_folder, progress)
+            run_pipeline = functools.partial(running.execute, found, choice, temp_folder, progress)
             summary = _course_of(found).run(found, run_pipeline)
     return _timed(_with_notes(summary, notes), started)
 

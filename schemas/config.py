@@ -61,7 +61,7 @@ def count_or(*words: str, least: int = 1) -> BeforeValidator:
 
 
 def is_url(path: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", path) is not None
+    return "://" in path and re.match(r"[A-Za-z][A-Za-z0-9+]+://", path) is not None
 
 
 def absolute_path(value: object) -> object:

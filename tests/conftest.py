@@ -45,7 +45,7 @@ def cli(capsys, monkeypatch, tmp_path):
     from recordmill.cli.main import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(jobs, "start_launcher_early", lambda job: None)
+    monkeypatch.setattr(jobs, "start_launcher_early", lambda *_: None)
     monkeypatch.setattr(logging, "basicConfig", lambda **options: None)
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
 

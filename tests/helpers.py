@@ -12,7 +12,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from recordmill.engine.job import job_names, load_job
+from recordmill.engine.job import load_job
+from recordmill.registry import job_names
 
 JOBS = {name: load_job(name).config for name in job_names()}
 ROOT = Path(__file__).parents[1]

@@ -75,7 +75,7 @@ def test_plain_fields_are_flags(cli, tmp_path, monkeypatch):
 
     job = recordmill.make_job(Config, convert, picture=lambda record: record["oops"])
     entry = SimpleNamespace(load=lambda: job)
-    monkeypatch.setattr("recordmill.engine.job._entry_points", lambda: {"mine": entry})
+    monkeypatch.setattr("recordmill.registry.job_entry_points", lambda: {"mine": entry})
     usage = " ".join(job_parser(Config, "mine").format_help().split())
     assert all(
         each in usage for each in ("--bits 8|16", "--mode a|b Default: a.", "Default: N,CA.")

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from recordmill import execution, runners
+from recordmill import execution
 from recordmill.cli import display
 from recordmill.cli.flags import (
     Parser,
@@ -21,11 +21,12 @@ from recordmill.cli.flags import (
     positional_fields,
 )
 from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_configs
-from recordmill.cli.tools import run_report
 from recordmill.collector import lasting_imports, rarely_collecting
 from recordmill.dataset.upgrade import RETIRED_KEYS
-from recordmill.engine.job import job_names, load_job
+from recordmill.engine.job import load_job
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
+from recordmill.registry import job_names
+from recordmill.runners import running
 from recordmill.runners.launcher import start_launcher_early
 
 _LOG = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def _beam_options() -> Any:
 
 
 def _takes_a_value(flag: str) -> bool:
-    if "=" in flag or (name := flag.lstrip("-").replace("-", "_")) in runners.PLAIN_FLAGS:
+    if "=" in flag or (name := flag.lstrip("-").replace("-", "_")) in running.PLAIN_FLAGS:
         return "=" not in flag
     action = _beam_options().beam_flags().get(name)
     return action is not None and action.nargs != 0
@@ -57,8 +58,7 @@ def _split_off_positional(words: list[str]) -> tuple[list[str], list[str]]:
 
 def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | None = None) -> int:
     """Runs a job with the flags in `words`, which override the `settings` from run configs."""
-    if not {"--plan", "--help", "-h"}.intersection(words):
-        start_launcher_early(name)
+    start_launcher_early(name, words)
     with rarely_collecting():
         job = load_job(name)
         config_type = job.config
@@ -82,7 +82,7 @@ def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | N
         elif key not in values:
             values[key], sources[key] = expanded(setting), setting.file
     # Before the config, so that a misspelt flag is not reported as a missing one.
-    if not runners.are_plain(beam_words):
+    if not running.are_plain(beam_words):
         beam_words = _beam_options().check_beam_args(beam_words, [*fields, *_CLI_FLAGS])
         _beam_options().refuse_repeats(beam_words)
     config = make_config(config_type, values, sources)
@@ -126,6 +126,8 @@ def run_from_files(words: Sequence[str]) -> int:
 
 def run_demo(words: Sequence[str]) -> int:
     """Make small inputs and run every job on them."""
+    from recordmill.cli.tools import run_report
+
     parser = Parser(prog="recordmill demo", description=run_demo.__doc__)
     parser.add_argument(
         "--output_dir",

@@ -1,8 +1,8 @@
 """The entry point: picks the command, and turns errors and signals into exit codes."""
 
 import atexit
-import functools
 import gc
+import importlib
 import logging
 import os
 import signal
@@ -13,32 +13,37 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from recordmill.cli import display
-from recordmill.cli.datasets import run_export, run_overlap
-from recordmill.cli.jobs import run_demo, run_from_files, run_job
-from recordmill.cli.tools import run_inputs, run_inspect, run_report, run_salvage, run_verify
-from recordmill.cli.versions import run_checkout, run_diff, run_prune, run_versions
-from recordmill.engine.job import job_names, load_job
+from recordmill.cli.jobs import run_job
+from recordmill.engine.job import load_job
 from recordmill.errors import RecordmillError, UsageError, did_you_mean, explain
+from recordmill.registry import job_names
 from recordmill.version import VERSION
 
 FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
 Command = Callable[[Sequence[str]], int]
-_TOOLS: dict[str, Command] = {
-    "run": run_from_files,
-    "verify": run_verify,
-    "inspect": run_inspect,
-    "inputs": run_inputs,
-    "versions": run_versions,
-    "diff": run_diff,
-    "checkout": run_checkout,
-    "prune": run_prune,
-    "salvage": run_salvage,
-    "report": run_report,
-    "overlap": run_overlap,
-    "export": run_export,
-    "demo": run_demo,
+# By module, since a job imports none of them.
+_TOOLS = {
+    "run": "jobs.run_from_files",
+    "verify": "tools.run_verify",
+    "inspect": "tools.run_inspect",
+    "inputs": "tools.run_inputs",
+    "versions": "versions.run_versions",
+    "diff": "versions.run_diff",
+    "checkout": "versions.run_checkout",
+    "prune": "versions.run_prune",
+    "salvage": "tools.run_salvage",
+    "report": "tools.run_report",
+    "overlap": "datasets.run_overlap",
+    "export": "datasets.run_export",
+    "demo": "jobs.run_demo",
 }
+
+
+def _tool(name: str) -> Command:
+    module, _, function = _TOOLS[name].partition(".")
+    command: Command = getattr(importlib.import_module(f"recordmill.cli.{module}"), function)
+    return command
 
 
 def _purpose(job: str) -> str:
@@ -50,7 +55,7 @@ def _purpose(job: str) -> str:
 
 def _overview() -> str:
     jobs = "".join(f"  {name:<12} {_purpose(name)}\n" for name in job_names())
-    tools = "".join(f"  {name:<12} {each.__doc__}\n" for name, each in _TOOLS.items())
+    tools = "".join(f"  {name:<12} {_tool(name).__doc__}\n" for name in _TOOLS)
     return (
         "usage: recordmill COMMAND [flags]\n\nTurn scientific data into TFRecord training sets.\n\n"
         f"jobs:\n{jobs}\nother commands:\n{tools}\n"
@@ -60,9 +65,7 @@ def _overview() -> str:
 
 
 def _dispatch(words: Sequence[str]) -> int:
-    commands: dict[str, Command] = {
-        name: functools.partial(run_job, name) for name in job_names()
-    } | _TOOLS
+    commands = [*job_names(), *_TOOLS]
     if not words:
         raise UsageError(f"Name a command.\n\n{_overview()}")
     if words[0] in ("-h", "--help", "help", "--version"):
@@ -71,7 +74,9 @@ def _dispatch(words: Sequence[str]) -> int:
     if words[0] not in commands:
         hint = did_you_mean(words[0], commands) or " See 'recordmill --help'."
         raise UsageError(f"There is no command '{words[0]}'.{hint}")
-    return commands[words[0]](words[1:])
+    if words[0] in _TOOLS:
+        return _tool(words[0])(words[1:])
+    return run_job(words[0], words[1:])
 
 
 def _keep_stderr_to_ourselves() -> None:

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from recordmill import storage
 from recordmill.errors import UsageError
-from recordmill.runners import PLAIN_FLAGS
+from recordmill.runners.running import PLAIN_FLAGS
 
 _VARIABLE = re.compile(r"\$(\$\{)|\$\{(\w+)(?::-([^}]*))?\}")
 _LINE_LEAD = re.compile(r"^[ \xa0-]*(?:[\w-]+[ \xa0]*:[ \xa0]*)?", re.M)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 CONVERTED, REJECTED, GONE = "converted", "rejected", "gone"
 _DAMAGE: Any = OSError, EOFError, ValueError, isal_zlib.error
 _READ_BYTES = 1 << 20
+_PARSED_BYTES = 1 << 16
 
 
 class CatalogueRow(NamedTuple):
@@ -67,8 +68,10 @@ class Catalogue:
 
     def rows(self) -> Iterator[CatalogueRow]:
         with storage.open_file(self.path) as file, igzip.open(file) as lines:
-            for line in itertools.islice(lines, 1, None):
-                yield CatalogueRow(*json.loads(line))
+            lines.readline()
+            # Many at once are parsed twice as fast.
+            while some := lines.readlines(_PARSED_BYTES):
+                yield from itertools.starmap(CatalogueRow, json.loads(b"[%b]" % b",".join(some)))
 
 
 def write_catalogue(header: CatalogueHeader, rows: Iterable[CatalogueRow], file: IO[bytes]) -> None:

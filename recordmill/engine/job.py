@@ -1,12 +1,10 @@
-"""What a job is, and the registry of jobs: the `recordmill.jobs` entry points."""
+"""What a job is, and loading one."""
 
-import functools
-import importlib.metadata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from recordmill import storage
+from recordmill import registry, storage
 from recordmill.batches import runs_of
 from recordmill.dataset.parent import Parent, SplitsInRecords
 from recordmill.engine.plan import Estimate, Plan
@@ -17,11 +15,11 @@ from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
 from recordmill.formats.files import map_inputs
 from recordmill.inputs.input import Input
+from recordmill.registry import ENTRY_POINTS, job_names
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.description import Members
 from recordmill.schemas.summary import Summary
 
-ENTRY_POINTS = "recordmill.jobs"
 _INPUTS_PER_INSPECTION = 256
 
 Stats = dict[Any, Any]
@@ -127,22 +125,8 @@ def each_input(look: Callable[[Input, Any], Any]) -> Inspect:
     return inspect
 
 
-@functools.cache
-def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
-    """Another package cannot take the name of one of ours."""
-    found = importlib.metadata.entry_points(group=ENTRY_POINTS)
-    ordered = sorted(found, key=lambda each: (each.name, each.module.startswith("recordmill.")))
-    if not ordered:
-        raise RecordmillError("No job is registered. Install recordmill again, with pip.")
-    return {each.name: each for each in ordered}
-
-
-def job_names() -> list[str]:
-    return list(_entry_points())
-
-
 def load_job(name: str) -> Job:
-    entry = _entry_points().get(name)
+    entry = registry.job_entry_points().get(name)
     if not entry:
         hint = did_you_mean(name, job_names()) or f" The jobs are {', '.join(job_names())}."
         raise UsageError(f"There is no job '{name}' in the {ENTRY_POINTS} entry points.{hint}")

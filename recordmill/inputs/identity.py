@@ -1,5 +1,6 @@
 """Knowing inputs by their content and their relative names, and not by place or time."""
 
+import functools
 import glob
 import hashlib
 import os
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from recordmill.dataset.parent import Parent
 from recordmill.formats.digests import MOST_DIGESTED_BYTES, listing_digest, listing_key
 from recordmill.inputs.input import Input
-from recordmill.inputs.known_digests import KnownDigests
+from recordmill.inputs.known_digests import KnownDigests, cache_entry
 from recordmill.schemas.config import JobConfig, is_url
 from recordmill.storage import FileInfo
 
@@ -87,6 +88,7 @@ class _RelativeNames:
     def __init__(self, config: JobConfig) -> None:
         self._given: dict[str, str] = {}
         self._beside: dict[str, str] = {}
+        self._of_folder = functools.lru_cache(maxsize=4096)(self._name_folder)
         for number, (field, path) in enumerate(config.input_paths()):
             path = path.rstrip("/")
             self._given[path] = self._given.get(path, "") + f"{field} {number} "
@@ -97,15 +99,19 @@ class _RelativeNames:
             self._beside.setdefault(folder, f"beside {field} {number} ")
 
     def of(self, path: str) -> str:
+        folder, _, name = path.rpartition("/")
         if path in self._given:
-            return self._given[path] + path.rpartition("/")[2]
+            return self._given[path] + name
+        return f"{self._of_folder(folder)}/{name}"
+
+    def _name_folder(self, folder: str) -> str:
         for roots in self._given, self._beside:
-            folder = path
-            while "/" in folder:
-                folder = folder.rpartition("/")[0]
-                if folder in roots:
-                    return roots[folder] + path.removeprefix(folder)
-        return path
+            root = folder
+            while root not in roots and "/" in root:
+                root = root.rpartition("/")[0]
+            if root in roots:
+                return roots[root] + folder.removeprefix(root)
+        return folder
 
 
 def digest_of_files(
@@ -124,7 +130,7 @@ def digest_of_files(
         key = listing_key(file)
         digest = digests.look_up(key) if file.size <= MOST_DIGESTED_BYTES else None
         if digest and entries is not None:
-            entries.extend(key + digest)
+            entries.extend(cache_entry(key, digest))
         return os.fsencode(names.of(file.path)) + (digest or listing_digest(file))
 
     return digest_in_any_order(map(fact, files))

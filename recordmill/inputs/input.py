@@ -53,7 +53,8 @@ class Input(NamedTuple):
         """
         files = self.content or [tuple(file) for file in self.files]
         names = [self._own_name(file) for file in self.files]
-        row = [(key, _without_paths(value)) for key, value in sorted((self.row or {}).items())]
+        cells = sorted(self.row.items()) if self.row else ()
+        row = [(key, _without_paths(value)) for key, value in cells]
         text = ascii((self.name, files, names, row, self.extra))
         return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 

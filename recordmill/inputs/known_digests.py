@@ -6,7 +6,7 @@ digest for each file, and then a CRC32 of all that. Without it, the files are re
 
 import bisect
 import contextlib
-import sys
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -18,6 +18,7 @@ from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
 from recordmill.formats.digests import (
     DIGEST_BYTES,
+    KEY_BYTES,
     MOST_DIGESTED_BYTES,
     listing_digest,
     listing_key,
@@ -26,7 +27,7 @@ from recordmill.formats.digests import (
 from recordmill.formats.files import map_inputs
 from recordmill.storage import FileInfo
 
-_ENTRY = np.dtype([("key", np.uint64), ("digest", f"V{DIGEST_BYTES}")])
+_ENTRY = np.dtype([("key", "<u8"), ("digest", f"V{DIGEST_BYTES}")])
 _CHECKSUM_BYTES = 4
 _FILES_AT_ONCE = 1024
 _MOST_RECENT = 200_000
@@ -58,13 +59,17 @@ def save_entries(destination: Destination, entries: bytes | bytearray) -> None:
         storage.write_bytes(_cache_path(destination), bytes(entries) + _checksum(entries))
 
 
+def cache_entry(key: int, digest: bytes) -> bytes:
+    return key.to_bytes(KEY_BYTES, "little") + digest
+
+
 def read_entries(files: Iterable[FileInfo]) -> bytearray:
     """Reads the files, as a worker does that has just converted them."""
     entries = bytearray()
     for file in files:
         digest = read_digest(file) if file.size <= MOST_DIGESTED_BYTES else None
         if digest:
-            entries += listing_key(file) + digest
+            entries += cache_entry(listing_key(file), digest)
     return entries
 
 
@@ -73,21 +78,21 @@ class KnownDigests:
 
     def __init__(self, destination: Destination, learnt: bytearray) -> None:
         self._learnt = learnt
-        self._recent: dict[bytes, bytes] = {}
+        self._recent: dict[int, bytes] = {}
         self._index(_stored_entries(destination) + learnt)
 
     def _index(self, data: bytes) -> None:
         """Two sorted columns take a seventh of a dictionary's memory."""
         entries = np.frombuffer(data, _ENTRY)
         entries = entries[np.argsort(entries["key"], kind="stable")]
-        self._keys = memoryview(entries["key"].tobytes()).cast("Q")
+        self._keys = memoryview(entries["key"].astype(np.uint64).tobytes()).cast("Q")
         self._digests = entries["digest"].tobytes()
 
     def _sort_in_recent(self) -> None:
         entries = np.empty(len(self._keys), _ENTRY)
         entries["key"] = self._keys
         entries["digest"] = np.frombuffer(self._digests, _ENTRY["digest"])
-        recent = b"".join(key + digest for key, digest in self._recent.items())
+        recent = b"".join(itertools.starmap(cache_entry, self._recent.items()))
         self._index(entries.tobytes() + recent)
         self._recent.clear()
 
@@ -101,10 +106,9 @@ class KnownDigests:
             return listing_digest(file)
         return self.look_up(listing_key(file))
 
-    def look_up(self, key: bytes) -> bytes | None:
-        number = int.from_bytes(key, sys.byteorder)
-        at = bisect.bisect_left(self._keys, number)
-        if at < len(self._keys) and self._keys[at] == number:
+    def look_up(self, key: int) -> bytes | None:
+        at = bisect.bisect_left(self._keys, key)
+        if at < len(self._keys) and self._keys[at] == key:
             return self._digests[at * DIGEST_BYTES : (at + 1) * DIGEST_BYTES]
         return self._recent.get(key)
 
@@ -122,6 +126,6 @@ class KnownDigests:
             if digest:
                 key = listing_key(file)
                 self._recent[key] = digest
-                self._learnt += key + digest
+                self._learnt += cache_entry(key, digest)
         if len(self._recent) > _MOST_RECENT:
             self._sort_in_recent()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from recordmill import storage
 from recordmill.dataset.catalogue import vouched_catalogue
 from recordmill.dataset.outputs import Output, owners_of
-from recordmill.engine.job import Job, job_names, load_job
+from recordmill.engine.job import Job, load_job
 from recordmill.errors import InputError, RecordmillError, some_of
 from recordmill.formats.files import map_inputs
 from recordmill.formats.images import image_form
@@ -24,6 +24,7 @@ from recordmill.reading.opening import open_files
 from recordmill.reading.paths import shard_problems
 from recordmill.reading.splits import of_splits, split_order, splits_of
 from recordmill.reading.stored import StoredFile
+from recordmill.registry import job_names
 from recordmill.schemas.description import (
     CLASS_ID_SUFFIX,
     Feature,

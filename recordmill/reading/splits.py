@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from recordmill import storage
 from recordmill.dataset.outputs import Output
-from recordmill.engine.job import job_names, load_job
+from recordmill.engine.job import load_job
 from recordmill.errors import RecordmillError, some_of
+from recordmill.registry import job_names
 from recordmill.schemas.manifest import Manifest
 from recordmill.storage import FileInfo
 

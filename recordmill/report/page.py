@@ -5,10 +5,11 @@ from typing import Any
 
 from rich import filesize
 
-from recordmill.engine.job import job_names, load_job
+from recordmill.engine.job import load_job
 from recordmill.errors import RecordmillError
 from recordmill.reading.listed_files import ListedFiles
 from recordmill.reading.paths import find_records
+from recordmill.registry import job_names
 from recordmill.report.datasets import Dataset, sort_into_datasets
 from recordmill.report.described import described_sections
 from recordmill.report.figures import Section, bars

@@ -7,6 +7,7 @@ go or dies.
 
 import atexit
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -19,10 +20,11 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 _DESCRIPTORS = 6
+_MOST_INHERITED = 64
 _IGNORE_ALL = ("ignore", None, Warning, None, 0)
 # A socket refuses a timeout that the system's clock cannot hold.
 _LONGEST_WAIT_SECONDS = 10**6
@@ -64,20 +66,50 @@ class _Surroundings(NamedTuple):
     ignores_warnings: bool
 
 
+def _forked_server(ours: socket.socket, theirs: socket.socket) -> Callable[[], object]:
+    """Returns a function that waits for its end."""
+    server = os.fork()
+    if server == 0:
+        try:
+            os.setsid()
+            ours.detach()
+            with open(os.devnull, "r+b") as nowhere:
+                os.dup2(nowhere.fileno(), 0)
+                os.dup2(nowhere.fileno(), 1)
+            # The owner's other pipes must close when the owner ends.
+            os.closerange(3, theirs.fileno())
+            os.closerange(theirs.fileno() + 1, theirs.fileno() + _MOST_INHERITED)
+            gc.freeze()
+            gc.enable()
+            _serve(theirs)
+        finally:
+            os._exit(0)
+    return lambda: os.waitpid(server, 0)
+
+
+def _spawned_server(module: str, theirs: socket.socket) -> Callable[[], object]:
+    import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, module, str(theirs.fileno())],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        pass_fds=[theirs.fileno()],
+        env=os.environ | {"PYTHONPATH": import_path},
+        start_new_session=True,
+    )
+    return process.wait
+
+
 class _Server:
+    """It has a session of its own, to outlive a kill of its owner's group and end its forks."""
+
     def __init__(self, module: str) -> None:
         self.requests, theirs = socket.socketpair()
-        import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, module, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": import_path},
-                # It must outlive a kill of its owner's group, to end the processes that it forked.
-                start_new_session=True,
-            )
+            if module in _imported_alone:
+                self._wait = _forked_server(self.requests, theirs)
+            else:
+                self._wait = _spawned_server(module, theirs)
         self._owner = os.getpid()
 
     def stop(self) -> None:
@@ -86,11 +118,23 @@ class _Server:
             with contextlib.suppress(OSError):
                 self.requests.shutdown(socket.SHUT_RDWR)
             self.requests.close()
-            self._process.wait()
+            with contextlib.suppress(ChildProcessError):
+                self._wait()
 
 
 _servers: dict[str, _Server] = {}
 _SERVERS_LOCK = threading.RLock()
+_imported_alone: set[str] = set()
+
+
+@contextlib.contextmanager
+def having_imported_only(module: str) -> Iterator[None]:
+    """For a process without threads. A server for that module is then a fork, which is quick."""
+    _imported_alone.add(module)
+    try:
+        yield
+    finally:
+        _imported_alone.clear()
 
 
 def start_server(module: str) -> None:

@@ -13,9 +13,11 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from recordmill.cores import usable_cores
+from recordmill.registry import job_entry_points
 
 KEPT_FREE_BYTES = 32 << 20
 WORKER_VARIABLES = {
@@ -39,8 +41,7 @@ class WorkerRequest(NamedTuple):
 class Launcher:
     """Ends as soon as any of its workers does, or the driver."""
 
-    def __init__(self, job: str) -> None:
-        verbose = logging.getLogger().isEnabledFor(logging.INFO)
+    def __init__(self, job: str, *, verbose: bool) -> None:
         variables = {
             **WORKER_VARIABLES,
             **os.environ,
@@ -106,10 +107,14 @@ class Launcher:
 _waiting: dict[str, Launcher] = {}
 
 
-def start_launcher_early(job: str) -> None:
-    if job not in _waiting and hasattr(os, "fork") and usable_cores() > 1:
-        _waiting[job] = Launcher(job)
-        atexit.register(_waiting[job].stop)
+def start_launcher_early(command: str, words: Sequence[str]) -> None:
+    """Does nothing unless this command may come to run a job's pipeline."""
+    only_looks = not {"--plan", "--help", "-h"}.isdisjoint(words)
+    if only_looks or command in _waiting or not hasattr(os, "fork") or usable_cores() == 1:
+        return
+    if command in job_entry_points():
+        _waiting[command] = Launcher(command, verbose="--verbose" in words)
+        atexit.register(_waiting[command].stop)
 
 
 def drop_launcher(job: str) -> None:
@@ -119,6 +124,8 @@ def drop_launcher(job: str) -> None:
 
 
 def take_launcher(job: str) -> Launcher:
-    launcher = _waiting.pop(job, None) or Launcher(job)
+    launcher = _waiting.pop(job, None) or Launcher(
+        job, verbose=logging.getLogger().isEnabledFor(logging.INFO)
+    )
     launcher.import_beam()
     return launcher

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from recordmill.engine.job import ENTRY_POINTS
+from recordmill.registry import ENTRY_POINTS
 from recordmill.version import VERSION
 
 # These may lie outside the package's own folder; see setup.py.

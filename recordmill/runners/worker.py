@@ -20,7 +20,8 @@ from recordmill.collector import lasting_imports
 from recordmill.engine.job import load_job
 from recordmill.engine.progress import Events
 from recordmill.errors import explain
-from recordmill.runners.isolation import stop_servers
+from recordmill.registry import job_entry_points
+from recordmill.runners.isolation import having_imported_only, stop_servers
 from recordmill.runners.launcher import WorkerRequest
 
 _POLL_SECONDS = 0.05
@@ -84,9 +85,11 @@ def main(job: str, verbose: str) -> None:
         if not os.read(sys.stdin.fileno(), 1):
             return
         if before_workers:
-            before_workers()
+            with having_imported_only(job_entry_points()[job].module):
+                before_workers()
         importlib.import_module("apache_beam.runners.worker.sdk_worker")
-        importlib.import_module("recordmill.transforms.write")
+        for module in ("steps", "shuffle", "write"):
+            importlib.import_module(f"recordmill.transforms.{module}")
     workers: set[int] = set()
     try:
         _launch_until_one_ends(sys.stdin.fileno(), report, workers)

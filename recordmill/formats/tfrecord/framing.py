@@ -92,8 +92,9 @@ def header_length(start: Bytes) -> int | None:
 
 def frame_records(payloads: Iterable[Bytes]) -> Frames:
     pieces: list[Bytes] = []
-    sizes = []
+    ends, end = [], 0
     for payload in payloads:
         pieces += (frame_header(len(payload)), payload, FOOTER.pack(mask_crc(crc32c(payload))))
-        sizes.append(len(payload) + OVERHEAD)
-    return Frames(b"".join(pieces), np.cumsum(sizes, dtype=np.int64))
+        end += len(payload) + OVERHEAD
+        ends.append(end)
+    return Frames(b"".join(pieces), np.array(ends, np.int64))

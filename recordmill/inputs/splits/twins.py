@@ -30,7 +30,7 @@ def own_files(each: Input) -> Content:
 
     An input that is named otherwise, as a table's row may be, is all of its files.
     """
-    if not each.path.endswith(each.name.replace("\\", "/")):
+    if len(each.files) == 1 or not each.path.endswith(each.name.replace("\\", "/")):
         return each.files
     inside = storage.join(each.path, "")
     own = [file for file in each.files if file.path == each.path or file.path.startswith(inside)]
