@@ -28,9 +28,14 @@ class Measurement:
     stdout: str
     cpu_seconds: float
     stderr: str = ""
+    proportional_bytes: int = 0
+    """Likewise, but a page that several processes share counts once. 0 unless it was asked for."""
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.peak_bytes / 1e9:.2f} GB"
+        text = f"{self.seconds:.1f} s, {self.peak_bytes / 1e9:.2f} GB"
+        if self.proportional_bytes:
+            text += f" ({self.proportional_bytes / 1e9:.2f} GB with shared pages counted once)"
+        return text
 
 
 def _family(roots: Sequence[psutil.Process]) -> list[psutil.Process]:
@@ -48,21 +53,34 @@ def _resident_bytes(process: psutil.Process) -> int:
         return 0
 
 
+def _proportional_bytes(process: psutil.Process) -> int:
+    try:
+        return process.memory_full_info().pss
+    except psutil.Error:
+        return 0
+
+
 def _children_cpu_seconds() -> float:
     times = os.times()
     return times.children_user + times.children_system
 
 
-def measure(command: Sequence[object], *, also: Sequence[int] = ()) -> Measurement:
+def measure(
+    command: Sequence[object], *, also: Sequence[int] = (), with_proportional: bool = False
+) -> Measurement:
     """Runs a command. `also` are the ids of running processes whose memory counts too."""
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started, peak, cpu_before = time.perf_counter(), 0, _children_cpu_seconds()
         process = subprocess.Popen([str(word) for word in command], stdout=stdout, stderr=stderr)
+        proportional = 0
         roots = [psutil.Process(pid) for pid in (process.pid, *also)]
         for sample in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
             # Finding children scans every process, which would take CPU from the command.
             if sample % 5 == 0:
                 family = _family(roots)
+            # It takes the system some milliseconds to work out.
+            if with_proportional and sample % 10 == 0:
+                proportional = max(proportional, sum(map(_proportional_bytes, family)))
             peak = max(peak, sum(map(_resident_bytes, family)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_SAMPLE_SECONDS)
@@ -72,7 +90,7 @@ def measure(command: Sequence[object], *, also: Sequence[int] = ()) -> Measureme
         if process.returncode:
             raise SystemExit(f"{command} failed:\n{stderr.read()}")
         cpu_seconds = _children_cpu_seconds() - cpu_before
-        return Measurement(seconds, peak, stdout.read(), cpu_seconds, stderr.read())
+        return Measurement(seconds, peak, stdout.read(), cpu_seconds, stderr.read(), proportional)
 
 
 def median_of(runs: int, command: Sequence[object], *, output: Path | None = None) -> Measurement:

@@ -33,10 +33,10 @@ def main() -> None:
     with benchmark(parser) as (arguments, folder):
         command = [*RECORDMILL, *build_flags(folder, folder / "out"), "--json"]
         make_files(folder, range(arguments.files))
-        built = measure(command)
+        built = measure(command, with_proportional=True)
         print(f"{arguments.files:,} files: built in {built}; up to date in {measure(command)}")
         make_files(folder, range(arguments.files, arguments.files * 101 // 100))
-        updated = measure(command)
+        updated = measure(command, with_proportional=True)
         share, changes = updated.seconds / built.seconds, json.loads(updated.stdout)["changes"]
         print(f"1% more: {updated}, {share:.2f} of the build; {changes}")
 

@@ -15,7 +15,7 @@ import numpy as np
 from isal import isal_zlib
 
 T = TypeVar("T")
-MOST_UNPACKED = 50_000
+MOST_UNPACKED = 10_000
 _BLOCK_ITEMS = 64
 _RECENT_BLOCKS = 16
 
@@ -108,15 +108,19 @@ class NameIndex(Generic[T]):
         # For the items before those, the names' hashes in their order, and the items' places.
         self._hashes = self._places = np.zeros(0, np.int64).data
 
+    def _names_from(self, first: int) -> Iterator[str]:
+        later = (self._items[place] for place in range(first, len(self._items)))
+        return map(self._name_of, later if first else self._items)
+
     def _catch_up(self) -> None:
         count = len(self._items)
         if len(self._latest) + count - self._indexed <= MOST_UNPACKED:
-            new = self._items[self._indexed :] if self._indexed else self._items
-            self._latest.update(zip(map(self._name_of, new), itertools.count(self._indexed)))
+            self._latest.update(
+                zip(self._names_from(self._indexed), itertools.count(self._indexed))
+            )
         else:
             first = len(self._hashes)
-            new = self._items[first:] if first else self._items
-            added = np.fromiter(map(hash, map(self._name_of, new)), np.int64, count - first)
+            added = np.fromiter(map(hash, self._names_from(first)), np.int64, count - first)
             hashes = np.concatenate([self._hashes, added])
             order = hashes.argsort()
             self._hashes = hashes[order].data
@@ -128,11 +132,12 @@ class NameIndex(Generic[T]):
         """Returns the item's place, and the item."""
         if self._indexed < len(self._items):
             self._catch_up()
-        if name in self._latest:
-            place = self._latest[name]
+        place = self._latest.get(name)
+        if place is not None:
             return place, self._items[place]
-        at = bisect.bisect_left(self._hashes, hash(name))
-        while at < len(self._hashes) and self._hashes[at] == hash(name):
+        hashes, wanted = self._hashes, hash(name)
+        at = bisect.bisect_left(hashes, wanted)
+        while at < len(hashes) and hashes[at] == wanted:
             place = self._places[at]
             item = self._items[place]
             if self._name_of(item) == name:

@@ -46,5 +46,6 @@ def test_a_job_gives_the_same_when_its_tables_are_packed(case, cli, tmp_path, mo
     monkeypatch.setattr(packed, "MOST_UNPACKED", 0)
     monkeypatch.setattr(packed, "_BLOCK_ITEMS", 1)
     monkeypatch.setattr(packed, "_RECENT_BLOCKS", 1)
+    monkeypatch.setattr("recordmill.transforms.tasks._MOST_ENTRIES_SENT", 0)
     cli(*CASES[case]("in", "packed"), "--direct_num_workers=1")
     assert comparable(case, published("packed")) == comparable(case, published("plain"))

@@ -27,7 +27,7 @@ Results = PCollection[Result]
 
 
 class _DeflatingCoder(PickleCoder):
-    """Tasks and results name every input, and a runner holds several copies of them all."""
+    """Tasks name every input, and a runner holds several copies of them all."""
 
     def _create_impl(self) -> Any:
         return CallbackCoderImpl(pack, unpack)
@@ -35,7 +35,7 @@ class _DeflatingCoder(PickleCoder):
 
 registry.register_coder(Task, _DeflatingCoder)
 registry.register_coder(Written, PickleCoder)
-registry.register_coder(Result, _DeflatingCoder)
+registry.register_coder(Result, PickleCoder)
 
 
 class Transform(beam.PTransform[Any, Any]):

@@ -16,19 +16,34 @@ from recordmill.engine.run import Handoff, Run
 from recordmill.engine.task import Task
 from recordmill.transforms.base import Results, RunFn, Tasks, Transform, count
 
+_MOST_ENTRIES_SENT = 1000
 
-def _gathered(elements: PCollection[Any] | PBegin) -> Any:
-    """Returns one element that has them all. At a pipeline's start it has none."""
+
+def _keyed_as_one(element: Any, run: Run) -> tuple[int, Any]:
+    """A runner holds many copies of all that it gathers, so a long result goes through a file."""
+    if isinstance(element, Result) and len(element.entries) > _MOST_ENTRIES_SENT:
+        return 0, run.hand_off(element)
+    return 0, element
+
+
+def _gathered(elements: PCollection[Any] | PBegin, run: Run) -> Any:
+    """Returns one element that has them all, for `_loaded`. At a pipeline's start it has none."""
     if isinstance(elements, PCollection):
-        return elements | "One key" >> beam.WithKeys(0) | "Gather" >> beam.GroupByKey()
+        keyed = elements | "One key" >> beam.Map(_keyed_as_one, run)
+        return keyed | "Gather" >> beam.GroupByKey()
     return elements | beam.Impulse() | "Start" >> beam.Map(lambda _: (0, []))
+
+
+def _loaded(gathered: tuple[int, Iterable[Any]], run: Run) -> Iterator[Any]:
+    for element in gathered[1]:
+        yield run.load(element) if isinstance(element, Handoff) else element
 
 
 class _MakeTasks(RunFn):
     def process(self, group: tuple[int, Iterable[Any]]) -> Iterator[tuple[int, Task]]:
         order = -1
         with self.working(), rarely_collecting():
-            for order, task in enumerate(self.work(group[1], self.run)):
+            for order, task in enumerate(self.work(_loaded(group, self.run), self.run)):
                 yield order, replace(task, order=order)
         # Beam does not gather nothing, so the steps that follow need an element.
         if order < 0:
@@ -85,7 +100,7 @@ class Distribute(Transform):
 
     def expand(self, elements: PCollection[Any] | PBegin) -> Tasks:
         make_tasks = beam.ParDo(_MakeTasks(self.run, self.make_tasks))
-        keyed = _gathered(elements) | "Make tasks" >> make_tasks
+        keyed = _gathered(elements, self.run) | "Make tasks" >> make_tasks
         take = beam.FlatMap(_ungrouped)
         if self.run.local_workers > 1:
             keyed = keyed | "Queue" >> beam.ParDo(_Enqueue(self.run, uuid.uuid4().hex))
@@ -126,9 +141,9 @@ class ForEachTask(Transform):
 
 
 class _Finish(RunFn):
-    def process(self, group: tuple[int, Iterable[Result]]) -> None:
+    def process(self, group: tuple[int, Iterable[Any]]) -> None:
         with self.working(), rarely_collecting():
-            self.work(group[1], self.run)
+            self.work(_loaded(group, self.run), self.run)
 
 
 @dataclass
@@ -140,4 +155,4 @@ class Finish(Transform):
 
     def expand(self, results: Results | Sequence[Results]) -> Any:
         flat = results if isinstance(results, PCollection) else results | beam.Flatten()
-        return _gathered(flat) | "Publish" >> beam.ParDo(_Finish(self.run, self.finish))
+        return _gathered(flat, self.run) | "Publish" >> beam.ParDo(_Finish(self.run, self.finish))

@@ -1,5 +1,6 @@
 """What the driver does for a dataset: it runs the pipeline, unless that is up to date."""
 
+import gc
 import itertools
 import os
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from recordmill.inputs.identity import digest_of_files, digest_of_names, identif
 from recordmill.inputs.known_digests import save_entries
 from recordmill.inputs.listing import may_have_passed
 from recordmill.inputs.log import check_rejects
-from recordmill.packed import Packed
+from recordmill.packed import MOST_UNPACKED, Packed
 from recordmill.schemas.manifest import Changes, Manifest
 from recordmill.schemas.summary import Summary
 
@@ -147,6 +148,9 @@ def _update_dataset(found: Plan[Any], run_pipeline: Callable[[], Summary]) -> Su
         found.destination = destination_for_update(found)
         # The driver holds these to the end, and workers load them.
         found.inputs, found.files = Packed(found.inputs), Packed(found.files)
+        if len(found.inputs) > MOST_UNPACKED:
+            # It also empties Python's lists of free tuples, which would pin all of that memory.
+            gc.collect()
         summary = run_pipeline()
     return _with_history(summary, found) if summary.dataset_version else summary
 
