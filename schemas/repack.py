@@ -34,6 +34,8 @@ class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
     """The share of the records for training, such as 0.8. At 1 the inputs keep their splits."""
     validation_size: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share for validation. The rest is the test set."""
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
+    """Write this many folds in place of train and val. Any test set stays apart."""
     split_mode: Annotated[Literal["keep", "exact"], BeforeValidator(lower_case)] = "keep"
     """keep leaves each key or group where the last run put it; exact draws the splits anew, to
     meet the ratios."""
@@ -50,23 +52,24 @@ class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
 
     @property
     def shares(self) -> dict[str, float]:
-        return shares_of(self.train_size, self.validation_size)
+        return shares_of(self.train_size, self.validation_size, self.folds)
 
     @property
     def splits(self) -> list[str]:
-        shares = self.shares if self.train_size < 1 else {}
+        """The new ones. Without any, the inputs keep theirs."""
+        shares = self.shares if self.train_size < 1 or self.folds else {}
         return [split for split, share in shares.items() if share]
 
     @property
     def chooses(self) -> bool:
-        """Whether a record's fate depends on what it holds."""
-        return self.drop_duplicates or self.train_size < 1
+        """Whether it depends on what a record holds where it goes, or whether it is kept."""
+        return self.drop_duplicates or bool(self.splits)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
         check_ratios(self.train_size, self.validation_size)
-        if self.key and self.train_size == 1:
-            raise ValueError("--key steers the splits: give --train_size under 1")
+        if self.key and not self.splits:
+            raise ValueError("--key steers the splits: give --train_size under 1, or --folds")
         if self.compression == "none" and self.is_gzip:
             raise ValueError("--compression is none, but the output's name ends in .gz")
         return self

@@ -22,10 +22,16 @@ SPLITS = ("train", "val", "test")
 RATIO_TOLERANCE = 1e-6
 
 
-def shares_of(train: float, val: float) -> dict[str, float]:
+def shares_of(train: float, val: float, folds: int | None = None) -> dict[str, float]:
+    """Returns every split that there may be, with its share. Folds divide what is not test."""
     if train + val < 1 - RATIO_TOLERANCE:
-        return {"train": train, "val": val, "test": 1 - train - val}
-    return {"train": train if val else 1.0, "val": 1 - train if val else 0.0, "test": 0.0}
+        shares = {"train": train, "val": val, "test": 1 - train - val}
+    else:
+        shares = {"train": train if val else 1.0, "val": 1 - train if val else 0.0, "test": 0.0}
+    if not folds:
+        return shares
+    fold = (1 - shares["test"]) / folds
+    return {f"fold{at}": fold for at in range(folds)} | {"test": shares["test"]}
 
 
 def check_ratios(train: float, val: float) -> None:
@@ -85,11 +91,7 @@ class SplitConfig(JobConfig, ReadsTables):
     @property
     def shares(self) -> dict[str, float]:
         """Every split that there may be, with its share of the inputs."""
-        shares = shares_of(self.train_size, self.validation_size)
-        if not self.folds:
-            return shares
-        fold = (1 - shares["test"]) / self.folds
-        return {f"fold{at}": fold for at in range(self.folds)} | {"test": shares["test"]}
+        return shares_of(self.train_size, self.validation_size, self.folds)
 
     @property
     def is_split(self) -> bool:

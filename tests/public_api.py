@@ -1,4 +1,4 @@
-"""Lists the public API. `python -m tests.public_api` adds what is new to the pinned list."""
+"""Lists the names that the manual shows. `python -m tests.public_api` pins the new ones."""
 
 import dataclasses
 import importlib
@@ -43,6 +43,12 @@ TOOLS = {
 }
 
 
+MANUAL = " ".join(
+    page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+)
+SHOWN = set(re.findall(r"\w+", MANUAL))
+
+
 def _parameters(name, function):
     """A line for each, so that a new optional one leaves the pinned lines as they are."""
     parameters = [
@@ -80,7 +86,7 @@ def _members(name, thing):
         if is_made and not inspect.isabstract(thing) and name != "recordmill.Array":
             yield from _parameters(name, thing)
         for key in sorted({key for each in ours for key in vars(each) if re.match("[a-z]", key)}):
-            if key not in ("default_type_hints", "expand") and not any(
+            if key in SHOWN and not any(
                 key in vars(each) for each in ours[1:] if each.__name__ == "Loader"
             ):
                 member = getattr(thing, key)
@@ -91,7 +97,7 @@ def _members(name, thing):
 
 def public_api():
     for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
+        for name in SHOWN.intersection(module.__all__):
             yield f"{module.__name__}.{name}"
             yield from _members(f"{module.__name__}.{name}", getattr(module, name))
     for job, config in JOBS.items():

@@ -1,9 +1,11 @@
 """An update of a repacked dataset moves nothing between splits."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+import recordmill
 from recordmill.jobs.repack import counting, groups
 from recordmill.schemas.example import Example, encode_example
 from tests.helpers import read_payloads, write_records
@@ -87,3 +89,25 @@ def test_an_update_of_its_input_does_not_disturb_it(cli, monkeypatch):
     monkeypatch.setattr(counting, "_scanned", scan_after_an_update)
     cli("repack", "ours", "--output=copy/x")
     assert read_payloads(["copy/x"], "") == [b"a", b"b", b"c"]
+
+
+def test_a_key_keeps_its_fold(cli):
+    def folds(patients, *flags, expect=0):
+        write_records("in.tfrecord", [encode_example({"patient": [e]}) for e in [*patients] * 2])
+        outcome = cli("repack", "in.tfrecord", "--output=re/x", *flags, expect=expect)
+        found = [
+            (Example.FromString(payload).features.feature["patient"].int64_list.value[0], path.name)
+            for path in Path("re").glob("*-x")
+            for payload in read_payloads([path], "")
+        ]
+        assert len(set(found)) == len(dict(found))
+        return outcome.err if expect else dict(found)
+
+    before = folds(range(30), "--folds=3")
+    assert Counter(before.values()) == {"fold0-x": 10, "fold1-x": 10, "fold2-x": 10}
+    assert len(recordmill.RecordReader("re", split="fold1")) == 20
+    assert folds(range(45), "--folds=3").items() >= before.items()
+    assert "--folds 3, and this run has 4" in folds(range(45), "--folds=4", expect=2)
+    assert "--split_mode exact" in folds(range(45), expect=2)
+    with_test = folds(range(50), "--folds=2", "--train_size=0.8", "--split_mode=exact")
+    assert Counter(with_test.values()) == {"fold0-x": 20, "fold1-x": 20, "test-x": 10}

@@ -26,12 +26,18 @@ def _keyed_as_one(element: Any, run: Run) -> tuple[int, Any]:
     return 0, element
 
 
-def _gathered(elements: PCollection[Any] | PBegin, run: Run) -> Any:
+def _gathered(elements: PCollection[Any] | Sequence[PCollection[Any]] | PBegin, run: Run) -> Any:
     """Returns one element that has them all, for `_loaded`. At a pipeline's start it has none."""
     if isinstance(elements, PCollection):
         keyed = elements | "One key" >> beam.Map(_keyed_as_one, run)
-        return keyed | "Gather" >> beam.GroupByKey()
-    return elements | beam.Impulse() | "Start" >> beam.Map(lambda _: (0, []))
+    elif isinstance(elements, Sequence):
+        keyed = [
+            each | f"One key {number}" >> beam.Map(_keyed_as_one, run)
+            for number, each in enumerate(elements)
+        ] | beam.Flatten()
+    else:
+        return elements | beam.Impulse() | "Start" >> beam.Map(lambda _: (0, []))
+    return keyed | "Gather" >> beam.GroupByKey()
 
 
 def _loaded(gathered: tuple[int, Iterable[Any]], run: Run) -> Iterator[Any]:
@@ -154,5 +160,6 @@ class Finish(Transform):
     finish: Callable[[Iterable[Result], Run], None]
 
     def expand(self, results: Results | Sequence[Results]) -> Any:
-        flat = results if isinstance(results, PCollection) else results | beam.Flatten()
-        return _gathered(flat, self.run) | "Publish" >> beam.ParDo(_Finish(self.run, self.finish))
+        return _gathered(results, self.run) | "Publish" >> beam.ParDo(
+            _Finish(self.run, self.finish)
+        )

@@ -1,4 +1,4 @@
-"""Publishing: files that belong together take their final names, and their document comes last.
+"""Publishing: files that belong together take their final names, and their manifest comes last.
 
 A runner may repeat a step, or run two attempts at once, so everything here is safe to redo.
 """
@@ -25,9 +25,9 @@ class FileGroup:
     changes: Sequence[Mapping[str, Content]]
     """What belongs at each path, if anything. Each mapping is done before the next begins."""
     manifest: tuple[str, bytes]
-    """The manifest or receipt that vouches for them."""
+    """The manifest that vouches for them."""
     warning: tuple[str, bytes] | None = None
-    """The document that makes readers refuse them meanwhile."""
+    """The file that makes readers refuse them meanwhile."""
 
 
 def _staged(path: str, content: Content, staging: str) -> Content | str:
@@ -61,7 +61,7 @@ def publish(group: FileGroup) -> None:
     ready = [{path: _staged(path, wave[path], group.staging) for path in wave} for wave in waves]
     for wave in ready:
         map_inputs(lambda change: _put(*change), wave.items(), is_remote=len(wave) > 2)
-        # Without a warning the order does not matter: a document that fits no file proves nothing.
+        # Without a warning the order does not matter: a manifest that fits no file proves nothing.
         written = (path for path in wave if group.warning and wave[path] is not None)
         for folder in {storage.split(path)[0] for path in written}:
             storage.sync(folder)

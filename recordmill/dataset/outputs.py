@@ -1,4 +1,4 @@
-"""The outputs in a folder, as their manifests and receipts describe them."""
+"""The outputs in a folder, as their manifests describe them."""
 
 import functools
 from collections.abc import Callable, Iterable

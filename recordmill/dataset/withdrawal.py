@@ -38,9 +38,8 @@ from recordmill.dataset.store import store_files
 from recordmill.dataset.versions import digest_of, id_of, version_numbers
 from recordmill.errors import RecordmillError, did_you_mean
 from recordmill.formats.slideflow import SLIDEFLOW_MANIFEST, encode_slideflow_manifest
+from recordmill.formats.tfrecord.index_files import INDEX_SUFFIX
 from recordmill.schemas.manifest import Manifest, OutputFile
-
-_INDEX_SUFFIX = ".index.npz"
 
 
 class _Holder(NamedTuple):
@@ -57,7 +56,7 @@ class _Holder(NamedTuple):
     def own_names(self) -> set[str]:
         """The files that are the input's alone: its records, their index and their survey."""
         names = [file.name for file in self.version.files if file.input == self.row.name]
-        indexes = (posixpath.splitext(name)[0] + _INDEX_SUFFIX for name in names)
+        indexes = (posixpath.splitext(name)[0] + INDEX_SUFFIX for name in names)
         return {*names, *indexes, *(name + SURVEY_SUFFIX for name in names)}
 
 

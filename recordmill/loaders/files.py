@@ -58,7 +58,7 @@ class ArrayFile:
     def _open(self, file: FileInfo, source: str) -> None:
         with storage.open_file(source) as opened:
             scanner = Scanner(file.path, opened, ReadLimits())
-            frames = next((stretch.frames for stretch in scanner), None)
+            frames = next((batch.frames for batch in scanner), None)
             if frames is None or scanner.compression:
                 raise InputError(
                     file.path, "it is compressed." if frames else "it is empty.", _REBUILD
@@ -195,7 +195,7 @@ class Folder:
         check_manifest: bool,
         allow_missing_levels: bool = False,
     ) -> "Folder":
-        """With `check_manifest`, refuses unless all that a loader would read is as promised."""
+        """With `check_manifest`, refuses unless all that a loader would read is as listed."""
         number = checked_version(version)
 
         def attempt() -> Folder:

@@ -1,4 +1,4 @@
-"""Stretches of files as one stream of payloads, in TensorFlow's own ops."""
+"""Ranges of records as one stream of payloads, in TensorFlow's own ops."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Which input gave which records, from the catalogue or the receipts."""
+"""Which input gave which records, from the catalogue or the files' own manifests."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

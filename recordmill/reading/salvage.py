@@ -65,7 +65,7 @@ def _skip_damage(file: IO[bytes], offset: int, size: int) -> tuple[int, int | No
 
 
 class _Rescue:
-    """Iterates over the intact frames of plain stretches, and notes what lies between."""
+    """Iterates over the intact frames of plain byte ranges, and notes what lies between."""
 
     def __init__(self, path: str, limits: ReadLimits) -> None:
         self._path, self._limits = path, limits
@@ -88,7 +88,7 @@ class _Rescue:
                 )
 
     def from_gzip(self, file: IO[bytes], size: int, temp_folder: str | None) -> Iterator[Frames]:
-        """Each unbroken stretch waits in a temporary file, since finding frames takes seeking."""
+        """Each unbroken range waits in a temporary file, since finding frames takes seeking."""
         base = 0
         with tempfile.TemporaryFile(dir=temp_folder) as spool:
             for piece in itertools.chain(inflate_around_damage(file, size), [None]):

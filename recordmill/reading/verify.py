@@ -1,4 +1,4 @@
-"""Proving a dataset whole: every checksum, and all that its manifest promises."""
+"""Proving a dataset whole: every checksum, and all that its manifest lists."""
 
 import itertools
 import os

@@ -26,7 +26,7 @@ _SAMPLE_BYTES = 96 << 20
 @dataclass
 class Dataset:
     job: str | None
-    """None for files that no manifest or receipt covers."""
+    """None for files that no manifest covers."""
     folder: str
     limits: ReadLimits
     files: list[FileInfo] = field(default_factory=list)

@@ -23,6 +23,7 @@ from recordmill.schemas.reading import IndexFormat
 from recordmill.storage import FileInfo
 
 FORMAT_VERSION = 1
+INDEX_SUFFIX = ".index.npz"
 _RECORDS_SUFFIX = re.compile(r"(?<=.)\.tfrecords?$")
 _ROWS_PER_BATCH = 1 << 16
 # Ours are stored, and rows that deflate further than this are not offsets.
@@ -35,7 +36,7 @@ def index_path(data_path: str, index_format: IndexFormat, output_dir: str | None
     """Beside `train-00000-of-00004`, an index would match the trainer's `train-*`."""
     folder, name = storage.split(data_path)
     stem = _RECORDS_SUFFIX.sub("", name)
-    names = {"slideflow": f"{stem}.index.npz", "npy": f"{stem}.index.npy", "dali": f"{name}.idx"}
+    names = {"slideflow": stem + INDEX_SUFFIX, "npy": f"{stem}.index.npy", "dali": f"{name}.idx"}
     default = folder if stem != name else storage.join(folder, OWN_FOLDER)
     return storage.join(output_dir or default, names[index_format])
 
@@ -51,7 +52,7 @@ def _candidates(data_path: str, index_dir: str | None) -> Iterator[str]:
     folder, name = storage.split(data_path)
     # Slideflow drops any last suffix, so its index of one shard may be named for all of them.
     stems = dict.fromkeys([_RECORDS_SUFFIX.sub("", name), name.rpartition(".")[0] or name])
-    suffixes = (".index.npz", ".index.npy", ".index", ".tfindex", ".idx")
+    suffixes = (INDEX_SUFFIX, ".index.npy", ".index", ".tfindex", ".idx")
     names = dict.fromkeys([*(stem + end for stem in stems for end in suffixes), f"{name}.idx"])
     places = [*filter(None, [index_dir]), folder, storage.join(folder, OWN_FOLDER)]
     return (storage.join(place, each) for each in names for place in places)

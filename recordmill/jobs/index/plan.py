@@ -15,7 +15,7 @@ from recordmill.engine.run import LISTED, Run
 from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats.files import map_inputs
-from recordmill.formats.tfrecord.index_files import index_path, stat_by_listing
+from recordmill.formats.tfrecord.index_files import INDEX_SUFFIX, index_path, stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.inputs.input import Input
 from recordmill.jobs.index.convert import Indexed, index_staging
@@ -101,7 +101,7 @@ def _orphans(indexes: Collection[str], config: IndexConfig) -> list[str]:
 
 def _indexes_of_datasets(indexes: Mapping[str, FileInfo]) -> dict[str, Indexed]:
     """Returns those that a dataset's manifest lists with their data, if both are in place."""
-    folders = {storage.split(path)[0] for path in indexes if path.endswith(".index.npz")}
+    folders = {storage.split(path)[0] for path in indexes if path.endswith(INDEX_SUFFIX)}
     listed: dict[str, OutputFile] = {}
     for folder in folders:
         if storage.split(folder)[1] != OWN_FOLDER:
@@ -142,11 +142,11 @@ def find_files(config: IndexConfig) -> Plan[IndexConfig]:
             return Indexed.of(manifest)
         return None
 
-    receipts = map_inputs(current_index, indexes, is_remote=any(map(storage.is_url, indexes)))
+    current = map_inputs(current_index, indexes, is_remote=any(map(storage.is_url, indexes)))
     result, stale, folders = Result(rejects=list(rejects), notes=found.warnings()), [], set()
-    for (path, data), manifest in zip(indexes.items(), receipts, strict=True):
-        if manifest:
-            result.stats[data.path] = manifest
+    for (path, data), indexed in zip(indexes.items(), current, strict=True):
+        if indexed:
+            result.stats[data.path] = indexed
         else:
             stale.append(data)
             folders.add(index_staging(path, config.job))

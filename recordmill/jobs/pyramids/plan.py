@@ -20,6 +20,7 @@ from recordmill.errors import InputError, RecordmillError, some_of
 from recordmill.formats.files import stat_input
 from recordmill.formats.images import peek_picture
 from recordmill.formats.stacks import Stack
+from recordmill.formats.tfrecord.index_files import INDEX_SUFFIX
 from recordmill.inputs.input import Input
 from recordmill.inputs.listing import link_notes, quick_reject
 from recordmill.jobs.levels import GLOBS, frame_bytes, level_series
@@ -46,7 +47,7 @@ def _folder_files(files: dict[str, FileInfo], config: PyramidsConfig) -> dict[st
         for name, file in sorted(files.items())
         if file.path != config.label_file
         and not (
-            file.path.startswith(ours) and name.endswith((".tfrecords", ".labels", ".index.npz"))
+            file.path.startswith(ours) and name.endswith((".tfrecords", ".labels", INDEX_SUFFIX))
         )
     }
     if not inputs:

@@ -22,7 +22,7 @@ from recordmill.schemas.reading import NamesAKey
 from recordmill.schemas.repack import NO_KEY, RepackConfig
 
 _ROW = np.dtype([("number", "<u8"), ("series", "u1")])
-_DRAWING_FLAGS = ("train_size", "validation_size", "seed")
+_DRAWING_FLAGS = ("train_size", "validation_size", "folds", "seed")
 
 
 def _encode_table(table: Mapping[int, int]) -> str:
@@ -74,12 +74,21 @@ def _in_words(naming: NamesAKey) -> str:
     return f"--key {naming.key or NO_KEY}{pattern}"
 
 
+def _as_given(value: object) -> str:
+    return "none" if value is None else str(value)
+
+
+def _drew_splits(manifest: Manifest) -> bool:
+    return bool(manifest.config["train_size"] < 1 or manifest.config.get("folds"))
+
+
 def _differences(
     output: Output, manifest: Manifest, naming: NamesAKey, config: RepackConfig
 ) -> Iterator[str]:
     for flag in _DRAWING_FLAGS:
-        if manifest.config[flag] != getattr(config, flag):
-            yield f"--{flag} {manifest.config[flag]}, and this run has {getattr(config, flag)}"
+        before, now = manifest.config.get(flag), getattr(config, flag)
+        if before != now:
+            yield f"--{flag} {_as_given(before)}, and this run has {_as_given(now)}"
     earlier = _naming_of(output, manifest)
     if earlier and earlier != naming:
         yield f"{_in_words(earlier)}, and this run has {_in_words(naming)}"
@@ -91,13 +100,13 @@ def refuse_other_splits(place: Destination, naming: NamesAKey, config: RepackCon
     if config.split_mode == "exact" or manifest is None:
         return
     name = place.path(place.name)
-    if manifest.config["train_size"] < 1:
+    if _drew_splits(manifest):
         difference = next(_differences(output, manifest, naming, config), None)
         if difference:
             raise UsageError(f"{name} was split with {difference}. Give the same. {DRAW_ANEW}")
     elif config.splits and len(manifest.splits) > 1:
         raise UsageError(
-            f"{name} has the splits of its inputs, which --train_size would replace. {DRAW_ANEW}"
+            f"{name} has the splits of its inputs, which new ones would replace. {DRAW_ANEW}"
         )
 
 
@@ -172,7 +181,7 @@ def last_placement(place: Destination, sources: Sources, config: RepackConfig) -
     """It is empty if the splits are to be drawn anew, or if there were none."""
     output = read_output(place.folder, place.name)
     manifest = _manifest(output)
-    if config.split_mode == "exact" or manifest is None or manifest.config["train_size"] == 1:
+    if config.split_mode == "exact" or manifest is None or not _drew_splits(manifest):
         return Placement()
     refuse_other_splits(place, sources.naming, config)
     placement = _placement_of(output, sources, config)

@@ -91,12 +91,12 @@ def by_chance(numbers: Sequence[int], config: RepackConfig) -> list[int]:
     return list(Division.of(Placement(), config).series_of(np.array(numbers, np.uint64)).tolist())
 
 
-def _sizes(censuses: Iterable[Counter[int] | None]) -> Counter[int] | None:
+def _sizes(counted: Iterable[Counter[int] | None]) -> Counter[int] | None:
     """Returns None if there are too many to count."""
     sizes = Counter[int]()
-    for census in censuses:
-        sizes.update(census or ())
-        if census is None or len(sizes) > MOST_GROUPS:
+    for counts in counted:
+        sizes.update(counts or ())
+        if counts is None or len(sizes) > MOST_GROUPS:
             return None
     return sizes
 
@@ -160,13 +160,13 @@ def _place_groups(
 
 
 def divide(
-    censuses: Iterable[Counter[int] | None],
+    counted: Iterable[Counter[int] | None],
     sources: Sources,
     placement: Placement,
     config: RepackConfig,
 ) -> Division:
     """Adds the new sources to the last run's placement, and moves none of the others."""
-    sizes = _sizes(censuses)
+    sizes = _sizes(counted)
     if sources.groups:
         if placement.has_unlisted and not placement.groups:
             raise RecordmillError(

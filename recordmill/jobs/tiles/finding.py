@@ -11,12 +11,13 @@ from recordmill.engine.result import Result
 from recordmill.errors import InputError, RecordmillError, Reject, some_of
 from recordmill.formats import regions
 from recordmill.formats.slide import FOREIGN_SUFFIXES, SUFFIXES, dicom_series, slide_stem
+from recordmill.formats.tfrecord.index_files import INDEX_SUFFIX
 from recordmill.inputs.input import Input
 from recordmill.inputs.listing import glob_files, link_notes, split_glob
 from recordmill.schemas.tiles import TilesConfig
 from recordmill.storage import FileInfo
 
-_OURS = (".tfrecords", ".index.npz", "manifest.json", "_MASK.png")
+_OURS = (".tfrecords", INDEX_SUFFIX, "manifest.json", "_MASK.png")
 _DICOM = ".dcm"
 _REGION_SUFFIXES = tuple(suffix + end for suffix in regions.SUFFIXES for end in ("", ".gz"))
 # QuPath names an export after the image: its file, and for some formats a series in it.
