@@ -1,4 +1,4 @@
-"""Lists the names that the manual shows. `python -m tests.public_api` pins the new ones."""
+"""Lists the public API that the manual shows. `python -m tests.public_api` pins what is new."""
 
 import dataclasses
 import importlib
@@ -86,7 +86,8 @@ def _members(name, thing):
         if is_made and not inspect.isabstract(thing) and name != "recordmill.Array":
             yield from _parameters(name, thing)
         for key in sorted({key for each in ours for key in vars(each) if re.match("[a-z]", key)}):
-            if key in SHOWN and not any(
+            is_shown = key in SHOWN or key.startswith("get_minibatch_")
+            if is_shown and not any(
                 key in vars(each) for each in ours[1:] if each.__name__ == "Loader"
             ):
                 member = getattr(thing, key)
@@ -97,7 +98,7 @@ def _members(name, thing):
 
 def public_api():
     for module in map(importlib.import_module, MODULES):
-        for name in SHOWN.intersection(module.__all__):
+        for name in module.__all__:
             yield f"{module.__name__}.{name}"
             yield from _members(f"{module.__name__}.{name}", getattr(module, name))
     for job, config in JOBS.items():

@@ -39,13 +39,18 @@ def test_as_a_list_and_a_dict(seed, monkeypatch):
     assert items[-1] == list(plain.items())[-1]
 
 
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    make_inputs(folder := tmp_path_factory.mktemp("packed") / "in", is_small=True)
+    return folder
+
+
 @pytest.mark.parametrize("case", [case for case in CASES if "auto" not in case])
-def test_a_job_gives_the_same_when_its_tables_are_packed(case, cli, tmp_path, monkeypatch):
-    make_inputs(tmp_path / "in", is_small=True)
-    cli(*CASES[case]("in", "plain"))
+def test_a_job_gives_the_same_when_its_tables_are_packed(case, inputs, cli, monkeypatch):
+    cli(*CASES[case](inputs, "plain"))
     monkeypatch.setattr(packed, "MOST_UNPACKED", 0)
     monkeypatch.setattr(packed, "_BLOCK_ITEMS", 1)
     monkeypatch.setattr(packed, "_RECENT_BLOCKS", 1)
     monkeypatch.setattr("recordmill.transforms.tasks._MOST_ENTRIES_SENT", 0)
-    cli(*CASES[case]("in", "packed"), "--direct_num_workers=1")
+    cli(*CASES[case](inputs, "packed"), "--direct_num_workers=1")
     assert comparable(case, published("packed")) == comparable(case, published("plain"))

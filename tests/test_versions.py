@@ -16,7 +16,7 @@ from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
 from recordmill.jobs.tiles.demo import write_slide
 from recordmill.schemas.example import Example
-from tests.helpers import ROOT, read_payloads, save_image
+from tests.helpers import ROOT, coordinates_command, read_payloads, save_image, save_volume
 
 CONVERTER = """
 def convert(sample):
@@ -311,3 +311,14 @@ def test_a_slide_is_taken_out_of_every_version_with_its_index_and_thumbnail(cli)
         cli("verify", folder)
     os.remove("slides/a.tif")
     assert cli(*flags, "--json").json["changes"]["reused"] == 2
+
+
+def test_the_id_does_not_depend_on_the_files_that_beams_sink_picks(cli, tmp_path):
+    def id_of(name, *flags):
+        flags = "--shards=auto", "--json", *flags
+        summary = cli(*coordinates_command(tmp_path, *flags, output=f"{name}/c.gz")).json
+        return summary["dataset_id"]
+
+    # With all voxels drawn equally often, another seed gives the same records in another order.
+    save_volume(tmp_path / "volume.h5", np.arange(512, dtype=np.uint8).reshape(8, 8, 8) % 4)
+    assert id_of("a") == id_of("b", "--seed=1") != id_of("c", "--per_partition=256")

@@ -24,6 +24,8 @@ class StagedFile:
     path: str
     file: OutputFile
     block_table: "StagedFile | None" = None
+    records_sum: int | None = None
+    """Where the runner picks the files: a checksum of its records in any order."""
 
     @classmethod
     def of(

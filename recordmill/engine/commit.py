@@ -2,7 +2,8 @@
 
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from recordmill import storage
 from recordmill.dataset.catalogue import CONVERTED, GONE, REJECTED, CatalogueRow, write_catalogue
 from recordmill.dataset.commit import commit_version
 from recordmill.dataset.damage import clear_damage_mark
-from recordmill.dataset.layout import block_table_path
+from recordmill.dataset.layout import Series, block_table_path
 from recordmill.dataset.manifests import encode_rejects, read_manifest
 from recordmill.dataset.parent import Parent
 from recordmill.dataset.place import Place
@@ -201,13 +202,24 @@ def _complete_identity(plan: Plan[Any]) -> tuple[str, bytearray]:
     return fingerprint, entries
 
 
+def _id_of_shards(files: Sequence[StagedFile], all_series: Sequence[Series]) -> str:
+    """Of the files that Beam's sink wrote, only their series and their records count."""
+    sums = Counter[str]()
+    for staged in files:
+        if staged.records_sum is not None:
+            series = next(each for each in all_series if each.could_name(staged.file.name))
+            sums[series.stem] = (sums[series.stem] + staged.records_sum) % 2**64
+    of_the_others = id_of_files([staged.file for staged in files if staged.records_sum is None])
+    return digest_of([of_the_others, sorted(sums.items())]) if sums else of_the_others
+
+
 def _content_id(plan: Plan[Any]) -> str:
     """Where the runner or the history picks the files and the order, those are no content."""
     total = plan.result
     has_open_layout = is_by_the_sink(plan.config.settings()) or _may_be_updated_in_place(plan)
     has_ranges = total.entries and all(entry.can_be_copied for entry in total.entries.values())
     if not has_ranges or not has_open_layout:
-        return id_of_files([staged.file for staged in total.files])
+        return _id_of_shards(total.files, plan.destination.series)
 
     def contents() -> Iterator[bytes]:
         for each in plan.inputs:

@@ -7,8 +7,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 from isal import isal_zlib
 
 from recordmill import storage
@@ -119,7 +121,7 @@ class _Finder:
         # By where they would end: their first frame, record, offset and the CRC so far.
         self._begun: dict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
 
-    def __call__(self, frames: Frames) -> None:
+    def watch(self, frames: Frames) -> None:
         data, read = memoryview(frames.data), self._read
         for start, stop in itertools.pairwise([0, *frames.ends.tolist()]):
             frame = data[start:stop]
@@ -135,13 +137,30 @@ class _Finder:
                 places.append((self._name, first, offset))
 
 
+def _sum_of(frames: Frames) -> int:
+    """Of the records' checksums and sizes, each scrambled so that differences do not cancel."""
+    last_bytes = frames.ends[:, None] + np.arange(-4, 0)
+    checksums = np.frombuffer(frames.data, np.uint8)[last_bytes].view("<u4").ravel()
+    keys = frames.sizes.astype(np.uint64) << np.uint64(32) | checksums
+    keys *= np.uint64(0x9E3779B97F4A7C15)
+    return int((keys ^ keys >> np.uint64(29)).sum())
+
+
 def check_sink_file(file: SinkFile, series: int, run: Run, result: Result) -> None:
     """Reads it back, and enters it as a shard."""
-    sizes = run.load_once(file.sizes)
-    finder = _Finder(series, file.name, sizes, result) if sizes else None
+    sizes, records_sum = run.load_once(file.sizes), 0
+    finder = _Finder(series, file.name, sizes, result)
+
+    def watch(frames: Frames) -> None:
+        nonlocal records_sum
+        records_sum += _sum_of(frames)
+        if sizes:
+            finder.watch(frames)
+
     with ThreadPoolExecutor(1) as pool:
         synced = pool.submit(storage.sync, file.path)
-        records, checksum = check_file(file.path, TRUSTED, finder)
+        records, checksum = check_file(file.path, TRUSTED, watch)
         synced.result()
     kind = record_format(run.destination.series[series].gzip)
-    result.files.append(StagedFile.of(file.path, file.name, kind, checksum, records))
+    staged = StagedFile.of(file.path, file.name, kind, checksum, records)
+    result.files.append(replace(staged, records_sum=records_sum))

@@ -33,7 +33,7 @@ class Dataset:
     records: dict[str, int] = field(default_factory=dict)
     """By path, where known."""
     checksums: dict[str, int] = field(default_factory=dict)
-    """Likewise."""
+    """Each file's CRC32, where known."""
     config: dict[str, Any] = field(default_factory=dict)
     details: Details = field(default_factory=Details)
     features: Features | None = None

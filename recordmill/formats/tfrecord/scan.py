@@ -61,7 +61,7 @@ class FramesAt(NamedTuple):
 
 
 class Scanner:
-    """Iterates over a file's frames, in batches. Offsets in a gzip file are those of the inflated stream.
+    """Iterates over a file's frames. Offsets in a gzip file are those of the inflated stream.
 
     It holds a megabyte, or one record if that is larger. With `keep_large` off, a larger
     record is checked in pieces, and its batch comes without bytes.
