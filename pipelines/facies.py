@@ -35,5 +35,6 @@ JOB = Job(
     pictures=pyramid_sections,
     demo=demo.facies_commands,
     split_names=dict(zip(SETS, ("train", "test"), strict=True)),
+    derived_inputs=plan.flipped_copies,
     copies_records=False,
 )

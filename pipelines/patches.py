@@ -35,6 +35,7 @@ JOB = Job(
     reads_kept_shards=True,
     steps=steps,
     review=plan.review_patches,
+    derived_inputs=plan.region_names,
     value_names=mask_value_names,
     pictures=pictures.patch_sections,
     demo=demo.patch_commands,

@@ -31,6 +31,7 @@ JOB = Job(
     load_on_worker=lambda found: plan.import_libraries(found.config),
     estimate=plan.estimate_tiles,
     keep_files=plan.keep_finished_slides,
+    tasks_place_records=False,
     steps=steps,
     review=review.review_slides,
     decode=locate.decode_tile,

@@ -1,7 +1,7 @@
 """Lists and tables with a row for each of a million inputs, in a tenth of the usual memory.
 
-A short one holds its items as they are. A long one holds them in compressed blocks, so it is quick
-to go through in order, and an item that is taken from it is a copy.
+A short one holds its items as they are. A long one holds them in compressed blocks, and unpacks a
+few at a time if it is read in order. An item that is taken from it may be a copy.
 """
 
 import bisect
@@ -18,6 +18,7 @@ T = TypeVar("T")
 MOST_UNPACKED = 10_000
 _BLOCK_ITEMS = 64
 _RECENT_BLOCKS = 16
+_FEW_JUMPS = 1000
 
 
 def pack(value: object) -> bytes:
@@ -40,13 +41,14 @@ class Packed(Sequence[T]):
         self._blocks: list[bytes | list[T]] = []
         self._starts: list[int] = []
         self._count = 0
-        self._blocks_packed = 0
+        self._blocks_packed = self._jumps = 0
         self._recent: dict[int, list[T]] = {}
         for item in items:
             self.append(item)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_blocks": list(map(_packed, self._blocks)), "_recent": {}}
+        blocks = list(map(_packed, self._blocks))
+        return vars(self) | {"_blocks": blocks, "_recent": {}, "_jumps": 0}
 
     def _pack_if_long(self) -> None:
         if self._count > MOST_UNPACKED:
@@ -79,7 +81,11 @@ class Packed(Sequence[T]):
         if self._count <= MOST_UNPACKED:
             self._blocks[number] = items
             return items
-        if len(self._recent) >= _RECENT_BLOCKS:
+        if number - 1 not in self._recent:
+            self._jumps += 1
+        # Where items are wanted in no order, as after a new seed, time counts before memory.
+        is_read_in_order = self._jumps < max(len(self._blocks), _FEW_JUMPS)
+        if is_read_in_order and len(self._recent) >= _RECENT_BLOCKS:
             del self._recent[next(iter(self._recent))]
         self._recent[number] = items
         return items

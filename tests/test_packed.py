@@ -39,6 +39,14 @@ def test_as_a_list_and_a_dict(seed, monkeypatch):
     assert items[-1] == list(plain.items())[-1]
 
 
+def test_any_order_unpacks_each_block_a_few_times(monkeypatch):
+    table, unpacked, unpack = PackedTable((str(at), at) for at in range(70_000)), [], packed.unpack
+    monkeypatch.setattr(packed, "unpack", lambda data: unpacked.append(1) or unpack(data))
+    order = random.Random(0).sample(range(70_000), 70_000)
+    assert [table[str(at)] for at in order] == order
+    assert len(unpacked) < 4 * 70_000 / 64
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     make_inputs(folder := tmp_path_factory.mktemp("packed") / "in", is_small=True)

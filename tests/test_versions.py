@@ -1,5 +1,6 @@
 """Every run that changes something commits a version, which stays until it is pruned."""
 
+import csv
 import itertools
 import json
 import os
@@ -14,9 +15,17 @@ from recordmill import storage
 from recordmill.dataset import commit
 from recordmill.dataset.layout import Destination
 from recordmill.errors import RecordmillError
+from recordmill.jobs.facies.demo import make_channels
 from recordmill.jobs.tiles.demo import write_slide
 from recordmill.schemas.example import Example
-from tests.helpers import ROOT, coordinates_command, read_payloads, save_image, save_volume
+from tests.helpers import (
+    ROOT,
+    coordinates_command,
+    read_levels,
+    read_payloads,
+    save_image,
+    save_volume,
+)
 
 CONVERTER = """
 def convert(sample):
@@ -322,3 +331,39 @@ def test_the_id_does_not_depend_on_the_files_that_beams_sink_picks(cli, tmp_path
     # With all voxels drawn equally often, another seed gives the same records in another order.
     save_volume(tmp_path / "volume.h5", np.arange(512, dtype=np.uint8).reshape(8, 8, 8) % 4)
     assert id_of("a") == id_of("b", "--seed=1") != id_of("c", "--per_partition=256")
+
+
+@pytest.mark.parametrize("kind", ["TrainingData", "TestData"])
+def test_a_facies_model_goes_with_its_flip_and_its_labels(kind, cli):
+    np.save("m.npy", make_channels(10)[0])
+    cli("facies", "--models=m.npy", "--output_dir=out", "--train_size=0.7")
+
+    def contents():
+        return {
+            (name, pixels.tobytes(), labels.tobytes())
+            for name in ("TrainingData", "TestData")
+            for pixels, labels in zip(
+                read_levels(f"out/{name}/{name}-1r06.tfrecords"),
+                np.load(f"out/{name}/{name}-4rxx.labels"),
+                strict=True,
+            )
+        }
+
+    before, rows = contents(), list(csv.DictReader(cli("inputs", "out").out.splitlines()))
+    model = next(row["name"] for row in rows if row["split"] == kind).removesuffix(" flipped")
+    cli("prune", "out", f"--input={model}")
+    cli("verify", "out")
+    assert contents() < before
+    assert [each[0] for each in before - contents()] == [kind] * (2 if kind != "TestData" else 1)
+
+
+def test_a_source_goes_with_all_its_regions(cli):
+    for number in range(2):
+        save_image(
+            f"in/{number}.png", np.arange(256, dtype=np.uint8).reshape(32, 8) // (number + 1)
+        )
+    flags = "--image_dir=in", "--patch_size=8,8", "--split_axis=y", "--train_size=0.5"
+    cli("patches", *flags, "--output_dir=out")
+    assert cli("prune", "out", "--input=0.png", "--json").json["withdrawn"][0]["records"] == 4
+    left = read_payloads(sorted(Path("out").glob("t*")), "")
+    assert [b"1.png" in each for each in left] == [True] * 4

@@ -12,6 +12,8 @@ from recordmill.cli.display import counted, printable
 from recordmill.cli.flags import parse_tool
 from recordmill.dataset import history
 from recordmill.dataset.versions import id_of
+from recordmill.engine.job import load_job
+from recordmill.registry import job_names
 from recordmill.schemas.versions import CheckoutConfig, DiffConfig, PruneConfig, VersionsConfig
 
 _MOST_LINES = 200
@@ -91,6 +93,10 @@ def run_checkout(words: Sequence[str]) -> int:
     return 0
 
 
+def _derived_inputs(job: str, name: str) -> Sequence[str]:
+    return load_job(job).derived_inputs(name) if job in job_names() else ()
+
+
 def run_prune(words: Sequence[str]) -> int:
     """Delete a dataset's older versions, or one input's records from every version."""
     config, as_json = parse_tool(PruneConfig, "prune", words)
@@ -104,7 +110,7 @@ def run_prune(words: Sequence[str]) -> int:
     if config.input is not None:
         from recordmill.dataset.withdrawal import withdraw
 
-        records = withdraw(dataset, config.input)
+        records = withdraw(dataset, config.input, _derived_inputs)
         result["withdrawn"] = [{"version": key, "records": count} for key, count in records.items()]
         lines.append(
             f"prune: took {config.input} out of {counted(len(records), 'version')}. Remove its "

@@ -6,8 +6,8 @@ Each version keeps its number, and gets new shards in the place of those that he
 import json
 import posixpath
 import uuid
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,15 +77,15 @@ def _places(version: Manifest, catalogue: Catalogue, row: CatalogueRow) -> dict[
     places = places or records_of_input(version, catalogue, row)
     if row.records is None or sum(map(len, places.values())) < row.records:
         raise _cannot_tell(version, row.name, "it does not say which records are that input's")
+    by_folder = {posixpath.dirname(name): numbers for name, numbers in reversed(places.items())}
     for file in version.files:
-        # Such a file has a row for each record of every level.
-        if file.format == "npy" and places:
-            places[file.name] = next(iter(places.values()))
+        # Such a file has a row for each record of the first file in its folder.
+        if file.format == "npy" and posixpath.dirname(file.name) in by_folder:
+            places[file.name] = by_folder[posixpath.dirname(file.name)]
     return places
 
 
-def _holders(destination: Destination, name: str) -> list[_Holder]:
-    holders, catalogue = [], None
+def _versions(destination: Destination, name: str) -> Iterator[tuple[Output, Manifest, Catalogue]]:
     for number in version_numbers(destination):
         output = read_output(destination.folder, destination.name, number)
         version, catalogue = output.manifest, vouched_catalogue(output)
@@ -93,19 +93,27 @@ def _holders(destination: Destination, name: str) -> list[_Holder]:
             raise RecordmillError(str(output.fault), code="damaged_output")
         if catalogue is None:
             raise _cannot_tell(version, name, "it has no list of its inputs")
+        yield output, version, catalogue
+
+
+def _holders(destination: Destination, name: str) -> list[_Holder]:
+    holders = []
+    for output, version, catalogue in _versions(destination, name):
         row = next((row for row in catalogue.converted_rows() if row.name == name), None)
         if row:
-            holders.append(
-                _Holder(output, version, catalogue, row, _places(version, catalogue, row))
-            )
-    if not holders:
-        names = (row.name for row in catalogue.converted_rows()) if catalogue else ()
-        similar = did_you_mean(name, (each for each in names if name.lower() in each.lower()))
-        raise RecordmillError(
-            f"No version of the dataset in {destination.folder} has an input '{name}'.{similar} "
-            "'recordmill inputs' lists the names."
-        )
+            places = _places(version, catalogue, row)
+            holders.append(_Holder(output, version, catalogue, row, places))
     return holders
+
+
+def _no_such_input(destination: Destination, name: str) -> RecordmillError:
+    *_, (_, _, catalogue) = _versions(destination, name)
+    names = (row.name for row in catalogue.converted_rows())
+    similar = did_you_mean(name, (each for each in names if name.lower() in each.lower()))
+    return RecordmillError(
+        f"No version of the dataset in {destination.folder} has an input '{name}'.{similar} "
+        "'recordmill inputs' lists the names."
+    )
 
 
 def _rows_without(holder: _Holder, files: Sequence[OutputFile]) -> Iterator[CatalogueRow]:
@@ -202,26 +210,47 @@ class _Rewriter:
         return store_files(destination, version.model_copy(update=changes), sources, others)
 
 
-def withdraw(destination: Destination, name: str) -> dict[int, int]:
-    """Returns, by version, how many records went. After a kill, the same call does the rest."""
-    with changing(destination):
-        current = latest_version(destination)
-        holders = _holders(destination, name)
-        if current is None:
-            raise RecordmillError(
-                f"The dataset in {destination.folder} is damaged. See 'recordmill verify'.",
-                code="damaged_output",
-            )
-        # A stopped run's work may hold the records too.
+def _current(destination: Destination) -> Manifest:
+    current = latest_version(destination)
+    if current is None:
+        raise RecordmillError(
+            f"The dataset in {destination.folder} is damaged. See 'recordmill verify'.",
+            code="damaged_output",
+        )
+    return current
+
+
+def _rewrite(destination: Destination, holders: Sequence[_Holder]) -> None:
+    # A stopped run's work may hold the records too.
+    clear_work(destination)
+    current, rewriter, rewritten = _current(destination), _Rewriter(destination), list[Manifest]()
+    try:
+        for holder in holders:
+            version = rewriter.without_the_input(holder, [*rewritten, current])
+            path = destination.version_path(version.dataset_version)
+            storage.write_bytes(path, encode_stored(version), durable=True)
+            rewritten.append(version)
+    finally:
         clear_work(destination)
-        rewriter, rewritten = _Rewriter(destination), list[Manifest]()
-        try:
+        finish_commit(destination)
+
+
+def withdraw(
+    destination: Destination, name: str, derived_names: Callable[[str, str], Sequence[str]]
+) -> dict[int, int]:
+    """Returns, by version, how many records went. After a kill, the same call does the rest.
+
+    `derived_names(job, name)` are the inputs that a job makes of that one. They go too.
+    """
+    records = Counter[int]()
+    with changing(destination):
+        job = _current(destination).job
+        for each in (*derived_names(job, name), name):
+            holders = _holders(destination, each)
+            if holders:
+                _rewrite(destination, holders)
             for holder in holders:
-                version = rewriter.without_the_input(holder, [*rewritten, current])
-                path = destination.version_path(version.dataset_version)
-                storage.write_bytes(path, encode_stored(version), durable=True)
-                rewritten.append(version)
-        finally:
-            clear_work(destination)
-            finish_commit(destination)
-    return {each.version.dataset_version: each.row.records or 0 for each in holders}
+                records[holder.version.dataset_version] += holder.row.records or 0
+        if not records:
+            raise _no_such_input(destination, name)
+    return dict(sorted(records.items()))

@@ -69,7 +69,7 @@ class Job:
     arrange: Callable[[Plan[Any], Stats], None] = lambda *_: None
     """Completes the plan with its tasks and its estimate."""
     estimate: Callable[[Plan[Any]], Estimate] | None = None
-    """For a estimate that costs so much that only `--plan` makes it."""
+    """For an estimate that costs so much that only `--plan` makes it."""
     keep_files: Callable[[Plan[Any], Parent, Earlier], None] | None = None
     """Where each input has files of its own: enters in the plan those that need no writing."""
     prepare: Callable[[Plan[Any], Run], None] | None = None
@@ -94,12 +94,16 @@ class Job:
     """Finds the splits of a dataset that has no readable catalogue."""
     split_names: Mapping[str, str] = field(default_factory=dict)
     """What the starts of its files' names stand for, if they are not the splits' own names."""
+    derived_inputs: Callable[[str], Sequence[str]] = lambda _: ()
+    """The names of any further inputs that it makes of one, and that are withdrawn with it."""
     is_stale: Callable[[Plan[Any], Any], bool] | None = None
     """From an entry's stats, whether something else that its records came from has changed."""
     before_workers: Callable[[], object] | None = None
     """Called on a local run before its workers start, to get ready while Beam is imported."""
     copies_records: bool = True
     """False if an input's records depend on the other inputs."""
+    tasks_place_records: bool = True
+    """False if a finished task is of use whatever its records' splits and shards are."""
     reads_kept_shards: bool = False
     """Whether its review needs to see the shuffled records that an update does not write again."""
     course: Course | None = None

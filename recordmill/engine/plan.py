@@ -80,7 +80,7 @@ class Plan(Generic[Settings]):
     tasks: Iterable[Task] = ()
     estimate: Estimate = field(default_factory=Estimate)
     stages: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """Each progress bar's total and task, if not just the records written."""
+    """Each progress bar's total and unit, if not just the records written."""
     classes: Sequence[str] = ()
     """What each class number stands for."""
     features: dict[str, Feature] | None = None
@@ -110,7 +110,7 @@ class Plan(Generic[Settings]):
         return other
 
     def brief(self) -> "Plan[Settings]":
-        """Returns what workers hold, which is nothing that grows with the number of inputs."""
+        """Returns what workers hold, which has no row for each input."""
         lists = [
             name
             for name, each in type(self.config).model_fields.items()

@@ -61,7 +61,8 @@ def arrange(found: Plan[Any], inspected: Iterable[Result]) -> Plan[Any]:
         if series.size and not series.gzip:
             check_count(plan.estimate.bytes / len(plan.destination.series) / series.size)
     plan.sign()
-    plan.work_key = plan.digest((), plan.conditions + VERSION)
+    irrelevant = () if plan.job.tasks_place_records else plan.config.placing
+    plan.work_key = plan.digest(irrelevant, plan.conditions + VERSION)
     return plan
 
 
@@ -113,7 +114,9 @@ def _mixed_shards(
                     continue
             for name in reused:
                 plan.result.enter(name, in_parent[name])
-        digest = hashlib.sha256(repr((inputs, windows, is_kept)).encode()).hexdigest()
+        # What a job samples of the records may depend on how many there are in all.
+        known_by = inputs, windows, is_kept, plan.estimate.records
+        digest = hashlib.sha256(repr(known_by).encode()).hexdigest()
         handoff = run.hand_off(inputs)
         for at, (path, window) in enumerate(zip(paths, windows.values(), strict=True)):
             shard = MixedShard(path, window, handoff, is_kept)

@@ -77,7 +77,7 @@ class Chunk:
     blocks: tuple[tuple[int, ...], ...] = ()
     """For gzip, each block's stored size, inflated size and number of records."""
     within: tuple[str, int] | None = None
-    """The shard and the offset at which its bytes lie, if they are not at `path`."""
+    """The larger file and the offset at which its bytes lie, if they are not at `path`."""
 
     @property
     def source(self) -> Source:

@@ -189,7 +189,8 @@ def plan_buckets(
         chunks = list(map(SortedChunk.of, own))
         handoff = run.hand_off((chunks, left_out))
         # So that a stopped run's bucket of any other chunks is not taken for this one.
-        digest = hashlib.sha256(repr(chunks).encode() + left_out.tobytes()).hexdigest()
+        known_by = repr((chunks, plan.estimate.records)).encode() + left_out.tobytes()
+        digest = hashlib.sha256(known_by).hexdigest()
         for edges in _bucket_edges(sum(map(weight_of, own)), series, run):
             yield Task(series=number, part=Bucket(handoff, edges), key=f"{digest} {edges}")
 

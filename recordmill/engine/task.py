@@ -32,7 +32,10 @@ class Task(Generic[Part]):
     key: str = ""
     """What a later run knows it by, beside its inputs. Without one, its order serves."""
     starts: Sequence[int] = ()
-    """Where each series is one plain file: its records' offset in each, if no input is rejected."""
+    """Where each series is one plain file: its records' offset in each, if no input is rejected.
+
+    A local run to a disk then writes them there.
+    """
     earlier: Mapping[str, Entry] = field(default_factory=dict)
     """By name, the inputs whose records can be copied."""
 

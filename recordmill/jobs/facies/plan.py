@@ -78,6 +78,16 @@ def _tasks(
         yield Task(members[some], first_series, part=kept_maps)
 
 
+def _name_of(number: int, models: Models) -> str:
+    """Numbers past the last model stand for the flipped ones."""
+    name = f"model {number % len(models)}"
+    return name if number < len(models) else flipped_copies(name)[0]
+
+
+def flipped_copies(name: str) -> list[str]:
+    return [f"{name} flipped"]
+
+
 def arrange_models(plan: Plan[FaciesConfig], _: Stats) -> None:
     """Reads all models, since the split and the labels depend on all of them."""
     config = plan.config
@@ -100,15 +110,7 @@ def arrange_models(plan: Plan[FaciesConfig], _: Stats) -> None:
     inputs, tasks, series, rows, plan.for_review = [], list[Task](), [], list[Row](), {}
     for number, (members, maps) in enumerate(sets):
         name = SETS[number]
-        own = [
-            Input(
-                f"model {each % len(models)}" + (" flipped" if each >= len(models) else ""),
-                (),
-                each,
-                name,
-            )
-            for each in members.tolist()
-        ]
+        own = [Input(_name_of(each, models), (), each, name) for each in members.tolist()]
         inputs += own
         tasks += _tasks(number, own, maps, models)
         series += level_series(f"{name}/{name}-1", models.side)

@@ -51,6 +51,7 @@ from recordmill.schemas.description import feature_rows
 from recordmill.schemas.example import MAX_RECORD_BYTES
 from recordmill.schemas.manifest import Details
 from recordmill.schemas.patches import PatchesConfig
+from recordmill.schemas.splits import SPLITS
 
 _BYTES_PER_WORKER = 4 << 20
 _BYTES_PER_INSPECTION = 8 << 20
@@ -78,9 +79,20 @@ class _ForReview(NamedTuple):
     """How many each input gives."""
 
 
+def region_names(source: str) -> list[str]:
+    """With `--split_axis`, each of a source's regions is an input."""
+    return [_region_name(source, split) for split in SPLITS]
+
+
+def _region_name(source: str, split: str) -> str:
+    return f"{source} ({split})"
+
+
 def _regions(sources: Sequence[Input], config: PatchesConfig) -> list[Input]:
     return [
-        each._replace(name=f"{each.name} ({split})", split=split, about=f"in its {split} region, ")
+        each._replace(
+            name=_region_name(each.name, split), split=split, about=f"in its {split} region, "
+        )
         for split, share in config.shares.items()
         for each in (sources if share else ())
     ]

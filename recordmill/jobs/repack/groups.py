@@ -110,7 +110,7 @@ def _placed(
     if len(sizes) > MOST_GROUPS:
         return placed | dict(zip(new, by_chance(new, config), strict=True))
     names, shares = list(config.shares), list(config.shares.values())
-    if placed:
+    if placed or config.folds:
         records = {name: Counter[str]() for name in names}
         splits = config.splits
         for number, series in placed.items():

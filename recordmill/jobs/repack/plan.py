@@ -247,7 +247,7 @@ def arrange_ranges(plan: Plan[RepackConfig], stats: Stats) -> None:
     plan.for_review = [each._replace(groups=None) for each in record_ranges]
     # Otherwise there is nothing to do before the copying.
     plan.tasks = tasks_of(plan) if config.chooses else ()
-    plan.conditions += repr(sorted(plan.result.rejected))
+    plan.conditions += repr(sorted(plan.result.rejected)) + plan.memo["names"]
     _copy_description(plan, contents)
     _remember(plan, contents, sources)
     stages = ["Comparing", "Shuffling", "Writing", "Joining"]

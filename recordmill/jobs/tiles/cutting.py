@@ -73,7 +73,7 @@ def _capped_tiles(grid: Grid, most: int, statuses: NDArray[np.uint8]) -> Iterato
         range(len(corners)), key=lambda at: _draw(*corners[at], grid.slide.path, grid.config.seed)
     )
     waiting = iter(order)
-    # A batch is read block by block, so that neighbours part their decoded source tiles.
+    # A batch is read block by block, so that neighbours share their decoded source tiles.
     while batch := sorted(itertools.islice(waiting, most)):
         for tile in filter(None, (grid.tile(*corners[at], statuses) for at in batch)):
             most -= 1
