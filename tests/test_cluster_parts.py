@@ -71,7 +71,7 @@ def test_a_flag_replaces_a_files_list(cli, tmp_path):
     assert "no option" not in cli("run", "job.yaml", "--dask-directives=-N1", expect=1).err
 
 
-@pytest.mark.parametrize(("case", "step"), [("tiles", "merge_cuts"), ("index", "_index_file")])
+@pytest.mark.parametrize(("case", "step"), [("tiles", "_write_files"), ("index", "_index_file")])
 def test_a_worker_that_outlived_its_run_publishes_no_more(case, step, cli, tmp_path, monkeypatch):
     make_inputs(tmp_path / "in", is_small=True)
     work = getattr(module := {"tiles": slide_files, "index": indexing}[case], step)

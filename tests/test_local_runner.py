@@ -114,7 +114,7 @@ import glob, os, time
 
 def convert(sample):
     # The trials come before the plan.
-    if not glob.glob(os.path.dirname(sample.path) + "/../out/.recordmill/*.staging/*/plan"):
+    if not glob.glob(os.path.dirname(sample.path) + "/../out/.recordmill/*.staging/*/planned"):
         yield {"seen": -1}
         return
     others = os.path.join(os.path.dirname(sample.path), "../done")
@@ -127,7 +127,7 @@ def convert(sample):
 """
 
 
-def test_a_free_worker_takes_the_units_that_a_slow_one_would_have_had(cli, tmp_path):
+def test_a_free_worker_takes_the_tasks_that_a_slow_one_would_have_had(cli, tmp_path):
     for name in ("in", "done"):
         (tmp_path / name).mkdir()
     for number in range(10):

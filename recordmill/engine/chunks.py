@@ -6,6 +6,7 @@ A cluster may repeat any call, so every attempt writes under a new name.
 import contextlib
 import io
 import itertools
+import math
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,6 +33,7 @@ from recordmill.formats.tfrecord.gzip_blocks import (
 from recordmill.storage.base import ReadAt
 
 _READ_BYTES = 1 << 20
+_FLUSHED_BYTES = 16 << 20
 _MOST_OPEN = 32
 _LENGTH = struct.Struct("<Q")
 _CHUNKS_PER_SIZED_SHARD = 16
@@ -91,7 +93,7 @@ class RangeTracker:
 
 
 class _ChunkWriter:
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk, is_final: bool) -> None:
         """`chunk` says where the records go, and has none yet."""
         self.chunk = chunk
         self.closing = contextlib.ExitStack()
@@ -100,6 +102,7 @@ class _ChunkWriter:
         self._cutter = BlockCutter() if chunk.is_gzip else None
         self._blocks: list[tuple[int, int, int]] = []
         self._records = 0
+        self._next_flush = _FLUSHED_BYTES if is_final else math.inf
 
     def write(self, frames: Frames) -> None:
         self._records += len(frames.ends)
@@ -124,6 +127,9 @@ class _ChunkWriter:
     def _store(self, data: Bytes) -> None:
         self._file.write(data)
         self.chunk.stored.update(data)
+        if self.chunk.stored.size > self._next_flush:
+            storage.start_flushing(self.chunk.path, self._file)
+            self._next_flush += _FLUSHED_BYTES
 
 
 def shared_file(series: int, run: Run) -> str:
@@ -150,7 +156,8 @@ def write_chunks(task: Task, batches: Iterable[Batch], run: Run) -> list[Chunk]:
             if series in writers and writers[series].chunk.shard != shard:
                 chunks.append(writers.pop(series).finish())
             if series not in writers:
-                writers[series] = _ChunkWriter(_new_chunk(task, series, shard, run))
+                chunk = _new_chunk(task, series, shard, run)
+                writers[series] = _ChunkWriter(chunk, is_final=task.fills_its_shard)
                 open_files.enter_context(writers[series].closing)
             writers[series].write(frames)
         return chunks + [writer.finish() for writer in writers.values()]

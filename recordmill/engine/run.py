@@ -15,7 +15,8 @@ import cloudpickle
 
 from recordmill import storage
 from recordmill.collector import rarely_collecting
-from recordmill.dataset.layout import Destination
+from recordmill.cores import usable_cores
+from recordmill.dataset.layout import Destination, Series
 from recordmill.dataset.staging import clear_work, local_scratch
 from recordmill.engine.plan import Plan
 from recordmill.engine.progress import Events, timed
@@ -145,6 +146,12 @@ class Run:
             return []
         all_series = enumerate(self.destination.series)
         return [number for number, series in all_series if series.shards == "auto"]
+
+    def has_a_task_for_each_shard(self, series: Series) -> bool:
+        """Tells whether that pays. A shard of one chunk is not copied, so it is written once."""
+        if not self.is_local or storage.is_url(self.staging) or series.gzip:
+            return False
+        return usable_cores() <= (series.file_count or 0)
 
     @property
     def marker(self) -> str:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from recordmill import storage
 from recordmill.batches import runs_of
-from recordmill.cores import usable_cores
 from recordmill.dataset.checksums import TRUSTED
 from recordmill.dataset.layout import Series
 from recordmill.dataset.mixes import Window, record_keys
@@ -159,16 +158,17 @@ def _even_edges(first: int, stop: int, count: int) -> list[int]:
     return [first + (stop - first) * at // count for at in range(count + 1)]
 
 
-def _bucket_edges(weight: int, series: Series, run: Run) -> Iterator[Sequence[int]]:
+def _buckets(weight: int, series: Series, run: Run) -> Iterator[tuple[Sequence[int], bool]]:
+    """Yields each one's edges, and whether it is a whole shard."""
     shards, count = series.file_count or 1, weight // held_bytes(weight) + 1
-    # A plain shard that one task writes is one chunk, which saves a third of the writing.
-    if run.is_local and series.file_count and not series.gzip and usable_cores() <= shards < count:
+    if shards < count and run.has_a_task_for_each_shard(series):
         for shard in range(shards):
             first, stop = _least_key(shard, shards), _least_key(shard + 1, shards)
-            yield _even_edges(first, stop, math.ceil(count / shards))
+            yield _even_edges(first, stop, math.ceil(count / shards)), True
     else:
         count = max(count, shards // _MOST_SHARDS_PER_BUCKET + 1)
-        yield from itertools.pairwise(_even_edges(0, _KEY_COUNT, count))
+        for edges in itertools.pairwise(_even_edges(0, _KEY_COUNT, count)):
+            yield edges, False
 
 
 def plan_buckets(
@@ -191,8 +191,9 @@ def plan_buckets(
         # So that a stopped run's bucket of any other chunks is not taken for this one.
         known_by = repr((chunks, plan.estimate.records)).encode() + left_out.tobytes()
         digest = hashlib.sha256(known_by).hexdigest()
-        for edges in _bucket_edges(sum(map(weight_of, own)), series, run):
-            yield Task(series=number, part=Bucket(handoff, edges), key=f"{digest} {edges}")
+        for edges, is_a_shard in _buckets(sum(map(weight_of, own)), series, run):
+            bucket, key = Bucket(handoff, edges), f"{digest} {edges}"
+            yield Task(series=number, part=bucket, key=key, fills_its_shard=is_a_shard)
 
 
 def keyed_batches(task: Task[Bucket], run: Run) -> Iterator[tuple[int, KeyedFrames]]:
@@ -206,8 +207,7 @@ def keyed_batches(task: Task[Bucket], run: Run) -> Iterator[tuple[int, KeyedFram
             shard = int(records.keys[start]) * shards // _KEY_COUNT
             last_key = np.uint64(_least_key(shard + 1, shards) - 1)
             stop = int(records.keys.searchsorted(last_key, "right"))
-            for batch in records.batches(start, stop):
-                yield shard, batch
+            yield from ((shard, batch) for batch in records.batches(start, stop))
             start = stop
         # Or two ranges would be held at once.
         del records

@@ -25,6 +25,7 @@ LAST_KEY = 2**64 - 1
 _ROW = np.dtype([("key", "<u8"), ("end", "<u4"), ("check", "<u4")])
 _KEY = _ROW["key"]
 _BATCH_BYTES = 1 << 20
+_LARGE_RECORD_BYTES = 256 << 10
 # What sorting a record takes, beyond its bytes.
 _BYTES_PER_RECORD = 80
 
@@ -75,14 +76,17 @@ class Sorted:
         totals, views = np.cumsum(self.sizes[first:last]), self._views
         if not len(totals):
             return
-        cuts = np.flatnonzero(np.diff(totals // _BATCH_BYTES)) + 1
+        # Large records each make a batch, which needs no copying.
+        are_large = totals[-1] >= len(totals) * _LARGE_RECORD_BYTES
+        cuts = np.flatnonzero(np.diff(totals if are_large else totals // _BATCH_BYTES)) + 1
         for start, stop in itertools.pairwise([0, *cuts.tolist(), len(totals)]):
             some = slice(first + start, first + stop)
             ends, sizes = self._ends[some], self.sizes[some]
             places = zip(
                 self._sources[some].tolist(), (ends - sizes).tolist(), ends.tolist(), strict=True
             )
-            data = b"".join([views[source][begin:end] for source, begin, end in places])
+            frames = [views[source][begin:end] for source, begin, end in places]
+            data = frames[0] if len(frames) == 1 else b"".join(frames)
             yield KeyedFrames(self.keys[some], Frames(data, np.cumsum(sizes)))
 
 

@@ -31,6 +31,8 @@ class Task(Generic[Part]):
     """Its place among the tasks of its step, which fixes that of its records in a file."""
     key: str = ""
     """What a later run knows it by, beside its inputs. Without one, its order serves."""
+    fills_its_shard: bool = False
+    """If so, its one chunk will be the shard, and can go to the disk while it is written."""
     starts: Sequence[int] = ()
     """Where each series is one plain file: its records' offset in each, if no input is rejected.
 
