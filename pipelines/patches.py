@@ -33,6 +33,7 @@ JOB = Job(
     inspect=plan.inspect_sources,
     arrange=plan.arrange_patches,
     reads_kept_shards=True,
+    prepare=keyed.prepare_places,
     steps=steps,
     review=plan.review_patches,
     derived_inputs=plan.region_names,

@@ -107,7 +107,9 @@ def test_a_finished_slide_outlives_a_failed_run(inputs, cli, tmp_path, monkeypat
         patch.setattr(cutting, "tiles_of_part", cut_or_fail)
         cli(*CASES["tiles"](inputs, "out"), expect=1)
     assert not list(tmp_path.glob("out/*.tfrecords"))
-    assert cli(*CASES["tiles"](inputs, "out"), "--folds=2", "--json").json["changes"]["reused"] == 1
+    # The splits change no tile.
+    flags = "--folds=2", "--duplicates=ignore", "--json"
+    assert cli(*CASES["tiles"](inputs, "out"), *flags).json["changes"]["reused"] == 1
 
 
 def test_a_clusters_rejects_reach_the_driver(inputs, runner, cli, tmp_path):

@@ -14,7 +14,7 @@ import zarr
 from PIL import Image
 
 import recordmill
-from recordmill.engine import shuffle
+from recordmill.engine import placing, shuffle
 from recordmill.formats.arrays import chunked, sweep
 from recordmill.jobs.patches import cutting, plan
 from recordmill.jobs.patches.demo import make_stack, write_stacks
@@ -325,7 +325,7 @@ def test_regions_share_no_voxel(patches, arrays):
     assert "in its test region, its shape is z, y, x = (4, 50, 70)" in reason(thin)
 
 
-def test_an_update_gives_a_fresh_builds_dataset(patches):
+def test_placing_sorting_and_updating_give_the_same_dataset(patches, monkeypatch):
     write_stacks("stacks", 5)
     Path("rows.csv").write_text("file,dose\n" + "".join(f"well{at}.tif,{at}\n" for at in range(7)))
     flags = (
@@ -336,14 +336,24 @@ def test_an_update_gives_a_fresh_builds_dataset(patches):
         "--samples=rows.csv",
         "--keep_columns=dose",
     )
+    monkeypatch.setattr(placing, "LEAST_RECORD_BYTES", 0)
+    placed, place = [], placing.Places.write
+    monkeypatch.setattr(
+        placing.Places, "write", lambda *arguments: placed.append(1) or place(*arguments)
+    )
     patches(*flags)
+    patches(*flags, "--max_rejects=1", out="sorted")
     write_stacks("more", 7)
     for name in ("well6.tif", "well6_mask.tif"):
         os.rename(f"more/{name}", f"stacks/{name}")
     os.remove("stacks/well1.tif")
     os.remove("stacks/well1_mask.tif")
     summaries = [patches(*flags), patches(*flags, out="fresh")]
-    assert [each["changes"]["reused"] for each in summaries] == [4, 0]
+    assert placed
+    placed.clear()
+    summaries.append(patches(*flags, "--max_rejects=1", out="sorted"))
+    assert not placed
+    assert [each["changes"]["reused"] for each in summaries] == [4, 0, 4]
     assert len({each["fingerprint"] for each in summaries}) == 1
     assert len({str(each["details"]["tables"]) for each in summaries}) == 1
     assert {each["dose"] for each in records()} <= {b"0", b"2", b"3", b"4", b"6"}
@@ -390,22 +400,25 @@ def test_a_source_that_fails_in_one_part_is_left_out_of_all(chunk_reads, patches
     assert summary["details"]["tables"] == alone["details"]["tables"]
 
 
+@pytest.mark.parametrize("step", [(placing.Places, "write"), (shuffle, "write_sorted")])
 @pytest.mark.parametrize("harm", [False, True])
 def test_a_failed_run_goes_on_from_the_patches_it_has_cut(
-    harm, chunk_reads, patches, tmp_path, monkeypatch
+    step, harm, chunk_reads, patches, tmp_path, monkeypatch
 ):
     path = save.zarr_array(tmp_path / "v", np.tile(GREY, (4, 3, 2))[:, :128, :128], (8, 32, 32))
     flags = f"--image={path}", "--patch_size=8,32,32"
     fresh, total = patches(*flags, out="fresh"), chunk_reads.total()
-    write_sorted, allowed = shuffle.write_sorted, iter(range(14))
+    if step[0] is shuffle:
+        monkeypatch.setattr(placing, "LEAST_RECORD_BYTES", 10**9)
+    write, allowed = getattr(*step), iter(range(14))
 
     def until_the_disk_fails(*arguments):
         if next(allowed, None) is None:
             raise OSError(28, "No space left on device")
-        return write_sorted(*arguments)
+        return write(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(shuffle, "write_sorted", until_the_disk_fails)
+        patch.setattr(*step, until_the_disk_fails)
         patches(*flags, expect=1)
     for file in Path("out").glob(".recordmill/*.staging/work/*") if harm else ():
         if not file.suffix:

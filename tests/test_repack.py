@@ -268,9 +268,10 @@ def test_mixed_shards_of_a_size_still_tell_a_records_input(inputs, cli):
     )
 
 
-def test_a_worker_for_each_shard_writes_the_same_bytes(small_units, cli, monkeypatch):
+@pytest.mark.parametrize("flags", [[], ["--shuffle"]])
+def test_a_worker_for_each_shard_writes_the_same_bytes(flags, small_units, cli, monkeypatch):
     write_records("a.tfrecord", random_payloads(30_000, most=20))
     for cores in (1, 99):
         monkeypatch.setattr("recordmill.engine.run.usable_cores", lambda cores=cores: cores)
-        cli("repack", "a.tfrecord", f"--output={cores}/x@7", "--shuffle")
+        cli("repack", "a.tfrecord", f"--output={cores}/x@7", *flags)
     assert written("1") == written("99")

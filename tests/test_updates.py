@@ -175,7 +175,7 @@ def test_a_killed_run_goes_on_from_its_finished_tasks(case, cli, tmp_path, monke
     assert len(written) == tasks - done
     assert resumed["fingerprint"] == fresh["fingerprint"]
     # For patches, the plan counts the finished tasks, and the run the sources that they complete.
-    assert resumed["changes"]["reused"] == (4 if case == "patches" else planned) > 0
+    assert resumed["changes"]["reused"] == (2 if case == "patches" else planned) >= planned > 0
     assert not list(Path("out").rglob("*.staging"))
 
 

@@ -187,6 +187,10 @@ def tracked(batches: Iterable[Batch], tracker: RangeTracker, run: Run) -> Iterat
 
 def convert_to_chunks(convert: MakeBatches, task: Task, run: Run, result: Result) -> None:
     """Fills the result with the task's chunks, and with where in them each input's records lie."""
+    if isinstance(task.part, Chunk):
+        # The sort has placed its records already.
+        result.chunks.append(task.part)
+        return
     if _take_as_a_chunk(task, run, result) or resume("convert", task, run, result):
         run.events.advance("Writing", sum(chunk.records for chunk in result.chunks))
         return

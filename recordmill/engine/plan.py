@@ -24,6 +24,8 @@ from recordmill.storage import FileInfo
 
 if TYPE_CHECKING:
     from recordmill.engine.job import Job
+    from recordmill.engine.placing import Places
+    from recordmill.engine.run import Handoff
 
 Settings = TypeVar("Settings", bound=JobConfig)
 
@@ -102,6 +104,8 @@ class Plan(Generic[Settings]):
     kept_shards: Mapping[int, Sequence[StagedFile]] = field(default_factory=dict)
     """By series, the files of the parent version that stay as they are."""
     finished_work: FinishedWork = field(default_factory=FinishedWork)
+    places: "Handoff[Places] | None" = None
+    """Set if the sort can write each record straight to its place."""
     job: "Job" = field(init=False)
 
     def copy(self, **changes: Any) -> Self:
@@ -120,6 +124,7 @@ class Plan(Generic[Settings]):
         brief = Plan(config, self.destination, context=self.context, features=self.features)
         brief.job, brief.signature, brief.work_key = self.job, self.signature, self.work_key
         brief.kept_shards, brief.finished_work = self.kept_shards, self.finished_work
+        brief.places = self.places
         brief.estimate = Estimate(scratch_bytes=self.estimate.scratch_bytes)
         return brief
 

@@ -21,6 +21,7 @@ from recordmill.dataset.layout import Series
 from recordmill.dataset.mixes import Window, record_keys
 from recordmill.engine.chunks import Batch
 from recordmill.engine.convert import MakeBatches, copy_or_convert
+from recordmill.engine.placing import Places
 from recordmill.engine.plan import Plan
 from recordmill.engine.result import Chunk, Result
 from recordmill.engine.resume import resume, save_result
@@ -31,8 +32,10 @@ from recordmill.engine.sorted_chunks import (
     Sorted,
     SortedChunk,
     framed,
+    least_key,
     read_keys,
     read_sorted,
+    shard_of,
     weight_of,
     write_sorted,
 )
@@ -118,8 +121,22 @@ def _keyed_records(
     return make_keyed(task, run, result)
 
 
+def _place_records(
+    make_keyed: MakeKeyed, places: Places, task: Task, run: Run, result: Result
+) -> None:
+    step, saved = f"place {places.digest}", Result()
+    if resume(step, task, run, saved) and places.still_hold(task, saved):
+        result.add(saved)
+        return
+    places.write((batch for _, batch in make_keyed(task, run, result)), task, result)
+    save_result(step, task, run, result)
+
+
 def sort_records(make_keyed: MakeKeyed, step: str, task: Task, run: Run, result: Result) -> None:
     """Fills the result with the task's sorted chunks. `step` tells a job's sorts apart."""
+    if run.plan.places:
+        _place_records(make_keyed, run.load_once(run.plan.places), task, run, result)
+        return
     if resume(step, task, run, result):
         return
     keyed = _keyed_records(make_keyed, task, run, result)
@@ -149,11 +166,6 @@ class Bucket(NamedTuple):
     edges: Sequence[int]
 
 
-def _least_key(shard: int, shards: int) -> int:
-    """Each shard is a range of keys."""
-    return (shard * _KEY_COUNT + shards - 1) // shards
-
-
 def _even_edges(first: int, stop: int, count: int) -> list[int]:
     return [first + (stop - first) * at // count for at in range(count + 1)]
 
@@ -163,7 +175,7 @@ def _buckets(weight: int, series: Series, run: Run) -> Iterator[tuple[Sequence[i
     shards, count = series.file_count or 1, weight // held_bytes(weight) + 1
     if shards < count and run.has_a_task_for_each_shard(series):
         for shard in range(shards):
-            first, stop = _least_key(shard, shards), _least_key(shard + 1, shards)
+            first, stop = least_key(shard, shards), least_key(shard + 1, shards)
             yield _even_edges(first, stop, math.ceil(count / shards)), True
     else:
         count = max(count, shards // _MOST_SHARDS_PER_BUCKET + 1)
@@ -173,13 +185,17 @@ def _buckets(weight: int, series: Series, run: Run) -> Iterator[tuple[Sequence[i
 
 def plan_buckets(
     keys_of: KeysOf | None, results: Iterable[Result], run: Run
-) -> Iterator[Task[Bucket]]:
+) -> Iterator[Task[Bucket] | Task[Chunk]]:
     """`keys_of` is needed if an input can fail after some of its parts were sorted."""
     total, plan = Result.total(results), run.whole_plan()
     whole_inputs = total.whole_inputs().items()
     failed = {name: each for name, each in whole_inputs if isinstance(each, Reject)}
     rejects = [*plan.result.rejects, *total.rejects, *failed.values()]
     check_rejects(rejects, plan.count, plan.config.max_rejects)
+    if plan.places:
+        for chunk in run.load(plan.places).chunks(total):
+            yield Task(series=chunk.series, part=chunk)
+        return
     left_out = np.sort(keys_of(plan, failed)) if keys_of and failed else np.zeros(0, np.uint64)
     for stage in ("Writing", "Joining"):
         run.events.expect(stage, sum(chunk.records for chunk in total.chunks), "records")
@@ -204,8 +220,8 @@ def keyed_batches(task: Task[Bucket], run: Run) -> Iterator[tuple[int, KeyedFram
         records = Sorted(_read_between(chunks, first_key, stop_key - 1), left_out)
         start = 0
         while start < len(records.keys):
-            shard = int(records.keys[start]) * shards // _KEY_COUNT
-            last_key = np.uint64(_least_key(shard + 1, shards) - 1)
+            shard = shard_of(int(records.keys[start]), shards)
+            last_key = np.uint64(least_key(shard + 1, shards) - 1)
             stop = int(records.keys.searchsorted(last_key, "right"))
             yield from ((shard, batch) for batch in records.batches(start, stop))
             start = stop

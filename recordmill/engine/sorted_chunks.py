@@ -30,6 +30,15 @@ _LARGE_RECORD_BYTES = 256 << 10
 _BYTES_PER_RECORD = 80
 
 
+def shard_of(key: int, shards: int) -> int:
+    """Each shard is a range of keys."""
+    return key * shards >> 64
+
+
+def least_key(shard: int, shards: int) -> int:
+    return ((shard << 64) + shards - 1) // shards
+
+
 class KeyedFrames(NamedTuple):
     keys: NDArray[np.uint64]
     frames: Frames
@@ -38,6 +47,13 @@ class KeyedFrames(NamedTuple):
     def weight(self) -> int:
         """The memory that sorting them takes."""
         return len(self.frames.data) + len(self.keys) * _BYTES_PER_RECORD
+
+    def items(self) -> Iterator[tuple[int, memoryview]]:
+        """Yields each record's key and frame."""
+        view, start = memoryview(self.frames.data), 0
+        for key, end in zip(self.keys.tolist(), self.frames.ends.tolist(), strict=True):
+            yield key, view[start:end]
+            start = end
 
     def picked(self, is_wanted: NDArray[np.bool_]) -> "KeyedFrames":
         return KeyedFrames(self.keys[is_wanted], self.frames.picked(is_wanted))

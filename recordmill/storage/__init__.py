@@ -124,6 +124,14 @@ def start_reading(file: FileInfo) -> None:
                 os.close(descriptor)
 
 
+def reserve(file: IO[bytes], size: int) -> None:
+    """Gives a local file its full size, in one piece of the disk if that can be had."""
+    if size and hasattr(os, "posix_fallocate"):
+        with if_supported():
+            os.posix_fallocate(file.fileno(), 0, size)
+    file.truncate(size)
+
+
 def write_bytes(path: str, data: bytes | bytearray | memoryview, *, durable: bool = False) -> None:
     with create(path, durable=durable) as file:
         file.write(data)

@@ -30,6 +30,8 @@ class Patches(NamedTuple):
     origins: Origins
     keys: NDArray[np.uint64]
     """They order the records."""
+    sizes: NDArray[np.int64] | None
+    """Of the payloads, if they can be known."""
     is_first: bool
 
 

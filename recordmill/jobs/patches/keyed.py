@@ -1,11 +1,14 @@
 """Patches with the keys that order them. The keys are known before any is cut."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.dataset.disk_space import require_space
 from recordmill.dataset.mixes import record_keys
+from recordmill.engine.placing import Coming, can_be_placed, make_places
+from recordmill.engine.plan import Plan
 from recordmill.engine.result import Entry, Result
 from recordmill.engine.run import Run
 from recordmill.engine.shuffle import MixedShard
@@ -14,7 +17,7 @@ from recordmill.engine.task import Task
 from recordmill.errors import InputError
 from recordmill.formats.files import blaming
 from recordmill.jobs.patches.cutting import Patches, patch_records
-from recordmill.jobs.patches.statistics import watch_kept_shard
+from recordmill.jobs.patches.statistics import Watcher, watch_kept_shard
 from recordmill.schemas.patches import PatchesConfig
 
 
@@ -54,5 +57,38 @@ def cut_patches(task: Task, run: Run, result: Result) -> Iterator[tuple[int, Key
     if isinstance(task.part, MixedShard):
         watch_kept_shard(task, run, result)
         return
+    # Placed records are not read again, and then no input can be left out.
+    watcher = Watcher(run.plan, task.series) if run.plan.places else None
     for batch in framed(_keyed_payloads(task, run, result)):
+        if watcher:
+            watcher.watch(batch)
         yield task.series, batch
+    if watcher:
+        watcher.enter(task, result)
+
+
+def to_be_placed(tasks: Iterable[Task], plan: Plan[PatchesConfig]) -> list[Coming]:
+    """Returns all records that are to be written, or none unless they can go to their places."""
+    coming = []
+    for task in tasks:
+        if isinstance(task.part, MixedShard) and not task.part.is_kept:
+            return []
+        for each in task.inputs:
+            patches: Patches = task.part[each.name]
+            if patches.sizes is None:
+                return []
+            coming.append(Coming(task.series, patches.keys, patches.sizes))
+    return coming if can_be_placed(coming, plan) else []
+
+
+def prepare_places(plan: Plan[PatchesConfig], run: Run) -> None:
+    plan.tasks = list(plan.tasks)
+    coming = to_be_placed(plan.tasks, plan) if run.is_local else []
+    if coming:
+        plan.places = run.hand_off(make_places(coming, plan, run))
+    elif not plan.estimate.scratch_bytes:
+        # The plan counted on placing them.
+        size = max(plan.estimate.bytes - sum(file.bytes for file in plan.all_kept_shards()), 0)
+        plan.estimate = plan.estimate._replace(scratch_bytes=size)
+        if plan.config.check_disk:
+            require_space([(run.scratch, size if run.is_local else 2 * size), (run.staging, size)])

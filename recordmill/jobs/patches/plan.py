@@ -42,7 +42,7 @@ from recordmill.jobs.patches.choosing import check_count, choose_origins, count_
 from recordmill.jobs.patches.conventions import Conventions, choose_conventions, conformed
 from recordmill.jobs.patches.cutting import Patches, divide
 from recordmill.jobs.patches.finding import find_sources, image_files, with_sampling
-from recordmill.jobs.patches.keyed import record_keys_of
+from recordmill.jobs.patches.keyed import record_keys_of, to_be_placed
 from recordmill.jobs.patches.meanings import mask_values, refuse_two_foreground_codes
 from recordmill.jobs.patches.opening import open_source
 from recordmill.jobs.patches.records import NAMES, Layout, patch_features
@@ -262,7 +262,10 @@ def _tasks(
             if cost >= budget or each.name in parts:
                 yield _task(series, inputs, parts)
                 parts, cost, inputs = {}, 0, []
-            parts[each.name] = Patches(source, origins[numbers], keys[numbers], is_first=at == 0)
+            sizes = plan.context.layout.sizes(source, origins[numbers], config)
+            if sizes is not None:
+                sizes += len(each.extra)
+            parts[each.name] = Patches(source, origins[numbers], keys[numbers], sizes, at == 0)
             inputs.append(each)
             bytes_read = each.size * len(numbers) // max(len(origins), 1)
             cost += max(len(numbers) * patch_bytes, bytes_read)
@@ -343,7 +346,8 @@ def arrange_patches(plan: Plan[PatchesConfig], chosen: Stats) -> None:
     details = _split_rows(plan, patches)
     plan.result.tables["features"] = feature_rows(plan.features)
     size = records * each_bytes
-    plan.estimate = Estimate(records, size, scratch_bytes=size, details=details)
+    scratch_bytes = 0 if to_be_placed(tasks, plan) else size
+    plan.estimate = Estimate(records, size, scratch_bytes, details=details)
 
 
 def review_patches(plan: Plan[PatchesConfig], run: Run, total: Result) -> None:
@@ -352,7 +356,7 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, total: Result) -> None:
     total.notes += details.notes
     config, (names, conventions, _) = plan.config, plan.for_review
     splits = [each.stem for each in plan.destination.series]
-    results = [(splits[series], result) for series, result in total.stats.values()]
+    results = [(splits[series], result) for series, result in statistics.seen(total)]
     training = (result for split, result in results if statistics.is_training(split))
     total.tables["channels"] = rows = list(
         statistics.channel_rows(training, names, plan.context.layout.image_dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.formats.arrays.sweep import Origins
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.formats.tfrecord.wire import entry_head, field_head, int64_entry, varint
 from recordmill.jobs.patches.sources import Source
@@ -106,6 +107,19 @@ class Layout:
             return b"".join([field_head(1, sum(map(len, pieces))), *pieces])
 
         return encode
+
+    def sizes(
+        self, source: Source, origins: Origins, config: PatchesConfig
+    ) -> NDArray[np.int64] | None:
+        if self._has_lists:
+            return None
+        own = origins[:, -len(config.patch_size) :].astype(np.int64)
+        lengths = (
+            np.sum([own >= 1 << shift for shift in range(7, 63, 7)], axis=(0, 2)) + own.shape[1]
+        )
+        fixed = self.array_bytes + len(self._of_source(source, config))
+        bodies = (fixed + len(entry_head("origin", "int64_list", n)) + n for n in range(28))
+        return np.asarray(np.take([len(field_head(1, body)) + body for body in bodies], lengths))
 
     def arrays(self, payload: Bytes) -> list[NDArray[Any]]:
         """Returns the image and any mask without their padding, as (voxels, channels)."""

@@ -31,6 +31,7 @@ _PIECE_VALUES = 1 << 15
 _ONES = np.ones(_PIECE_VALUES)
 _MOST_CLASSES = 1000
 _OTHERS = "all but 0"
+_SEEN = "seen "
 
 
 class Context(NamedTuple):
@@ -103,10 +104,8 @@ class Watcher:
         self._voxels = self._waiting_voxels = 0
 
     def watch(self, batch: KeyedFrames) -> None:
-        view, start = memoryview(batch.frames.data), 0
-        for key, end in zip(batch.keys.tolist(), batch.frames.ends.tolist(), strict=True):
-            self._add(key, view[start + HEADER.size : end - FOOTER.size])
-            start = end
+        for key, frame in batch.items():
+            self._add(key, frame[HEADER.size : -FOOTER.size])
 
     def _add(self, key: int, payload: Bytes) -> None:
         image, *mask = self._layout.arrays(payload)
@@ -135,20 +134,27 @@ class Watcher:
             self._classes.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
             self._classes = _collapsed(self._classes)
 
-    def result(self) -> Any:
+    def enter(self, task: Task, result: Result) -> None:
+        """Adds what it has seen to the stats, from which `seen` takes it."""
         if self._waiting:
             self._count()
         sample = base64.b64encode(self._sample).decode()
-        return self._voxels, self._moments.rows.tolist(), sample, list(self._classes.items())
+        found = self._voxels, self._moments.rows.tolist(), sample, list(self._classes.items())
+        result.stats[f"{_SEEN}{task.series} {task.key}"] = task.series, found
+
+
+def seen(total: Result) -> Iterator[tuple[int, Any]]:
+    """Yields each watcher's series, and what it found."""
+    return (value for key, value in total.stats.items() if key.startswith(_SEEN))
 
 
 def read_and_watch(task: Task[Bucket], run: Run, result: Result) -> Iterator[Batch]:
-    """Yields a bucket's records. Its stats are their series and what a `Watcher` saw."""
+    """Yields a bucket's records, and takes their statistics."""
     watcher = Watcher(run.plan, task.series)
     for shard, batch in keyed_batches(task, run):
         watcher.watch(batch)
         yield Batch(task.series, shard, batch.frames)
-    result.stats[f"{task.series} {task.key}"] = task.series, watcher.result()
+    watcher.enter(task, result)
 
 
 def watch_kept_shard(task: Task[MixedShard], run: Run, result: Result) -> None:
@@ -162,7 +168,7 @@ def watch_kept_shard(task: Task[MixedShard], run: Run, result: Result) -> None:
             "written. Run again with --compact, which converts its inputs again.",
             code="damaged_output",
         ) from error
-    result.stats[task.key] = task.series, watcher.result()
+    watcher.enter(task, result)
 
 
 def _rounded(value: float, digits: int = 9) -> float | str:

@@ -131,6 +131,7 @@ def _write_files(
 
 
 def write_slide(task: Task[CutParts], run: Run, result: Result) -> None:
+    run.require_current()
     (slide,), parts = task.inputs, task.part
     observed = list(map(Observed.read, parts.observed))
     statuses = functools.reduce(np.bitwise_or, map(Observed.status_grid, observed))
