@@ -85,9 +85,9 @@ def breakdown(run: Measurement, scheduler_seconds: float) -> str:
     one_worker = sum(stage[3] for stage in stages if SERIAL.search(stage[0]))
     groups, tasks, work, steering = (sum(stage[at] for stage in stages) for at in range(1, 5))
     return (
-        f"  {groups:.0f} units in {tasks:.0f} tasks; parallel {work - one_worker:.1f} s; serial "
-        f"{driver:.2f} s on the driver and {one_worker:.2f} s on one worker; CPU while stages ran "
-        f"{steering:.2f} s on the driver and {scheduler_seconds:.2f} s on the scheduler"
+        f"  {groups:.0f} tasks in {tasks:.0f} of Dask's; parallel {work - one_worker:.1f} s; "
+        f"serial {driver:.2f} s on the driver and {one_worker:.2f} s on one worker; CPU while "
+        f"stages ran {steering:.2f} s on the driver and {scheduler_seconds:.2f} s on the scheduler"
     )
 
 

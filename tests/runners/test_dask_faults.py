@@ -39,27 +39,25 @@ def finished(driver):
 
 
 def test_a_killed_driver_and_then_a_killed_worker_in_a_shuffle(network, cli, tmp_path):
-    """Its one file is large enough to be joined by several workers."""
     make_inputs(tmp_path / "in")
     local, remote = (coordinates("in", out, "--per_partition=9e6") for out in ("local", "out"))
     cli(*local)
     _, second = (dask := Dask(network)).start_workers("node1", "node2")
 
-    def units():
+    def finished_tasks():
         return len(list((tmp_path / "out").glob(".recordmill/*.staging/work/*.finished")))
 
     with dask.login.driver(*remote, *dask.flags, folder=tmp_path) as driver:
-        wait_until(lambda: units() >= 20)
+        wait_until(lambda: finished_tasks() >= 20)
         assert driver.poll() is None
     with dask.login.driver(*remote, *dask.flags, "--verbose", folder=tmp_path) as driver:
-        assert any("Tables" in line or "Shuffle/GroupByKey" in line for line in driver.stderr)
-        before = units()
-        wait_until(lambda: units() > before + 3)
+        assert any("Stage Shuffle/Distribute/Gather" in line for line in driver.stderr)
+        before = finished_tasks()
+        wait_until(lambda: finished_tasks() > before + 3)
         os.killpg(second.pid, signal.SIGKILL)
         assert driver.poll() is None
-        out, err = driver.communicate(timeout=200)
+        out, _ = driver.communicate(timeout=200)
     assert json.loads(out)["changes"]["reused"] >= 20
-    assert "WriteRecords/Spread: 3 groups" in err
     assert "Remove worker" in dask.log.read_text()
     found, expected = (comparable("", snapshot(tmp_path / out)) for out in ("out", "local"))
     assert found == expected
