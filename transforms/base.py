@@ -11,17 +11,15 @@ from apache_beam.coders.typecoders import registry
 from apache_beam.metrics.metric import Metrics
 from apache_beam.pvalue import PCollection
 from apache_beam.typehints.decorators import IOTypeHints
-from typing_extensions import TypeVar
 
 from recordmill.engine.result import Result
 from recordmill.engine.run import FAILURE, Run
 from recordmill.engine.shards import Written
-from recordmill.engine.task import Task
+from recordmill.engine.task import Part, Task
 from recordmill.errors import RecordmillError
 from recordmill.formats.files import OpenFiles
 from recordmill.packed import pack, unpack
 
-Part = TypeVar("Part", default=Any)
 Tasks = PCollection[Task[Part]]
 Results = PCollection[Result]
 

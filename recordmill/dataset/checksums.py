@@ -105,3 +105,8 @@ def check_file(
             if watch:
                 watch(frames)
     return scanner.records, summed.checksum
+
+
+def is_intact(path: str, file: OutputFile) -> bool:
+    """Reads all of it, where `mismatch` takes a glance."""
+    return bool(storage.stat(path)) and checksum_file(path) == Checksum(file.bytes, file.crc32)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from recordmill import storage
-from recordmill.dataset.checksums import Checksum, checksum_file, mismatch
+from recordmill.dataset.checksums import is_intact, mismatch
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.versions import read_version, shards_of, stored_numbers
 from recordmill.formats.files import map_inputs
@@ -57,10 +57,6 @@ def _have_the_same_bytes(one: str, other: str) -> bool:
         return not second.read(1)
 
 
-def _is_intact(path: str, file: OutputFile) -> bool:
-    return bool(storage.stat(path)) and checksum_file(path) == Checksum(file.bytes, file.crc32)
-
-
 def store_files(
     destination: Destination,
     version: Manifest,
@@ -91,7 +87,7 @@ def store_files(
             if storage.stat(target) and _have_the_same_bytes(source, target):
                 return file.model_copy(update={"shard": shard})
         # A damaged shard is mended for all versions. A sound one only shares its checksum.
-        if not shard or _is_intact(target, file):
+        if not shard or is_intact(target, file):
             shard = f"{version.run_id[:12]}-{number:05}"
             target = destination.shard_path(shard)
             present = storage.stat(target)

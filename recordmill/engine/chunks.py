@@ -141,7 +141,7 @@ def _new_chunk(task: Task, series: int, shard: int, run: Run) -> Chunk:
     is_gzip, within = run.plan.destination.series[series].gzip, None
     # This saves two fifths of the time of `pyramids`. On a network disk, two machines must never
     # write within one page.
-    if task.starts and run.is_local and not storage.is_url(run.staging):
+    if task.starts and run.writes_to_a_disk_locally:
         within = shared_file(series, run), task.starts[series]
     path = run.new_scratch_path()
     return Chunk(task.order, path, Checksum(), 0, series, shard, is_gzip, within=within)

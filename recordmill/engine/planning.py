@@ -11,7 +11,7 @@ from typing import Any
 
 from recordmill import storage
 from recordmill.cores import usable_cores
-from recordmill.dataset.checksums import Checksum, checksum_file
+from recordmill.dataset.checksums import is_intact
 from recordmill.dataset.disk_space import require_space
 from recordmill.dataset.layout import check_count
 from recordmill.dataset.mixes import windows_of_mix
@@ -28,7 +28,6 @@ from recordmill.engine.task import Task
 from recordmill.formats.files import OpenFiles
 from recordmill.inputs.input import index_of
 from recordmill.packed import Packed, PackedTable
-from recordmill.schemas.manifest import OutputFile
 from recordmill.version import VERSION
 
 
@@ -81,10 +80,6 @@ def arrange_here(found: Plan[Any]) -> Plan[Any]:
     return arrange(found, [inspected])
 
 
-def _is_intact(path: str, file: OutputFile) -> bool:
-    return bool(storage.stat(path)) and checksum_file(path) == Checksum(file.bytes, file.crc32)
-
-
 def _mixed_shards(
     plan: Plan[Any], parent: Parent, in_parent: PackedTable[Entry], run: Run
 ) -> Iterator[Task[MixedShard]]:
@@ -110,7 +105,7 @@ def _mixed_shards(
         is_kept = (split, mix) in kept
         if not is_kept:
             with ThreadPoolExecutor(usable_cores()) as pool:
-                if not all(pool.map(_is_intact, paths, windows)):
+                if not all(pool.map(is_intact, paths, windows)):
                     continue
             for name in reused:
                 plan.result.enter(name, in_parent[name])

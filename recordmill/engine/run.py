@@ -147,9 +147,14 @@ class Run:
         all_series = enumerate(self.destination.series)
         return [number for number, series in all_series if series.shards == "auto"]
 
+    @property
+    def writes_to_a_disk_locally(self) -> bool:
+        """Then a chunk can become its shard where it lies."""
+        return self.is_local and not storage.is_url(self.staging)
+
     def has_a_task_for_each_shard(self, series: Series) -> bool:
         """Tells whether that pays. A shard of one chunk is not copied, so it is written once."""
-        if not self.is_local or storage.is_url(self.staging) or series.gzip:
+        if not self.writes_to_a_disk_locally or series.gzip:
             return False
         return usable_cores() <= (series.file_count or 0)
 

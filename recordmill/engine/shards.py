@@ -137,7 +137,7 @@ def _concatenate(shard: NewShard, run: Run) -> str:
 
 def _file_of_just_these(shard: NewShard, run: Run) -> str | None:
     """Chunks that lie as they should need no copy, where no second attempt will look for them."""
-    if not shard.chunks or shard.is_gzip or not run.is_local or storage.is_url(run.staging):
+    if not shard.chunks or shard.is_gzip or not run.writes_to_a_disk_locally:
         return None
     first = shard.chunks[0]
     if len(shard.chunks) == 1 and not first.within:
