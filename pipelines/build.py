@@ -45,7 +45,23 @@ def steps(pipeline: Any, run: Run) -> None:
     (results, shards) | transforms.Commit(run)
 
 
+def row_steps(pipeline: Any, run: Run) -> None:
+    from recordmill.jobs.build.rows.job import records_of_rows
+
+    pipeline | transforms.BuildFromRows(run, records_of_rows(run.listing.config))
+
+
+def _with_rows(config: Any) -> Job | None:
+    """Imports Arrow only for a run that needs it."""
+    if not (isinstance(config, BuildConfig) and config.rows):
+        return None
+    from recordmill.jobs.build.rows.job import for_rows
+
+    return for_rows(replace(JOB, steps=row_steps), config)
+
+
 JOB = Job(
+    variant=_with_rows,
     config=BuildConfig,
     revision=REVISION,
     find=find_with_code,

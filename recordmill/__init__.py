@@ -16,14 +16,16 @@ if TYPE_CHECKING:
     )
     from recordmill.execution import plan as plan, run as run
     from recordmill.formats.arrays import Array as Array, open_array as open_array
+    from recordmill.formats.containers.base import Container as Container
+    from recordmill.formats.images.encoded import EncodedImage as EncodedImage
     from recordmill.jobs.build.samples import Sample as Sample
-    from recordmill.jobs.build.values import EncodedImage as EncodedImage
     from recordmill.jobs.proteins.labels import (
         ProteinLabels as ProteinLabels,
         protein_labels as protein_labels,
     )
     from recordmill.jobs.tiles.locate import tile_at as tile_at
     from recordmill.pipelines.build import make_job as make_job
+    from recordmill.pipelines.streams import write as write
     from recordmill.reading.loading import load as load
     from recordmill.reading.reader import RecordReader as RecordReader
     from recordmill.reading.tensors import record_parser as record_parser
@@ -51,8 +53,10 @@ _MODULES = {
     "formats.arrays": ("Array", "open_array"),
     "schemas.patches": ("PatchesConfig",),
     "pipelines.build": ("make_job",),
+    "pipelines.streams": ("write",),
+    "formats.containers.base": ("Container",),
     "jobs.build.samples": ("Sample",),
-    "jobs.build.values": ("EncodedImage",),
+    "formats.images.encoded": ("EncodedImage",),
     "schemas.build": ("BuildConfig", "DatasetConfig"),
     "errors": ("RecordmillError", "Reject", "UsageError"),
     "execution": ("plan", "run"),
@@ -73,6 +77,8 @@ __all__ = ["__version__", *(name for names in _MODULES.values() for name in name
 
 
 def __getattr__(name: str) -> Any:
+    if name == "transforms":
+        return importlib.import_module(f"{__name__}.{name}")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -130,7 +130,11 @@ def import_tensorflow() -> ModuleType:
     return import_extra("tensorflow", "tensorflow", "Reading with TensorFlow")
 
 
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    """Returns the first names and the number of the others, for a message."""
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+def some_of(names: Sequence[str], most: int = 3, total: int = 0) -> str:
+    """Returns the first names and the number of the others, for a message.
+
+    `total` counts them, if `names` are not all.
+    """
+    total = total or len(names)
+    more = f" and {total - most:,} more" if total > most else ""
     return as_text(", ".join(names[:most]) + more)

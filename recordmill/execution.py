@@ -107,6 +107,7 @@ def _course_of(found: Plan[Any]) -> Course:
 @rarely_collecting()
 def find(config: JobConfig) -> Plan[Any]:
     job = load_job(config.job)
+    job = job.variant(config) or job
     found = job.find(config)
     found.job = job
     _course_of(found).complete_listing(found)

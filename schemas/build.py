@@ -23,11 +23,13 @@ from recordmill.schemas.config import (
     SeveralPaths,
     Shards,
     SizesShards,
+    Words,
     absolute_path,
     choices_of,
     lower_case,
 )
 from recordmill.schemas.description import Feature
+from recordmill.schemas.rows import RowsConfig
 from recordmill.schemas.splits import SplitConfig
 
 _DECLARATION = re.compile(r"[\s,;]*([^=:,;]+?)\s*[=:]\s*([\w ]+(?:\[[^]]*\]|\([^)]*\))?)[\s,;]*")
@@ -47,7 +49,7 @@ def _declared(value: object) -> object:
 
 
 def _converter(value: object) -> object:
-    if callable(value):
+    if callable(value) or value is None:
         return value
     place, _, function = str(value).strip().rpartition(":")
     if function.isidentifier() and place.lower().endswith(".py"):
@@ -92,7 +94,8 @@ class DatasetConfig(SplitConfig, ImageJobConfig, SizesShards):
     """With gzip the names end in .gz, and the trainer must be told."""
     features: Annotated[dict[str, str] | None, BeforeValidator(_declared), Cumulative] = None
     """What every record must hold, such as 'spectrum=float32[?],image=uint8[64,64,3],name=text'.
-    Without it, that is inferred from a few inputs."""
+    Without it, that is inferred from a few inputs. With --rows and no --convert, it gives only
+    these columns a type."""
     apply_exif: bool | None = None
     """Turn images upright by their EXIF tags, or not. Without it, an EncodedImage is turned if
     nothing else in its record can depend on that, or as the size of its mask demands."""
@@ -126,22 +129,34 @@ class DatasetConfig(SplitConfig, ImageJobConfig, SizesShards):
         }
 
 
-class BuildConfig(DatasetConfig):
-    """Turn your own files into train, val and test shards, with one function of yours."""
+class BuildConfig(DatasetConfig, RowsConfig):
+    """Turn your own files, or their rows, into train, val and test shards."""
 
     job = "build"
+    placing = RowsConfig.placing
 
     convert: Annotated[
-        str | Callable[..., Any],
+        str | Callable[..., Any] | None,
         BeforeValidator(_converter),
-        PlainSerializer(converter_name, when_used="json"),
-    ]
-    """The function from a sample to its records, as FILE.py:FUNCTION or MODULE:FUNCTION."""
+        PlainSerializer(converter_name, when_used="json-unless-none"),
+    ] = None
+    """A function from a sample to its records, as FILE.py:FUNCTION or MODULE:FUNCTION. Without
+    it, each file or row is stored as it is."""
+    mask_columns: Words = ()
+    """Without --convert: these columns' images hold class ids, such as a palette's indices."""
+
+    @model_validator(mode="after")
+    def _has_files_to_store(self) -> Self:
+        if not self.inputs and (self.rows or not self.convert):
+            raise ValueError("--inputs is required. For the rows of a table, give it with --rows")
+        if self.mask_columns and self.convert:
+            raise ValueError("--mask_columns is not for --convert: give EncodedImage is_mask=True")
+        return self
 
     @classmethod
     def portable(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The converter is known by its code, wherever its file lies."""
         portable = super().portable(settings)
-        if "convert" in portable:
+        if portable.get("convert"):
             portable["convert"] = portable["convert"].rpartition("/")[2]
         return portable

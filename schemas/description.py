@@ -40,6 +40,8 @@ class Feature(BaseModel):
     """Whether each record holds the value's shape as NAME/shape."""
     is_sequence: bool = False
     """Whether it is a feature list of a SequenceExample. `shape` is then that of one step."""
+    unit: str = ""
+    """For whole numbers that stand for times: their type in Arrow, such as timestamp[us]."""
 
     @classmethod
     def of(cls, dtype: str, shape: Shape, is_sequence: bool = False) -> Self:
@@ -116,7 +118,10 @@ def merged_names(lists: Collection[Sequence[str]]) -> list[str]:
 
 
 def feature_rows(features: Mapping[str, Feature]) -> list[dict[str, int | float | str]]:
-    return [{"feature": name, "type": str(feature)} for name, feature in features.items()]
+    return [
+        {"feature": name, "type": f"{feature} ({feature.unit})" if feature.unit else str(feature)}
+        for name, feature in features.items()
+    ]
 
 
 def merged_forms(all_forms: Iterable[Mapping[str, ImageForm]]) -> ImageForms:

@@ -11,7 +11,7 @@ OWN_FOLDER = ".recordmill"
 
 # A later run removes the files that a manifest names, so a name must not lead out of its folder.
 FileName = Annotated[str, Field(pattern=r"^([^/.][^/]*/)?[^/]+$")]
-FileFormat = Literal["tfrecord", "tfrecord+gzip", "hdf5", "zarr", "npy", "index", "json"]
+FileFormat = Literal["tfrecord", "tfrecord+gzip", "hdf5", "zarr", "npy", "index", "json", "parquet"]
 Row = dict[str, int | float | str]
 
 
@@ -118,6 +118,11 @@ class Manifest(Stored):
     @property
     def records_by(self) -> str:
         return self.records_of or self.job
+
+    @property
+    def is_of_rows(self) -> bool:
+        """Whether its inputs are rows, which tables list. Its catalogue then has their files."""
+        return any(file.format == "parquet" for file in self.own_files)
 
     @property
     def class_names(self) -> list[str]:

@@ -20,6 +20,11 @@ from recordmill.schemas.config import (
 SPLITS = ("train", "val", "test")
 # Ratios this near to a sum of 1 are meant to be all of the data, as thirds typed out are.
 RATIO_TOLERANCE = 1e-6
+_SPLIT_WORD = "(train(?:ing)?|val(?:id|idation)?|dev|test(?:ing)?)"
+# What --split_by is taken to be where the inputs' layout names the splits. The files of rows may
+# do so themselves, as train-00000-of-00008.parquet and mnist_test.csv do.
+SPLIT_FOLDERS = rf"(?i)(?:^|/){_SPLIT_WORD}/"
+SPLIT_FILES = rf"(?i)(?:^|[/:=]|[-_.](?=[^/]*$)){_SPLIT_WORD}(?:/|$|[-_.\d][^/]*$)"
 
 
 def shares_of(train: float, val: float, folds: int | None = None) -> dict[str, float]:
@@ -104,7 +109,15 @@ class SplitConfig(JobConfig, ReadsTables):
         return bool(self.group_by or self.group_column)
 
     @property
-    def columns(self) -> list[str]:
+    def has_a_table(self) -> bool:
+        return bool(self.samples)
+
+    @property
+    def has_classes(self) -> bool:
+        return bool(self.stratify_column)
+
+    @property
+    def named_columns(self) -> list[str]:
         """Those that the flags name."""
         single = self.name_column, self.stratify_column, self.split_column
         return [*filter(None, single), *self.group_column, *self.keep_columns]
@@ -125,12 +138,12 @@ class SplitConfig(JobConfig, ReadsTables):
     @model_validator(mode="after")
     def _splits_agree(self) -> Self:
         check_ratios(self.train_size, self.validation_size)
-        if self.columns and not self.samples:
-            raise ValueError(f"the column '{self.columns[0]}' needs a table: give --samples")
+        if self.named_columns and not self.has_a_table:
+            raise ValueError(f"the column '{self.named_columns[0]}' needs a table: give --samples")
         for one, other in ("group_by", "group_column"), ("split_by", "split_column"):
             if getattr(self, one) and getattr(self, other):
                 raise ValueError(f"give only one of --{one} and --{other}")
-        if self.classes and not self.stratify_column:
+        if self.classes and not self.has_classes:
             raise ValueError("--classes needs --stratify_column")
         if self.stratify_column and self.split_mode == "stable":
             raise ValueError("a hash cannot balance classes: use --split_mode keep, not stable")

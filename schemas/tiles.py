@@ -171,8 +171,8 @@ class TilesConfig(OptionalSplits, ImageJobConfig):
     """Refuse a slide with more grid positions than this."""
 
     @property
-    def columns(self) -> list[str]:
-        return [*super().columns, *filter(None, [self.mpp_column])]
+    def named_columns(self) -> list[str]:
+        return [*super().named_columns, *filter(None, [self.mpp_column])]
 
     @property
     def uses_regions(self) -> bool:

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recordmill.transforms.base import Results as Results, Tasks as Tasks
+    from recordmill.transforms.datasets import WriteDataset as WriteDataset
+    from recordmill.transforms.rows import BuildFromRows as BuildFromRows
     from recordmill.transforms.shuffle import (
         Regroup as Regroup,
         ShuffleRecords as ShuffleRecords,
         SortRecords as SortRecords,
     )
+    from recordmill.transforms.sources import ReadRecords as ReadRecords
     from recordmill.transforms.steps import (
         Commit as Commit,
         Inspect as Inspect,
@@ -26,6 +29,9 @@ if TYPE_CHECKING:
     from recordmill.transforms.write import Convert as Convert, WriteShards as WriteShards
 
 _NAMES_BY_MODULE = {
+    "datasets": ("WriteDataset",),
+    "rows": ("BuildFromRows",),
+    "sources": ("ReadRecords",),
     "shuffle": ("Regroup", "ShuffleRecords", "SortRecords"),
     "steps": ("Commit", "Inspect", "MakePlan"),
     "tasks": ("Distribute", "Finish", "ForEachTask"),

@@ -8,14 +8,14 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.transforms.combiners import ToList
 
 from recordmill import storage
-from recordmill.engine.job import load_job
+from recordmill.engine.job import Decoder, load_job
 from recordmill.engine.plan import Plan
 from recordmill.engine.planning import arrange_here
 from recordmill.engine.result import Entry, Result
@@ -36,8 +36,9 @@ from recordmill.jobs.tiles.cutting import no_tiles, open_grid, tiles_of_part
 from recordmill.jobs.tiles.grid import Status
 from recordmill.jobs.tiles.plan import slide_parts
 from recordmill.jobs.tiles.surveys import count_statuses
-from recordmill.reading.listed_files import find_checked
-from recordmill.schemas.config import JobConfig, absolute_path
+from recordmill.reading.choosing import Decoding, choose_files
+from recordmill.reading.stored import StoredFile
+from recordmill.schemas.config import JobConfig, PathLike
 from recordmill.schemas.pairs import PairsConfig
 from recordmill.schemas.proteins import ProteinsConfig
 from recordmill.schemas.reading import ReadLimits
@@ -62,30 +63,34 @@ def _log_once(warnings: Iterable[str], name: str) -> None:
         _log([f"{warning} The first is {name}."])
 
 
+def _records_of(file: StoredFile, decode: Decoder | None) -> Iterator[Any]:
+    with storage.open_file(file.locate()) as opened:
+        scanner = Scanner(file.named.path, opened, ReadLimits())
+        for _, frames in scanner:
+            yield from map(decode, frames.payloads()) if decode else frames.payloads()
+    _log([f"{file.named.path} holds no record."] if not scanner.records else [])
+
+
 @dataclass
 class ReadRecords(Transform):
-    """The payloads of any TFRecord files, plain or gzip, with both checksums checked."""
+    """The records of any TFRecord files, plain or gzip, with both checksums checked.
 
-    paths: str | Sequence[str]
+    `split`, `version` and `decode` are as for `RecordReader`. Without `decode` they are payloads.
+    """
+
+    paths: PathLike | Sequence[PathLike]
     check_manifest: bool = True
+    _: KW_ONLY
+    split: str | None = None
+    version: int | None = None
+    decode: Decoding = None
 
     def expand(self, pipeline: Any) -> Any:
-        named = [self.paths] if isinstance(self.paths, str) else self.paths
-        found, _ = find_checked(
-            [str(absolute_path(path)) for path in named],
-            check_manifest=self.check_manifest,
-            is_a_list=not isinstance(self.paths, str),
+        chosen = choose_files(
+            self.paths, self.split, None, self.version, self.decode, self.check_manifest
         )
-        _log(found.notes)
-
-        def payloads(path: str) -> Iterator[bytes]:
-            with storage.open_file(path) as file:
-                scanner = Scanner(path, file, ReadLimits())
-                for _, frames in scanner:
-                    yield from frames.payloads()
-            _log([f"{path} holds no record."] if not scanner.records else [])
-
-        return pipeline | beam.Create([file.path for file in found.files]) | beam.FlatMap(payloads)
+        _log(chosen.notes)
+        return pipeline | beam.Create(chosen.files) | beam.FlatMap(_records_of, chosen.decode)
 
 
 Read = Callable[[Input, Any, Entry], Any]

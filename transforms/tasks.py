@@ -147,14 +147,18 @@ class ForEachTask(Transform):
 
 
 class _Finish(RunFn):
-    def process(self, group: tuple[int, Iterable[Any]]) -> None:
+    def process(self, group: tuple[int, Iterable[Any]]) -> Iterator[str]:
         with self.working(), rarely_collecting():
             self.work(_loaded(group, self.run), self.run)
+        yield self.run.id
 
 
 @dataclass
 class Finish(Transform):
-    """The results of one step or several in. One worker gets all, and leaves the run's summary."""
+    """The results of one step or several in. One worker gets all, and leaves the run's summary.
+
+    Out comes one element, for any step that has to wait for that.
+    """
 
     run: Run
     finish: Callable[[Iterable[Result], Run], None]

@@ -1,12 +1,12 @@
-"""Flags made from a job's config, and config errors told in terms of flags."""
+"""Flags made from a job's config."""
 
 import argparse
 import re
 import typing
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from pydantic import AliasChoices, ValidationError
+from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
 from recordmill.errors import UsageError, did_you_mean
@@ -20,8 +20,7 @@ from recordmill.schemas.config import (
     Several,
     choices_of,
 )
-
-AnyConfig = TypeVar("AnyConfig", bound=Config)
+from recordmill.schemas.validation import AnyConfig, make_config
 
 _BEAM_HELP = (
     "Beam's flags pass through, such as --runner DaskRunner. By default the job runs on this "
@@ -178,32 +177,3 @@ def parse_tool(
         raise UsageError(f"Unexpected argument '{unknown[0]}'.{hint}")
     values = {name: value for name, value in vars(parsed).items() if name in config.model_fields}
     return make_config(config, values, {}), parsed.json
-
-
-def _describe(problem: Mapping[str, Any], sources: Mapping[str, str]) -> str:
-    message = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return f"{message[0].upper()}{message[1:]}."
-    name, *inner = problem["loc"]
-    where = f"{sources[name]}: {name}" if name in sources else f"--{name}"
-    where = "A path" if where == "--paths" else where
-    if problem["type"] == "missing":
-        return f"{where} lacks '{inner[-1]}'." if inner else f"{where} is required."
-    given = problem["input"]
-    shown = f" (got '{given}')" if isinstance(given, str) and len(given) < 200 else ""
-    if problem["type"] == "too_short":
-        message = "expected at least one value"
-    return f"{where}: {message[0].lower()}{message[1:]}{shown}."
-
-
-def make_config(
-    config: type[AnyConfig], values: Mapping[str, Any], sources: Mapping[str, str]
-) -> AnyConfig:
-    """Validates `values`. `sources` names the file of each one that did not come from a flag."""
-    try:
-        return config.model_validate(values)
-    except ValidationError as error:
-        # One line per field: a list with a bad item is also reported as too short.
-        first_problems = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
-        lines = [_describe(problem, sources) for problem in reversed(first_problems.values())]
-        raise UsageError("\n".join(lines)) from error

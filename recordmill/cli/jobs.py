@@ -12,14 +12,7 @@ from typing import Any
 
 from recordmill import execution
 from recordmill.cli import display
-from recordmill.cli.flags import (
-    Parser,
-    add_display_flags,
-    job_parser,
-    make_config,
-    names_of,
-    positional_fields,
-)
+from recordmill.cli.flags import Parser, add_display_flags, job_parser, names_of, positional_fields
 from recordmill.cli.run_config import Setting, as_beam_args, expanded, read_run_configs
 from recordmill.collector import lasting_imports, rarely_collecting
 from recordmill.dataset.upgrade import RETIRED_KEYS
@@ -28,6 +21,7 @@ from recordmill.errors import RecordmillError, UsageError, did_you_mean
 from recordmill.registry import job_names
 from recordmill.runners import running
 from recordmill.runners.launcher import start_launcher_early
+from recordmill.schemas.validation import make_config
 
 _LOG = logging.getLogger(__name__)
 _CLI_FLAGS = ("plan", "json", "verbose")

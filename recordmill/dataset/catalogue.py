@@ -99,3 +99,17 @@ def vouched_catalogue(output: "Output") -> Catalogue | None:
                 raise InputError(path, reason, "Restore it.")
             return Catalogue.read(path)
     return None
+
+
+def input_rows(
+    output: "Output", catalogue: Catalogue, file: int | None = None
+) -> Iterator[CatalogueRow]:
+    """As the catalogue's rows, also where the inputs are rows, which tables list.
+
+    Those may be millions, so with the number of a `file` only its own are read.
+    """
+    if not (isinstance(output.manifest, Manifest) and output.manifest.is_of_rows):
+        return catalogue.rows()
+    from recordmill.dataset.row_tables import StoredRows
+
+    return StoredRows(output).catalogue_rows(file)

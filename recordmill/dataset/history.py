@@ -4,7 +4,6 @@ import contextlib
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from recordmill import storage
@@ -17,6 +16,7 @@ from recordmill.dataset.catalogue import (
 )
 from recordmill.dataset.checksums import described, mismatch
 from recordmill.dataset.commit import commit_version, finish_commit, latest_version, link_names
+from recordmill.dataset.difference import Difference
 from recordmill.dataset.layout import Destination
 from recordmill.dataset.locking import locked
 from recordmill.dataset.manifests import encode_stored
@@ -83,24 +83,6 @@ def describe_versions(destination: Destination) -> list[dict[str, Any]]:
     return rows
 
 
-@dataclass
-class Difference:
-    """The names of the inputs that differ between two versions, and the settings that do."""
-
-    added: list[str] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
-    changed: list[str] = field(default_factory=list)
-    renamed: list[str] = field(default_factory=list)
-    """By their new names."""
-    moved: list[str] = field(default_factory=list)
-    earlier_names: dict[str, str] = field(default_factory=dict)
-    """Of the renamed."""
-    splits: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Of the moved, before and after."""
-    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)
-    classes: tuple[list[str], list[str]] | None = None
-
-
 def _version_of(output: Output) -> Manifest:
     assert isinstance(output.manifest, Manifest)
     return output.manifest
@@ -117,6 +99,10 @@ def _converted(output: Output) -> Iterator[CatalogueRow]:
 
 
 def _compare_inputs(old: Output, new: Output) -> Difference:
+    if _version_of(old).is_of_rows and _version_of(new).is_of_rows:
+        from recordmill.dataset.row_history import compare_row_tables
+
+        return compare_row_tables(old, new)
     # Without the rest of each row, of which there may be millions.
     before = {row.name: (row.split, row.fingerprint, row.content) for row in _converted(old)}
     difference, unknown = Difference(), []
@@ -207,6 +193,16 @@ def _with_later_inputs(wanted: Catalogue, current: Catalogue, path: str, name: s
     return described(path, name, "json")
 
 
+def _with_later_rows(wanted: Output, current: Output, path: str) -> OutputFile:
+    """The same for a dataset of rows."""
+    from recordmill.dataset.row_history import with_later_rows
+    from recordmill.dataset.row_tables import write_table
+
+    with storage.create(path, durable=True) as file:
+        write_table(with_later_rows(wanted, current), file)
+    return described(path, storage.split(wanted.destination.other_rows_path)[1], "parquet")
+
+
 def _refuse_strangers(wanted: Output, current: Output) -> None:
     for path in sorted(wanted.paths - current.paths):
         if storage.stat(path):
@@ -233,10 +229,18 @@ def check_out(destination: Destination, number: int) -> Manifest:
         staged = storage.join(destination.staging_root, run_id, "catalogue")
         catalogues = vouched_catalogue(wanted), vouched_catalogue(current)
         if catalogues[0] and catalogues[1]:
-            name = storage.split(destination.catalogue_path)[1]
-            merged = _with_later_inputs(catalogues[0], catalogues[1], staged, name)
-            own_files = [merged if each.name == name else each for each in own_files]
-            sources[destination.catalogue_path] = staged
+            path = destination.catalogue_path
+            if version.is_of_rows and _version_of(current).is_of_rows:
+                path, merged = (
+                    destination.other_rows_path,
+                    _with_later_rows(wanted, current, staged),
+                )
+            else:
+                merged = _with_later_inputs(
+                    catalogues[0], catalogues[1], staged, storage.split(path)[1]
+                )
+            own_files = [merged if each.name == merged.name else each for each in own_files]
+            sources[path] = staged
             difference = _compare_inputs(current, wanted)
             changes = Changes(
                 new=len(difference.added) + len(difference.renamed),

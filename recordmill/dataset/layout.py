@@ -101,6 +101,10 @@ class Destination:
         return self.own_path(CATALOGUE_SUFFIX)
 
     @property
+    def other_rows_path(self) -> str:
+        return self.own_path(".other_rows.parquet")
+
+    @property
     def shards_folder(self) -> str:
         return storage.join(self.own_path(""), "shards")
 
@@ -160,6 +164,12 @@ def block_table_path(data_path: str) -> str:
     """Returns where the table of a gzip file's blocks is kept."""
     folder, name = storage.split(data_path)
     return storage.join(folder, OWN_FOLDER, name + ".blocks.npy")
+
+
+def row_table_path(data_path: str) -> str:
+    """Returns where the table of a shard's rows is kept."""
+    folder, name = storage.split(data_path)
+    return storage.join(folder, OWN_FOLDER, name + ".rows.parquet")
 
 
 def own_folder(output_path: str) -> str:

@@ -36,6 +36,9 @@ def record_keys(seed: int, name: str, count: int, first: int = 0) -> NDArray[np.
 
 def is_in_key_order(settings: Mapping[str, Any]) -> bool:
     """Tells of a stored config whether its records are shuffled singly, in a known order."""
+    if settings.get("rows") is True and "columns" in settings:
+        # Their tables place them.
+        return False
     return settings.get("shuffle") == "records" and not is_by_the_sink(settings)
 
 

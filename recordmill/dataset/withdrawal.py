@@ -7,7 +7,7 @@ import json
 import posixpath
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ class _Holder(NamedTuple):
     row: CatalogueRow
     dropped: dict[str, Numbers]
     """By file, the numbers of those records. Empty if the input has files of its own."""
+    row_tables: Mapping[str, Any] = {}
+    """If the input is a row: by their documented paths, the tables without it."""
 
     @property
     def own_names(self) -> set[str]:
@@ -96,14 +98,26 @@ def _versions(destination: Destination, name: str) -> Iterator[tuple[Output, Man
         yield output, version, catalogue
 
 
+def _holders_of_a_row(
+    versions: Sequence[tuple[Output, Manifest, Catalogue]], name: str
+) -> list[_Holder]:
+    from recordmill.dataset.row_history import held_rows
+
+    pairs = zip(versions, held_rows(name, [output for output, _, _ in versions]), strict=True)
+    return [_Holder(*version, *held) for version, held in pairs if held]
+
+
 def _holders(destination: Destination, name: str) -> list[_Holder]:
-    holders = []
+    holders, of_rows = [], []
     for output, version, catalogue in _versions(destination, name):
+        if version.is_of_rows:
+            of_rows.append((output, version, catalogue))
+            continue
         row = next((row for row in catalogue.converted_rows() if row.name == name), None)
         if row:
             places = _places(version, catalogue, row)
             holders.append(_Holder(output, version, catalogue, row, places))
-    return holders
+    return holders + (_holders_of_a_row(of_rows, name) if of_rows else [])
 
 
 def _no_such_input(destination: Destination, name: str) -> RecordmillError:
@@ -177,6 +191,14 @@ class _Rewriter:
             if table in files and table_source:
                 sources[table] = table_source
                 files[table] = described(table_source, files[table].name, "npy")
+
+        for path, lines in holder.row_tables.items():
+            from recordmill.dataset.row_tables import write_table
+
+            sources[path] = self._new_path()
+            with storage.create(sources[path], durable=True) as rewritten_table:
+                write_table(lines, rewritten_table)
+            files[path] = described(sources[path], files[path].name, "parquet")
 
         path = destination.path(SLIDEFLOW_MANIFEST)
         if own_names and path in files:

@@ -3,9 +3,9 @@
 import io
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from recordmill import storage
 from recordmill.dataset.catalogue import CONVERTED, GONE, REJECTED, CatalogueRow, write_catalogue
@@ -39,7 +39,28 @@ from recordmill.version import VERSION
 _FIRST_COMPARISON = Handoff[Comparison]("comparison")
 
 
-def commit(results: Iterable[Result], run: Run) -> None:
+class Account(NamedTuple):
+    """What a version says of its inputs."""
+
+    comparison: Comparison
+    splits: dict[str, dict[str, int]]
+    content_id: str
+    own_files: dict[str, StagedFile]
+    """By their documented paths. They come beside the catalogue, the rejects and block tables."""
+
+
+Finish = Callable[[Plan[Any], Run], None]
+
+
+def _review_and_publish(plan: Plan[Any], run: Run) -> None:
+    _enter_whole_inputs(plan)
+    plan.check_rejects()
+    if plan.job.review:
+        plan.job.review(plan, run, plan.result)
+    publish(plan, run, _account_of_files)
+
+
+def commit(results: Iterable[Result], run: Run, finish: Finish = _review_and_publish) -> None:
     """Leaves the summary for the driver. The staging folder stays, for a restarted job."""
     try:
         plan = run.whole_plan()
@@ -48,8 +69,8 @@ def commit(results: Iterable[Result], run: Run) -> None:
             return
         plan.result = Result.total([plan.result, *results])
         try:
-            _review(plan, run)
-            _publish_dataset(plan, run)
+            run.require_current()
+            finish(plan, run)
         except RecordmillError:
             if run.sink_series and plan.result.entries and run.is_current:
                 _save_for_the_next_run(plan, run)
@@ -80,15 +101,6 @@ def _enter_whole_inputs(plan: Plan[Any]) -> None:
         except InputError as error:
             raise _changed_input(error) from error
         total.enter(each.name, outcome)
-
-
-def _review(plan: Plan[Any], run: Run) -> None:
-    run.require_current()
-    _enter_whole_inputs(plan)
-    plan.check_rejects()
-    if plan.job.review:
-        plan.job.review(plan, run, plan.result)
-    plan.result.check_counts(plan.count)
 
 
 class _Placer:
@@ -237,8 +249,14 @@ def _reused_count(plan: Plan[Any]) -> int:
     return plan.finished_work.tasks
 
 
-def _publish_dataset(plan: Plan[Any], run: Run) -> None:
+def _account_of_files(plan: Plan[Any], parent: Parent) -> Account:
+    splits = summaries.split_counts(plan, [staged.file for staged in plan.result.files])
+    return Account(compare(plan, parent, _reused_count(plan)), splits, _content_id(plan), {})
+
+
+def publish(plan: Plan[Any], run: Run, account_of: Callable[[Plan[Any], Parent], Account]) -> None:
     destination, config, total = plan.destination, plan.config, plan.result
+    total.check_counts(plan.count)
     try:
         check_unchanged(plan.shared_files)
     except InputError as error:
@@ -248,8 +266,9 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
     old_names = place.names_to_replace(config.job, overwrite=config.overwrite, new=new_names)
     parent = Parent(destination, plan.job.splits_in_records)
     fingerprint, digest_entries = _complete_identity(plan)
-    changed, notes = compare(plan, parent, _reused_count(plan))
-    own_files = _own_files(plan, parent, run)
+    account = account_of(plan, parent)
+    changed, notes = account.comparison
+    own_files = _own_files(plan, parent, run) | account.own_files
     manifest = Manifest(
         job=config.job,
         revision=plan.job.revision,
@@ -266,12 +285,12 @@ def _publish_dataset(plan: Plan[Any], run: Run) -> None:
         own_files=[staged.file for staged in own_files.values()],
         globs=list(destination.globs),
         pattern=destination.pattern,
-        splits=summaries.split_counts(plan, [staged.file for staged in total.files]),
+        splits=account.splits,
         classes=list(plan.classes),
         value_names=plan.value_names,
         rejects=len(total.rejects),
         details=total.details(),
-        id=_content_id(plan),
+        id=account.content_id,
         changes=changed,
     )
     if not run.has(_FIRST_COMPARISON):

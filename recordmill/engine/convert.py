@@ -41,7 +41,7 @@ MakeBatches = Callable[[Task, Run, Result], Iterable[Batch]]
 """Yields the records of one task, and enters its inputs in the result."""
 
 
-def _held_back(batches: Iterable[Batch], run: Run) -> Iterable[Batch]:
+def held_back(batches: Iterable[Batch], run: Run) -> Iterable[Batch]:
     """Takes in all of an input's records, so that one that fails halfway leaves none."""
     held, size, batches = list[Batch](), 0, iter(batches)
     for batch in batches:
@@ -93,7 +93,7 @@ def one_by_one(convert: Converter) -> MakeBatches:
             entry = Entry()
             try:
                 with blaming(each.path, each.files):
-                    held = _held_back(framed(each, task, plan, entry), run)
+                    held = held_back(framed(each, task, plan, entry), run)
             except InputError as error:
                 result.reject(each.name, each.reject_for(error))
             else:
@@ -120,7 +120,7 @@ def copy_or_convert(convert: MakeBatches, task: Task, run: Run, result: Result) 
             continue
         for each in inputs:
             try:
-                held = _held_back(_copied(each.name, task), run)
+                held = held_back(_copied(each.name, task), run)
             except UNREADABLE:
                 yield from convert(replace(task, inputs=[each]), run, result)
             else:

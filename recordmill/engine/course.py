@@ -22,6 +22,7 @@ from recordmill.engine.kept_shards import destination_for_update
 from recordmill.engine.plan import Plan
 from recordmill.engine.planning import arrange_here
 from recordmill.engine.reuse import look_up
+from recordmill.errors import Reject
 from recordmill.inputs.identity import digest_of_files, digest_of_names, identify
 from recordmill.inputs.known_digests import save_entries
 from recordmill.inputs.listing import may_have_passed
@@ -76,7 +77,7 @@ def _current_manifest(
     return last
 
 
-def _with_history(summary: Summary, found: Plan[Any]) -> Summary:
+def with_history(summary: Summary, found: Plan[Any]) -> Summary:
     """Deletes the versions that `--keep_versions` does not keep, and says what the others hold."""
     destination, current = found.destination, read_manifest(found.destination)
     if found.config.keep_versions:
@@ -113,27 +114,36 @@ def is_up_to_date(found: Plan[Any]) -> bool:
     return bool(_current_manifest(found, Place.of(found.destination)))
 
 
-def _plan_dataset(found: Plan[Any]) -> Summary:
-    config, place = found.config, Place.of(found.destination)
-    last = _current_manifest(found, place)
-    if not last:
+Foresee = Callable[[Plan[Any], bool], tuple[Summary, Comparison]]
+"""From the listing, and whether it is up to date, what a run would write and change."""
+
+
+def _foresee(found: Plan[Any], is_current: bool) -> tuple[Summary, Comparison]:
+    if not is_current:
         found.destination = destination_for_update(found)
     arranged = arrange_here(found)
     if found.job.estimate:
         arranged.estimate = found.job.estimate(arranged)
     _check_place(arranged)
+    comparison = Comparison(Changes(), []) if is_current else _changes_ahead(arranged)
+    return summaries.of_estimate(arranged, "planned"), comparison
+
+
+def plan_dataset(found: Plan[Any], foresee: Foresee = _foresee) -> Summary:
+    config, place = found.config, Place.of(found.destination)
+    last = _current_manifest(found, place)
+    summary, (changes, notes) = foresee(found, bool(last))
+    earlier_rejects = set[Reject]()
     if last:
-        changes, notes = Comparison(Changes(reused=last.inputs - last.rejects), [])
+        changes, notes = Changes(reused=last.inputs - last.rejects), []
         earlier_rejects = set(read_rejects(found.destination))
-    else:
-        changes, notes = _changes_ahead(arranged)
-        earlier_rejects = set()
-    summary = summaries.of_estimate(arranged, "planned", notes + place.notes())
     rejects = sorted([*summary.rejects, *earlier_rejects.difference(summary.rejects)])
     check_rejects(rejects, summary.inputs, config.max_rejects)
     if config.check_disk:
         require_space([(found.destination.folder, summary.bytes + (summary.scratch_bytes or 0))])
-    return summary.model_copy(update={"rejects": rejects, "changes": changes})
+    notes = [*summary.details.notes, *notes, *place.notes()]
+    details = summary.details.model_copy(update={"notes": notes})
+    return summary.model_copy(update={"rejects": rejects, "changes": changes, "details": details})
 
 
 def _update_dataset(found: Plan[Any], run_pipeline: Callable[[], Summary]) -> Summary:
@@ -152,7 +162,7 @@ def _update_dataset(found: Plan[Any], run_pipeline: Callable[[], Summary]) -> Su
             # It also empties Python's lists of free tuples, which would pin all of that memory.
             gc.collect()
         summary = run_pipeline()
-    return _with_history(summary, found) if summary.dataset_version else summary
+    return with_history(summary, found) if summary.dataset_version else summary
 
 
-DATASET_COURSE = Course(_complete_listing, _plan_dataset, _update_dataset)
+DATASET_COURSE = Course(_complete_listing, plan_dataset, _update_dataset)

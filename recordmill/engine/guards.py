@@ -31,38 +31,57 @@ class Comparison(NamedTuple):
     changes: Changes
     notes: list[str]
 
+    def having_reused(self, count: int) -> "Comparison":
+        return Comparison(self.changes.model_copy(update={"reused": count}), self.notes)
+
 
 @dataclass
-class _Difference:
+class Cases:
+    """How many there are of something, and the words for some or all of them."""
+
+    count: int = 0
+    words: list[str] = field(default_factory=list)
+
+    def add(self, words: str) -> None:
+        self.count += 1
+        self.words.append(words)
+
+    def some(self, most: int = _MOST_NAMED) -> str:
+        return some_of(sorted(self.words), most, self.count)
+
+
+@dataclass
+class Difference:
     """What becomes of the last version's inputs."""
 
     before: int = 0
     changed: int = 0
-    gone: list[str] = field(default_factory=list)
-    moved: list[str] = field(default_factory=list)
-    frozen: list[str] = field(default_factory=list)
+    gone: Cases = field(default_factory=Cases)
+    moved: Cases = field(default_factory=Cases)
+    frozen: Cases = field(default_factory=Cases)
     """A clause for each input of a frozen split whose records would not stay."""
-    lost: dict[str, int] = field(default_factory=dict)
-    """How many records each input loses that is gone or shrunk. A renamed one loses none."""
+    shrunk: Cases = field(default_factory=Cases)
+    """Those that are gone or give fewer records. A renamed one loses none."""
+    lost_records: int = 0
     has_record_counts: bool = True
     records: int = 0
 
 
 def check_shrink(
-    lost: int, before: int, names: Collection[str], config: JobConfig, *, is_routine: bool
+    lost: int, before: int, shrunk: Cases, config: JobConfig, *, is_routine: bool
 ) -> None:
-    """Fails if too many of the last version's records would be lost, by the inputs `names`.
+    """Fails if too many of the last version's records would be lost, by the `shrunk` inputs.
 
     A run `is_routine` if no setting and no converter has changed, which might explain the loss.
     """
     if config.max_shrink is not None:
         allowed = config.max_shrink
-    elif is_routine and len(names) > _FEW_INPUTS:
+    elif is_routine and shrunk.count > _FEW_INPUTS:
         allowed = _DEFAULT_MAX_SHRINK
     else:
         return
     if lost > allowed * before * (1 + 1e-9):
-        which = f": {some_of(sorted(names), _MOST_NAMED)}" if names else ""
+        which = f": {shrunk.some()}" if shrunk.count else ""
         raise RecordmillError(
             f"{lost:,} of the dataset's {before:,} records would be dropped, which is over "
             f"--max_shrink {allowed:g}, since inputs are gone, rejected or shrunk{which}. Nothing "
@@ -106,9 +125,15 @@ def _by_numbers_alone(plan: Plan[Any], last: Manifest | None, now: int) -> Compa
     gone = max(before - now, 0)
     if last and gone:
         records = sum(file.records for file in last.files)
-        names = [f"input {number} of an unreadable list" for number in range(1, gone + 1)]
+        names = [f"input {number} of an unreadable list" for number in range(1, _MOST_NAMED + 1)]
         is_routine = _is_routine(plan, last)
-        check_shrink(records * gone // before, records, names, plan.config, is_routine=is_routine)
+        check_shrink(
+            records * gone // before,
+            records,
+            Cases(gone, names[:gone]),
+            plan.config,
+            is_routine=is_routine,
+        )
     note = (
         f"The last run had {before:,} inputs, and this one has {now:,}. It left no readable list "
         "of them, so some may have gone or moved between splits."
@@ -122,19 +147,21 @@ def _checksums(files: Iterable[OutputFile], split: str) -> list[tuple[int, int]]
     return sorted((file.bytes, file.crc32) for file in files if file.name.startswith(f"{split}-"))
 
 
+def splits_with_the_same_files(plan: Plan[Any], parent: Parent, splits: Iterable[str]) -> set[str]:
+    earlier = parent.manifest.files if parent.manifest else []
+    files = [staged.file for staged in plan.result.files]
+    return {
+        each for each in splits if earlier and _checksums(earlier, each) == _checksums(files, each)
+    }
+
+
 class _FrozenSplits:
     """Tells whether an input of a frozen split keeps its very records."""
 
     def __init__(self, plan: Plan[Any], parent: Parent, is_alike: bool, is_early: bool) -> None:
         self.names: Collection[str] = getattr(plan.config, "freeze", ())
         self._entries, self._is_alike, self._is_early = plan.result.entries, is_alike, is_early
-        earlier = parent.manifest.files if parent.manifest else []
-        files = [staged.file for staged in plan.result.files]
-        self._with_the_same_files = {
-            split
-            for split in self.names
-            if earlier and _checksums(earlier, split) == _checksums(files, split)
-        }
+        self._with_the_same_files = splits_with_the_same_files(plan, parent, self.names)
 
     def fault(self, row: CatalogueRow, each: Input | None) -> str:
         """Returns what would become of the row's records, or nothing if they stay."""
@@ -164,22 +191,21 @@ class _FrozenSplits:
 
 def _difference(
     plan: Plan[Any], parent: Parent, rows: Iterable[CatalogueRow], is_early: bool
-) -> _Difference:
+) -> Difference:
     rejected = set(plan.result.rejected)
     present, is_matched = index_of(plan.inputs), bytearray(len(plan.inputs))
     is_alike = bool(parent.catalogue and parent.catalogue.header.signature == plan.signature)
     frozen = _FrozenSplits(plan, parent, is_alike, is_early)
-    difference, absent = _Difference(), list[CatalogueRow]()
+    difference, absent = Difference(), list[CatalogueRow]()
 
     def follow(row: CatalogueRow, each: Input | None) -> None:
         fault = frozen.fault(row, each) if row.split in frozen.names else ""
         if fault:
-            difference.frozen.append(f"{row.name} in {row.split} {fault}")
+            difference.frozen.add(f"{row.name} in {row.split} {fault}")
         entry = plan.result.entries.get(each.name) if each else None
-        if each is None:
-            difference.lost[row.name] = row.records or 0
-        elif entry and entry.records < (row.records or 0):
-            difference.lost[row.name] = (row.records or 0) - entry.records
+        if each is None or (entry and entry.records < (row.records or 0)):
+            difference.shrunk.add(row.name)
+            difference.lost_records += (row.records or 0) - (entry.records if entry else 0)
 
     for row in (row for row in rows if row.status == CONVERTED):
         difference.before += 1
@@ -187,7 +213,7 @@ def _difference(
         difference.has_record_counts &= row.records is not None
         found = None if row.name in rejected else present.find(row.name)
         if found is None:
-            difference.gone.append(row.name)
+            difference.gone.add(row.name)
             absent.append(row._replace(warnings=(), stats=None))
             continue
         place, each = found
@@ -196,7 +222,7 @@ def _difference(
         if row.fingerprint != each.fingerprint() or not (has_own_source or is_alike):
             difference.changed += 1
         if row.split != each.split:
-            difference.moved.append(f"{row.name} from {row.split} to {each.split}")
+            difference.moved.add(f"{row.name} from {row.split} to {each.split}")
         follow(row, each)
 
     by_content = defaultdict(list)
@@ -211,61 +237,70 @@ def _difference(
 
 
 def _check_guards(
-    difference: _Difference, plan: Plan[Any], last: Manifest | None, is_early: bool
+    difference: Difference, plan: Plan[Any], last: Manifest | None, is_early: bool
 ) -> None:
-    if difference.frozen:
+    if difference.frozen.count:
         raise RecordmillError(
-            f"A frozen split would change: {some_of(sorted(difference.frozen), _MOST_NAMED)}. "
+            f"A frozen split would change: {difference.frozen.some()}. "
             "Nothing was written. Undo that, or accept it by running once without --freeze.",
             code="frozen_split",
         )
     if difference.has_record_counts:
-        lost, before = sum(difference.lost.values()), difference.records
+        lost, before = difference.lost_records, difference.records
     elif last and not is_early:
         lost, before = _net_loss(plan, last)
     else:
         return
-    check_shrink(lost, before, difference.lost, plan.config, is_routine=_is_routine(plan, last))
+    check_shrink(lost, before, difference.shrunk, plan.config, is_routine=_is_routine(plan, last))
 
 
-def _notes(difference: _Difference) -> Iterator[str]:
-    gone, moved = sorted(difference.gone), sorted(difference.moved)
-    if gone:
-        yield f"Gone from the dataset, {len(gone):,} in all: {some_of(gone, _MOST_NAMED)}."
-    if moved:
+def _notes(difference: Difference) -> Iterator[str]:
+    gone, moved = difference.gone, difference.moved
+    if gone.count:
+        yield f"Gone from the dataset, {gone.count:,} in all: {gone.some()}."
+    if moved.count:
         yield (
-            f"Moved between splits, {len(moved):,} in all: {some_of(moved)}. A model that was "
+            f"Moved between splits, {moved.count:,} in all: {moved.some(3)}. A model that was "
             "trained on the last dataset must not be tested on this one."
         )
 
 
-def compare(
-    plan: Plan[Any], parent: Parent, reused: int = 0, *, is_early: bool = False
+def judge(
+    difference: Difference | None, now: int, plan: Plan[Any], parent: Parent, is_early: bool
 ) -> Comparison:
     """Raises if the change is one that `--freeze` or `--max_shrink` forbids.
 
+    There is no `difference` if the last version's inputs are unknown. `now` counts this one's.
     If it `is_early`, no record has been made yet, and only what is certain by now is refused.
     """
-    rejected, rows = set(plan.result.rejected), parent.rows()
-    now = sum(each.name not in rejected for each in plan.inputs)
-    if rows is None:
+    if not parent.exists:
+        changes, notes = Changes(new=now), list[str]()
+    elif difference is None:
         changes, notes = _by_numbers_alone(plan, parent.manifest, now)
-    elif not parent.exists:
-        changes, notes = Changes(new=now), []
     else:
-        difference = _difference(plan, parent, rows, is_early)
         _check_guards(difference, plan, parent.manifest, is_early)
         changes = Changes(
-            new=now - difference.before + len(difference.gone),
+            new=now - difference.before + difference.gone.count,
             changed=difference.changed,
-            gone=len(difference.gone),
-            moved=len(difference.moved),
+            gone=difference.gone.count,
+            moved=difference.moved.count,
         )
         notes = list(_notes(difference))
     notes += _class_notes(plan.classes, parent)
     if parent.fault:
         notes.append(f"{parent.fault} So no record of the last run is reused.")
-    return Comparison(changes.model_copy(update={"reused": reused}), notes)
+    return Comparison(changes, notes)
+
+
+def compare(
+    plan: Plan[Any], parent: Parent, reused: int = 0, *, is_early: bool = False
+) -> Comparison:
+    """As `judge`, for inputs that are files."""
+    rejected, rows = set(plan.result.rejected), parent.rows()
+    now = sum(each.name not in rejected for each in plan.inputs)
+    is_known = rows is not None and parent.exists
+    difference = _difference(plan, parent, rows or (), is_early) if is_known else None
+    return judge(difference, now, plan, parent, is_early).having_reused(reused)
 
 
 def stale_index_notes(place: Place, now: Manifest) -> list[str]:

@@ -56,6 +56,8 @@ class Job:
     config: type[JobConfig]
     revision: int = 1
     """Raised when the same inputs would give other records."""
+    variant: Callable[[Any], "Job | None"] = lambda _: None
+    """The job that takes its place for some configs, such as those whose inputs are rows."""
     first: Callable[[Any], Iterable[JobConfig]] = lambda _: ()
     """Other jobs to bring up to date before this one, such as those that make its inputs."""
     find: Callable[[Any], Plan[Any]]

@@ -129,7 +129,7 @@ def choose_kept(
     return kept
 
 
-def _staged_files(parent: Parent) -> StagedFiles:
+def staged_files(parent: Parent) -> StagedFiles:
     """Returns the parent's files as a commit takes them, but for any that look damaged."""
     assert parent.manifest
     tables = {file.name: file for file in parent.manifest.own_files}
@@ -151,7 +151,7 @@ def _staged_files(parent: Parent) -> StagedFiles:
     }
 
 
-def _small_bytes(plan: Plan[Any]) -> float:
+def small_shard_bytes(plan: Plan[Any]) -> float:
     size: int | None = plan.config.shard_size
     return size * _SMALL_SHARE_OF_SHARD_SIZE if size else SMALL_SHARD_BYTES
 
@@ -177,7 +177,7 @@ def _by_series(plan: Plan[Any]) -> Iterator[tuple[int, str]]:
 
 def keep_shards(plan: Plan[Any], parent: Parent, in_parent: PackedTable[Entry]) -> None:
     """Enters in the plan the shards that stay, and their inputs. The rest needs fewer shards."""
-    is_mixed, staged = can_be_picked_out(plan, parent), _staged_files(parent)
+    is_mixed, staged = can_be_picked_out(plan, parent), staged_files(parent)
     all_series = list(plan.destination.series)
     holdings = [_holdings_of(series, parent, is_mixed) for series in all_series]
     inputs = Counter[int]()
@@ -191,7 +191,7 @@ def keep_shards(plan: Plan[Any], parent: Parent, in_parent: PackedTable[Entry]) 
     kept_shards, kept_mixes = {}, dict[str, int]()
     for number, series in enumerate(all_series):
         own = list(holdings[number].values())
-        kept = choose_kept(own, inputs[number], _small_bytes(plan), staged)
+        kept = choose_kept(own, inputs[number], small_shard_bytes(plan), staged)
         kept_shards[number] = [staged[file] for holding in kept for file in holding.files]
         kept_mixes |= {holding.files[0].name: holding.files[0].mix for holding in kept}
         if series.file_count and kept:

@@ -21,6 +21,7 @@ from recordmill.schemas.config import JobConfig, Several
 from recordmill.schemas.description import Feature, ImageForms
 from recordmill.schemas.manifest import Details, OutputFile
 from recordmill.storage import FileInfo
+from recordmill.version import VERSION
 
 if TYPE_CHECKING:
     from recordmill.engine.job import Job
@@ -161,6 +162,10 @@ class Plan(Generic[Settings]):
 
     def sign(self) -> None:
         self.signature = self.digest(self.config.placing, self.conditions)
+
+    def key_work(self) -> None:
+        irrelevant = () if self.job.tasks_place_records else self.config.placing
+        self.work_key = self.digest(irrelevant, self.conditions + VERSION)
 
     def known_digests(self) -> KnownDigests:
         return KnownDigests(self.destination, self.result.digests)

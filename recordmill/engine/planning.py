@@ -28,7 +28,6 @@ from recordmill.engine.task import Task
 from recordmill.formats.files import OpenFiles
 from recordmill.inputs.input import index_of
 from recordmill.packed import Packed, PackedTable
-from recordmill.version import VERSION
 
 
 def conclude_survey(found: Plan[Any], surveyed: Iterable[Result]) -> Plan[Any]:
@@ -60,8 +59,7 @@ def arrange(found: Plan[Any], inspected: Iterable[Result]) -> Plan[Any]:
         if series.size and not series.gzip:
             check_count(plan.estimate.bytes / len(plan.destination.series) / series.size)
     plan.sign()
-    irrelevant = () if plan.job.tasks_place_records else plan.config.placing
-    plan.work_key = plan.digest(irrelevant, plan.conditions + VERSION)
+    plan.key_work()
     return plan
 
 
@@ -188,14 +186,18 @@ def plan_run(found: Plan[Any], inspected: Iterable[Result], run: Run) -> Plan[An
     if parent.exists:
         compare(plan, parent, is_early=True)
     make_plan(plan, parent, look_up(plan, parent, run.scratch), run)
+    get_ready(plan, run)
+    return plan
+
+
+def get_ready(plan: Plan[Any], run: Run) -> None:
+    """Makes room for a finished plan's work, and announces its stages."""
     finished_bytes = _clear_useless_work(plan.finished_work.files, run)
-    if config.check_disk:
+    if plan.config.check_disk:
         _require_space(plan, finished_bytes, run)
     if plan.job.prepare:
         plan.job.prepare(plan, run)
-
     records = plan.estimate.records - plan.result.records
     stages = plan.stages or dict.fromkeys(["Writing", "Joining"], (records, "records"))
     for stage, (total, measure) in stages.items():
         run.events.expect(stage, total, measure)
-    return plan

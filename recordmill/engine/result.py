@@ -20,6 +20,9 @@ from recordmill.packed import PackedTable
 from recordmill.schemas.description import ImageForm, ImageForms, merged_forms
 from recordmill.schemas.manifest import Details, Row
 
+USES_NAME = "uses_name"
+"""A key of a row's stats. If it is set, the records depend on the name, and not just the values."""
+
 _MOST_NAMED = 20
 _FORMS = TypeAdapter(ImageForms)
 

@@ -171,7 +171,9 @@ def _may_be_stale(result: Result, plan: Plan[Any]) -> bool:
     if is_stale is None:
         return False
     # A reject does not say what else it depended on.
-    return bool(result.rejects) or any(is_stale(plan, e.stats) for e in result.entries.values())
+    parts = (part for _, part in result.parts if isinstance(part, Entry))
+    entries = itertools.chain(result.entries.values(), parts)
+    return bool(result.rejects) or any(is_stale(plan, entry.stats) for entry in entries)
 
 
 def _are_intact(chunks: Iterable[Chunk]) -> bool:

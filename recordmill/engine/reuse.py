@@ -149,3 +149,11 @@ def look_up(plan: Plan[Any], parent: Parent, scratch: str) -> Earlier:
     earlier = Earlier(in_parent, PackedTable(), FinishedWork(), set())
     inputs.in_scratch(scratch, earlier)
     return earlier
+
+
+def finished_tasks(plan: Plan[Any], scratch: str) -> FinishedWork:
+    """For a job whose tasks resume by their own keys alone."""
+    earlier = Earlier(PackedTable(), PackedTable(), FinishedWork(), set())
+    if not plan.config.force:
+        _LookUp(plan).in_scratch(scratch, earlier)
+    return earlier.work

@@ -1,7 +1,7 @@
 """The files, the tasks and the summary's tables of a job that divides its inputs into splits."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from recordmill.dataset.layout import Destination, Series
@@ -26,6 +26,12 @@ def split_destination(folder: str, config: SplitConfig, series: Sequence[Series]
     return Destination(
         folder, config.job, tuple(series), globs, ", ".join(f"{each.stem}-*" for each in series)
     )
+
+
+def split_series(split: str, default_shards: int, config: Any) -> Series:
+    """For a job that has --shards and --compression."""
+    is_gzip = config.compression == "gzip"
+    return Series(split, ".gz" if is_gzip else "", config.shards or default_shards, is_gzip)
 
 
 def shards_for(size: int) -> int:
@@ -59,12 +65,20 @@ def split_details(plan: Plan[Any], inputs: Iterable[Input], noun: str) -> Detail
     for each in inputs:
         counts[each.split, each.label] += 1
         groups[each.split].add(each.group)
+    return counted_details(plan, counts, {split: len(own) for split, own in groups.items()}, noun)
+
+
+def counted_details(
+    plan: Plan[Any], counts: Counter[tuple[str, str]], groups: Mapping[str, int], noun: str
+) -> Details:
+    """Takes the inputs by split and class, and the number of groups in each split."""
+    splits = list(groups)
     rows: list[Row] = [
         {"split": split, noun: sum(count for (of, _), count in counts.items() if of == split)}
         for split in splits
     ]
     for row in rows if plan.config.is_grouped else ():
-        row["groups"] = len(groups[str(row["split"])])
+        row["groups"] = groups[str(row["split"])]
     classes: list[Row] = [
         {"id": number, "class": name, **{split: counts[split, name] for split in splits}}
         for number, name in enumerate(plan.classes)
@@ -82,6 +96,10 @@ def with_records(details: Details, records: Iterable[tuple[Input, int]], noun: s
     by_split = Counter[Any]()
     for each, count in records:
         by_split[each.split] += count
+    return with_record_counts(details, by_split, noun)
+
+
+def with_record_counts(details: Details, by_split: Counter[Any], noun: str) -> Details:
     rows = [row | {noun: by_split[row["split"]]} for row in details.tables["splits"]]
     notes = [f"The {row['split']} split has no {noun}." for row in rows if not row[noun]]
     return Details(tables=details.tables | {"splits": rows}, notes=[*details.notes, *notes])

@@ -8,7 +8,6 @@ differs by chance, and is no defence against a forger.
 import functools
 import hashlib
 import os
-import struct
 from collections.abc import Callable
 
 import google_crc32c
@@ -26,7 +25,6 @@ MOST_DIGESTED_BYTES = 16 << 30
 """A larger file or folder is known by its listing, since a job may need only a corner of it."""
 _BLOCK_BYTES = 1 << 20
 _FILES_AT_ONCE = 1024
-_BLOCK_SUMS = struct.Struct("<II")
 
 
 def _hash(data: bytes | bytearray, size: int = DIGEST_BYTES) -> bytes:
@@ -58,6 +56,10 @@ def bytes_alone(digest: bytes) -> bytes:
     return digest[: DIGEST_BYTES // 2]
 
 
+def block_check(block: bytes | memoryview) -> int:
+    return int(isal_zlib.crc32(block) | google_crc32c.value(block) << 32)
+
+
 def _digest_of_bytes(read: Callable[[int], bytes], size: int) -> bytes:
     sums = bytearray()
     for start in range(0, size, _BLOCK_BYTES):
@@ -66,7 +68,7 @@ def _digest_of_bytes(read: Callable[[int], bytes], size: int) -> bytes:
         # A network disk may give less than it is asked for.
         while len(block) < wanted and (more := read(wanted - len(block))):
             block += more
-        sums += _BLOCK_SUMS.pack(isal_zlib.crc32(block), google_crc32c.value(block))
+        sums += block_check(block).to_bytes(8, "little")
     return _hash(sums)
 
 

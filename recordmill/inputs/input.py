@@ -45,6 +45,8 @@ class Input(NamedTuple):
     """An Example with the features that each of its records gets from the samples table."""
     content: str = ""
     """The size and the digest of its files' bytes. Empty until those have been read."""
+    part: str = ""
+    """For a file of rows: the group or array that was named with it."""
 
     def fingerprint(self) -> str:
         """Changes with anything of its own that its records may depend on.

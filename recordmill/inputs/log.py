@@ -22,13 +22,19 @@ class InputLog:
         self.rejected.append(name)
 
 
-def check_rejects(rejects: Sequence[Reject], inputs: int, allowed: int | Literal["all"]) -> None:
-    """Fails, with all the rejects, if there are too many or nothing else is left."""
-    if len(rejects) >= inputs:
+def check_rejects(
+    rejects: Sequence[Reject], inputs: int, allowed: int | Literal["all"], count: int = 0
+) -> None:
+    """Fails, with the rejects, if there are too many or nothing else is left.
+
+    `count` is their number, if `rejects` are only the first.
+    """
+    count = count or len(rejects)
+    if count >= inputs:
         raise RecordmillError("No input is usable. Nothing was written.", sorted(rejects))
-    if allowed != "all" and len(rejects) > allowed:
+    if allowed != "all" and count > allowed:
         raise RecordmillError(
-            f"{len(rejects):,} of {inputs:,} inputs rejected. Nothing was written. Mend them, or "
-            f"pass --max_rejects {len(rejects)} to go on without them.",
+            f"{count:,} of {inputs:,} inputs rejected. Nothing was written. Mend them, or "
+            f"pass --max_rejects {count} to go on without them.",
             sorted(rejects),
         )

@@ -3,14 +3,13 @@
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from recordmill.errors import InputError
 from recordmill.formats import images
-from recordmill.formats.tables import Line, Table
+from recordmill.formats.tables import Line, Table, headings_of
 
 _SAMPLE_LINES = 2000
-_MOST_TITLES = 50
 
 
 def _parts(path: str) -> list[str]:
@@ -71,22 +70,6 @@ def _key_column(table: Table, finder: NameFinder, example: str) -> int:
         reason = f"columns {key + 1} and {others[0] + 1} could both be the inputs' names."
         raise InputError(table.path, reason, "Give whole file names, or remove one of the two.")
     return key
-
-
-def headings_of(table: Table, wanted: Collection[str]) -> Line:
-    """Returns the first line that has the wanted headings, and is too full to be a title."""
-    start, folded = table.lines[:_MOST_TITLES], {name.casefold() for name in wanted}
-    widest = max(sum(map(bool, line.cells)) for line in start)
-
-    def fit(line: Line) -> tuple[int, bool]:
-        is_full = sum(map(bool, line.cells)) >= max(widest - 1, min(widest, 2))
-        return len(folded.intersection(map(str.casefold, line.cells))), is_full
-
-    found = max(start, key=fit)
-    below = [line.cells for line in start if line.number > found.number]
-    # R leaves out the heading of the first column.
-    lacks_one = below and all(len(cells) == len(found.cells) + 1 and cells[-1] for cells in below)
-    return found._replace(cells=["", *found.cells]) if lacks_one else found
 
 
 def rows_by_input(

@@ -15,10 +15,10 @@ from recordmill.formats.class_names import class_name, class_order, refuse_looka
 from recordmill.formats.files import map_inputs, stat_input
 from recordmill.formats.folders import files_below
 from recordmill.formats.marks import is_missing, literal_flag, marks_in
-from recordmill.formats.tables import Line, Table
+from recordmill.formats.tables import Line, Table, headings_of
 from recordmill.inputs.input import Input
 from recordmill.inputs.log import InputLog
-from recordmill.inputs.name_column import NameFinder, headings_of, rows_by_input
+from recordmill.inputs.name_column import NameFinder, rows_by_input
 from recordmill.schemas.description import CLASS_ID_SUFFIX, Feature, Features
 from recordmill.schemas.example import encode_example
 from recordmill.schemas.splits import SplitConfig
@@ -83,7 +83,7 @@ class Samples:
             path, config.max_text_mb, names, folder, config.name_column
         )
         headings, finder = (
-            headings_of(table, config.columns),
+            headings_of(table, config.named_columns),
             NameFinder([*names, *log.rejected], folder),
         )
         if any(line.number <= headings.number for line in rows.values()):
@@ -103,11 +103,11 @@ class Samples:
         """Each row is an input. It has the files that its cells name, from the table's folder."""
 
         def fit(start: Table) -> int:
-            cells = headings_of(start, config.columns).cells if start.lines else []
-            return len(set(map(str.casefold, cells)) & set(map(str.casefold, config.columns)))
+            cells = headings_of(start, config.named_columns).cells if start.lines else []
+            return len(set(map(str.casefold, cells)) & set(map(str.casefold, config.named_columns)))
 
         table = Table.read(stat_input(str(config.samples)).path, config.max_text_mb, fit)
-        headings, folder = headings_of(table, config.columns), storage.split(table.path)[0]
+        headings, folder = headings_of(table, config.named_columns), storage.split(table.path)[0]
         samples, inputs = cls(table, headings, {}, config.literal_cells), list[Input]()
         columns = range(len(headings.cells))
         # R writes a sheet's empty rows as rows of NA.
@@ -262,7 +262,7 @@ def with_columns(
         listed = [f"{config.stratify_column}={name}" for name in config.classes]
         samples = replace(samples, literal_cells=[*samples.literal_cells, *listed])
     table, usable, features = samples.table, [], kept_features(config)
-    cells = {column: samples.cells(column) for column in config.columns}
+    cells = {column: samples.cells(column) for column in config.named_columns}
     needed = [*config.group_column, *filter(None, [config.stratify_column])]
     log.notes += samples.mark_notes()
     heading = config.stratify_column or ""

@@ -3,7 +3,7 @@
 import hashlib
 
 from recordmill.errors import InputError, some_of
-from recordmill.inputs.splits.splitting import group_of
+from recordmill.inputs.splits.given import group_of
 from recordmill.schemas.features import feature_values, parse_message
 from recordmill.schemas.reading import NamesAKey
 

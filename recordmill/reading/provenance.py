@@ -8,6 +8,7 @@ from recordmill.dataset.catalogue import (
     CONVERTED,
     REJECTED,
     Catalogue,
+    input_rows,
     vouched_catalogue,
 )
 from recordmill.dataset.manifests import read_rejects
@@ -44,7 +45,7 @@ def _catalogue(output: Output) -> Catalogue:
     return catalogue
 
 
-def _origins(output: Output, root: str) -> Iterator[Origin]:
+def _origins(output: Output, root: str, file_name: str = "") -> Iterator[Origin]:
     def shown(name: str) -> str:
         return output.destination.path(name).removeprefix(storage.join(root, ""))
 
@@ -56,7 +57,9 @@ def _origins(output: Output, root: str) -> Iterator[Origin]:
         return
     catalogue = _catalogue(output)
     files = [shown(file.name) for file in catalogue.header.files]
-    for row in catalogue.rows():
+    for row in input_rows(
+        output, catalogue, files.index(file_name) if file_name in files else None
+    ):
         start = row.name, row.group.replace("\0", ", "), row.split, row.status
         ranges = [(files[at], first, first + records - 1) for at, first, records, *_ in row.ranges]
         yield from [Origin(*start, *place) for place in ranges] or [Origin(*start)]
@@ -80,7 +83,7 @@ def _of_one_file(path: str, record: int | None) -> Iterator[Origin]:
     if not output:
         raise InputError(path, "no manifest lists it.", "Give a file that recordmill wrote.")
     name = path.removeprefix(output.destination.path(""))
-    rows = (each for each in _origins(output, output.destination.folder) if each.file == name)
+    rows = (each for each in _origins(output, output.destination.folder, name) if each.file == name)
     if record is None:
         yield from rows
         return

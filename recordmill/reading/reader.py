@@ -4,49 +4,23 @@ import bisect
 import functools
 import itertools
 import operator
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 from recordmill import storage
-from recordmill.dataset.outputs import Output
-from recordmill.engine.job import Decoder
-from recordmill.errors import RecordmillError, Reject, some_of
+from recordmill.errors import RecordmillError, Reject
 from recordmill.formats.tfrecord.index_files import stat_by_listing
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.reading.access import Access, Fetch, access_file
-from recordmill.reading.contents import Contents, job_of
-from recordmill.reading.described import decode_described, described_features
-from recordmill.reading.discord import class_conflicts, refuse_first
+from recordmill.reading.choosing import Decoding, choose_files
 from recordmill.reading.listed_files import REBUILD, refuse_broken
-from recordmill.reading.opening import open_files
-from recordmill.reading.splits import of_splits, wanted_splits
 from recordmill.reading.stored import StoredFile, common_version, content_digest
 from recordmill.schemas.config import PathLike, absolute_path
-from recordmill.schemas.features import decode_features
 from recordmill.schemas.manifest import OutputFile
-from recordmill.schemas.reading import HeedsManifests, ReadLimits
+from recordmill.schemas.reading import ReadLimits
 
 _DEFAULTS = ReadLimits()
-
-
-def _schema_decoder(
-    paths: Sequence[str], near: Mapping[str, Output], check_manifest: bool
-) -> Decoder:
-    """Returns the decoder that, by their manifests, suits all these files."""
-    owners = {path: near[path] for path in paths if path in near}
-    if len(owners) == len(set(paths)) or not check_manifest:
-        features = described_features(owners.values())
-        if features:
-            return functools.partial(decode_described, features)
-        job = job_of(owners.values())
-        if job and job.decode:
-            return job.decode
-    raise RecordmillError(
-        f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic' or a "
-        "function. If recordmill wrote them, copy the .recordmill folder along with them."
-    )
 
 
 def _refuse_other_counts(files: Sequence[Access], listed_file: Mapping[str, OutputFile]) -> None:
@@ -88,7 +62,7 @@ class RecordReader:
         self,
         paths: PathLike | Iterable[PathLike],
         *,
-        decode: Literal["schema", "generic"] | Decoder | None = None,
+        decode: Decoding = None,
         version: int | None = None,
         split: str | None = None,
         folds: Iterable[int] | int | None = None,
@@ -99,32 +73,11 @@ class RecordReader:
         max_expansion: int = _DEFAULTS.max_expansion,
     ) -> None:
         self._open: dict[int, Fetch] = {}
-        if decode not in (None, "schema", "generic") and not callable(decode):
-            raise ValueError("decode must be None, 'schema', 'generic' or a function")
         if max_open_files < 1:
             raise ValueError("max_open_files must be at least 1")
-        named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-        opened = open_files(
-            [str(absolute_path(path)) for path in named],
-            check_manifest=check_manifest,
-            is_a_list=not isinstance(paths, str | os.PathLike),
-            version=version,
+        self._stored, listed_files, self._decode, _ = choose_files(
+            paths, split, folds, version, decode, check_manifest
         )
-        files, listed_files = opened.found.files, opened.listed_files
-        wanted = wanted_splits(split, folds)
-        if wanted is not None:
-            files = of_splits(files, wanted, listed_files.owners)
-        self._stored = opened.stored(files)
-        if split or wanted:
-            contents = Contents.of_stored("", self._stored, listed_files.owners, HeedsManifests())
-            self._stored = [each.stored for each in contents.main().files]
-        datasets = {output.destination.manifest_path for output in listed_files.outputs}
-        if decode == "schema" and check_manifest and len(datasets) > 1:
-            shown = some_of(list(map(str, named)))
-            contents = Contents.of_stored(
-                shown, self._stored, listed_files.owners, HeedsManifests()
-            )
-            refuse_first(contents, class_conflicts(contents))
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         access = functools.partial(
             access_file,
@@ -132,7 +85,7 @@ class RecordReader:
             index_dir=(index_dir and str(absolute_path(index_dir))) or None,
             stat=stat_by_listing(),
         )
-        is_remote = storage.is_url(files[0].path)
+        is_remote = storage.is_url(self._stored[0].source)
         with ThreadPoolExecutor(
             min(storage.PARALLEL_REQUESTS, max_open_files) if is_remote else 1
         ) as pool:
@@ -142,13 +95,6 @@ class RecordReader:
         self._firsts = [0, *itertools.accumulate(map(len, self._files))]
         self._count = self._firsts[-1]
         self._max_open_files = max_open_files
-        if isinstance(decode, str):
-            decode = (
-                _schema_decoder(self.paths, listed_files.owners, check_manifest)
-                if decode == "schema"
-                else decode_features
-            )
-        self._decode = decode
 
     @property
     def paths(self) -> list[str]:

@@ -94,7 +94,9 @@ class _Rescue:
             for piece in itertools.chain(inflate_around_damage(file, size), [None]):
                 if isinstance(piece, bytes):
                     spool.write(piece)
-                    check_expansion(self._path, base + spool.tell(), size, self._limits)
+                    check_expansion(
+                        self._path, base + spool.tell(), size, self._limits.max_expansion
+                    )
                     continue
                 length = spool.tell()
                 yield from self.from_plain(spool, length, base)

@@ -77,14 +77,18 @@ def _filters(dataset: Any) -> list[int]:
     return [layout.get_filter(number)[0] for number in range(layout.get_nfilters())]
 
 
+def require_filters(dataset: Any, name: str) -> None:
+    if not all(map(h5py.h5z.filter_avail, _filters(dataset))):
+        import_extra("hdf5plugin", "hdf5", f"The compression of {name}")
+
+
 @contextlib.contextmanager
 def open_dataset(volume: Volume) -> Iterator[Any]:
     with open_hdf5(volume.path) as file:
         dataset = file.get(volume.dataset or "/")
         if not isinstance(dataset, h5py.Dataset):
             dataset = file[chosen(volume.path, volume.dataset, list_datasets(file), "dataset")]
-        if not all(map(h5py.h5z.filter_avail, _filters(dataset))):
-            import_extra("hdf5plugin", "hdf5", f"The compression of {volume}")
+        require_filters(dataset, str(volume))
         try:
             yield dataset
         finally:

@@ -158,17 +158,18 @@ def opened(path: str, is_gzip: bool) -> contextlib.AbstractContextManager[IO[byt
     return _inflating(path) if is_gzip else storage.open_file(path)
 
 
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Returns the shape, whether the values are in Fortran's order, and their type."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
 def open_npy(path: str, is_gzip: bool = False) -> Raw:
     """Nothing is ever unpickled."""
     with opened(path, is_gzip) as file:
         try:
-            is_first_version = np.lib.format.read_magic(file) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if is_first_version
-                else np.lib.format.read_array_header_2_0
-            )
-            shape, is_fortran, dtype = read(file)
+            shape, is_fortran, dtype = npy_header(file)
         except NPY_ERRORS as error:
             raise InputError(path, "it is not a .npy file.", "Save it with numpy.save.") from error
         offset = file.tell()

@@ -44,11 +44,11 @@ class DamageError(InputError):
         self.record, self.offset, self.cause = record, offset, cause
 
 
-def check_expansion(path: str, inflated: int, stored: int, limits: ReadLimits) -> None:
-    if inflated > _FREE_EXPANSION_BYTES + stored * limits.max_expansion:
+def check_expansion(path: str, inflated: int, stored: int, most: int) -> None:
+    if inflated > _FREE_EXPANSION_BYTES + stored * most:
         raise InputError(
             path,
-            f"it inflates to over {limits.max_expansion:,} times its size.",
+            f"it inflates to over {most:,} times its size.",
             "If you trust the file, raise --max_expansion.",
         )
 
@@ -118,7 +118,9 @@ class Scanner:
     def _read(self, target: memoryview) -> int:
         if not self.inflater:
             return int(self._file.readinto(target))
-        check_expansion(self._path, self.inflater.position, self.inflater.consumed, self._limits)
+        check_expansion(
+            self._path, self.inflater.position, self.inflater.consumed, self._limits.max_expansion
+        )
         return self.inflater.readinto(target[:_BUFFER_BYTES])
 
     def _advance(self, frames: Frames) -> FramesAt:

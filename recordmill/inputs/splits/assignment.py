@@ -8,8 +8,12 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+
+from recordmill.inputs.splits.members import Splits
+from recordmill.keys import Places
 
 # Up to here every assignment is tried: 3^12 is half a million.
 _MOST_GROUPS_FOR_SEARCH = 12
@@ -23,28 +27,27 @@ def draw(seed: int, name: str) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def _with_a_second_split(splits: list[int], shares: Sequence[float]) -> list[int]:
+def _with_a_second_split(splits: Splits, shares: Sequence[float]) -> Splits:
     """Where rounding puts a row of groups into one split, gives another the group at its end."""
     others = [at for at, share in enumerate(shares) if share and at not in splits[:1]]
-    if len(splits) < 2 or len(set(splits)) > 1 or not others:
+    if len(splits) < 2 or splits[0] != splits[-1] or not others:
         return splits
     second = 0 if 0 in others else max(others, key=lambda at: round(shares[at], 6))
-    return [second, *splits[1:]] if second < splits[0] else [*splits[:-1], second]
+    splits[0 if second < splits[0] else -1] = second
+    return splits
 
 
-def by_count(count: int, shares: Sequence[float]) -> list[int]:
+def by_count(count: int, shares: Sequence[float]) -> Splits:
     train = round(count * shares[0])
     val = min(round(count * shares[1]), count - train) if shares[2] else count - train
-    return _with_a_second_split([0] * train + [1] * val + [2] * (count - train - val), shares)
+    splits = np.arange(3, dtype=np.int8).repeat([train, val, count - train - val])
+    return _with_a_second_split(splits, shares)
 
 
-def _in_order(sizes: Sequence[int], targets: Sequence[float]) -> list[int]:
+def _in_order(sizes: Sequence[int] | Places, targets: Sequence[float]) -> Splits:
     """Cuts a row of groups where each one's middle falls."""
-    edges = list(itertools.accumulate(targets))[:2]
-    ends = itertools.accumulate(sizes)
-    return [
-        bisect.bisect_left(edges, end - size / 2) for end, size in zip(ends, sizes, strict=True)
-    ]
+    middles = np.cumsum(sizes) - np.divide(sizes, 2)
+    return np.asarray(np.cumsum(targets)[:-1].searchsorted(middles), np.int8)
 
 
 def _miss(totals: np.ndarray, targets: Sequence[float]) -> np.ndarray:
@@ -92,18 +95,23 @@ def by_hash(keys: Sequence[str], shares: Sequence[float], seed: int) -> list[int
     return [bisect.bisect(edges, draw(seed, key)) for key in keys]
 
 
-def by_sizes(sizes: Sequence[int], shares: Sequence[float], *, in_order: bool = False) -> list[int]:
+def in_order(sizes: Places, shares: Sequence[float]) -> Splits:
+    """For groups whose order is to be kept, as in time."""
+    total = int(sizes.sum())
+    return _with_a_second_split(_in_order(sizes, [share * total for share in shares]), shares)
+
+
+def by_sizes(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
     """For groups in their seeded order, among train, val and test, when none is placed yet."""
-    targets = [share * sum(sizes) for share in shares]
-    if in_order:
-        return _with_a_second_split(_in_order(sizes, targets), shares)
+    total = sum(sizes)
+    targets = [share * total for share in shares]
     if len(sizes) <= _MOST_GROUPS_FOR_SEARCH:
         return _searched(sizes, targets)
-    return _improved(_in_order(sizes, targets), sizes, targets)
+    return _improved(_in_order(sizes, targets).tolist(), sizes, targets)
 
 
 def by_shortage(
-    groups: Sequence[Mapping[str, int]], placed: Sequence[Counter[str]], shares: Sequence[float]
+    groups: Sequence[Mapping[Any, int]], placed: Sequence[Counter[Any]], shares: Sequence[float]
 ) -> list[int]:
     """Puts each group, a count by class, where its classes are most short of their shares.
 
@@ -142,3 +150,20 @@ def by_shortage(
                 )
                 move(number, 1)
     return chosen
+
+
+def in_bulk(sizes: Places, labels: Places, placed: Places, shares: Sequence[float]) -> Splits:
+    """For groups that are too many to weigh one by one, and each count for one class.
+
+    `placed` has a row for each split, with its count of each class. A class's groups are cut, in
+    their seeded order, into what each split lacks of it.
+    """
+    splits, by_label = np.zeros(len(sizes), np.int8), labels.argsort(kind="stable")
+    open_splits = np.flatnonzero(shares)
+    open_shares = np.take(shares, open_splits) / sum(shares)
+    for own in np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1):
+        have, coming = placed[open_splits, labels[own[0]]], sizes[own].sum()
+        lacking = np.maximum(open_shares * (have.sum() + coming) - have, 0)
+        targets = lacking * coming / lacking.sum()
+        splits[own] = open_splits[_in_order(sizes[own], targets.tolist())]
+    return splits

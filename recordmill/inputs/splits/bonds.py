@@ -1,19 +1,20 @@
-"""What must share a split: a group, however it is spelt, and inputs with identical content.
+"""What must share a split: a group, however it is spelt, and inputs with identical content."""
 
-A key stands for what is placed as a whole. It is a group, or without groups an input's name.
-"""
+from collections.abc import Callable, Sequence
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import numpy as np
+from numpy.typing import NDArray
 
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats.class_names import plain_spelling
 from recordmill.formats.marks import is_literal
-from recordmill.inputs.input import Input
+from recordmill.inputs.splits.members import FREE, UNDIVIDED, Members, Splits
+from recordmill.keys import Places
 from recordmill.schemas.splits import SplitConfig
 
-# The split of what is given as train or val, where folds take the place of those.
-ANY_FOLD = "the folds"
 _MOST_NAMED = 10
+# Of more cases than this, a message picks its examples from the first.
+_MOST_SORTED = 10_000
 
 
 def spelt_out(key: str) -> str:
@@ -33,123 +34,146 @@ def plain_group(group: str, config: SplitConfig) -> str:
     return "\0".join(plain)
 
 
-def agreed_split(one: str, other: str) -> str | None:
-    """Returns the split that meets both demands, of which either may be empty."""
-    for first, second in (one, other), (other, one):
-        if first in ("", second) or (first == ANY_FOLD and second.startswith("fold")):
-            return second
-    return None
+def split_name(split: int, config: SplitConfig) -> str:
+    if split == UNDIVIDED:
+        return "the folds" if config.folds else "train"
+    return list(config.shares)[split]
+
+
+def examples(
+    cases: Places, describe: Callable[[Places], list[str]], most: int = _MOST_NAMED
+) -> str:
+    """Returns the first few in words, and the number of the others."""
+    return some_of(sorted(describe(cases[:_MOST_SORTED])), most, len(cases))
+
+
+def agreed_splits(
+    keys: Places, claims: Splits, count: int, held_out: Sequence[int]
+) -> tuple[Splits, NDArray[np.bool_]]:
+    """Returns the split of each of `count` keys by its first claim, and which claims differ.
+
+    A claim for undivided training data is met by any split that is not `held_out`.
+    """
+    splits = np.full(count, FREE, np.int8)
+    is_undivided, is_definite = claims == UNDIVIDED, claims >= 0
+    splits[keys[is_undivided]] = UNDIVIDED
+    splits[keys[is_definite][::-1]] = claims[is_definite][::-1]
+    agreed = splits[keys]
+    differs = is_definite & (agreed != claims)
+    if is_undivided.any():
+        differs |= is_undivided & np.isin(agreed, held_out)
+    return splits, differs
 
 
 class Bonds:
     """Sets of keys, each with the split that it is bound to, if any."""
 
-    def __init__(self, splits: Mapping[str, str]) -> None:
-        self._leaders: dict[str, str] = {}
-        self.splits = dict(splits)
+    def __init__(self, splits: Splits, held_out: Sequence[int]) -> None:
+        self.leaders: Places = np.arange(len(splits), dtype=np.int32)
+        """For each key, the least of its set."""
+        self.splits = splits
         """By the key that leads a set."""
+        self.held_out = held_out
 
-    def leader(self, key: str) -> str:
-        """Returns the least key of the set, whatever the order in which it was joined."""
-        leader = key
-        while leader in self._leaders:
-            leader = self._leaders[leader]
-        while key != leader:
-            following = self._leaders[key]
-            self._leaders[key] = leader
-            key = following
-        return leader
+    def splits_of(self, keys: Places) -> Splits:
+        return self.splits[self.leaders[keys]]
 
-    def split_of(self, key: str) -> str:
-        return self.splits.get(self.leader(key), "")
+    def join(self, ones: Places, others: Places) -> NDArray[np.bool_]:
+        """Joins the sets of each pair of keys. Returns which pairs different splits keep apart."""
+        if (self.leaders[ones] == self.leaders[others]).all():
+            return np.zeros(len(ones), bool)
+        from scipy.sparse import coo_array, csgraph
 
-    def join(self, one: str, other: str) -> bool:
-        """Returns False, and leaves them apart, if they are bound to different splits."""
-        split = agreed_split(self.split_of(one), self.split_of(other))
-        if split is None:
-            return False
-        first, second = sorted([self.leader(one), self.leader(other)])
-        if first != second:
-            self._leaders[second] = first
-            self.splits.pop(second, None)
-            if split:
-                self.splits[first] = split
-        return True
+        ends = self.leaders[np.concatenate([ones, others])]
+        leaders, nodes = np.unique(ends, return_inverse=True)
+        edges = np.ones(len(ones), bool), tuple(nodes.reshape(2, -1))
+        count, sets = csgraph.connected_components(coo_array(edges, (len(leaders),) * 2), False)
+        splits, differs = agreed_splits(sets, self.splits[leaders], count, self.held_out)
+        leaders, sets = leaders[~differs], sets[~differs]
+        least = np.zeros(count, np.int32)
+        least[sets[::-1]] = leaders[::-1]
+        self.splits[least] = splits
+        self.leaders[leaders] = least[sets]
+        self.leaders = self.leaders[self.leaders]
+        return np.asarray(self.splits_of(ones) != self.splits_of(others))
 
 
-def join_spellings(bonds: Bonds, groups: Iterable[str], config: SplitConfig) -> list[str]:
+def join_spellings(bonds: Bonds, groups: Sequence[str], config: SplitConfig) -> list[str]:
     """P1 and p01 may be two patients, but keeping those together does no harm. Returns notes."""
-    first_spelt: dict[str, str] = {}
-    joined, parted = [], []
-    for group in sorted(set(groups)):
-        first = first_spelt.setdefault(plain_group(group, config), group)
-        if first == group:
-            continue
-        one, other = f"'{spelt_out(first)}'", f"'{spelt_out(group)}'"
-        if bonds.join(first, group):
-            joined.append(f"{one} and {other}")
-        else:
-            parted.append(f"{one} in {bonds.split_of(first)}, {other} in {bonds.split_of(group)}")
-    if parted:
+    first_spelt: dict[str, int] = {}
+    spellings = enumerate(plain_group(group, config) for group in groups)
+    firsts = np.array([first_spelt.setdefault(plain, key) for key, plain in spellings])
+    others = np.flatnonzero(firsts != np.arange(len(groups)))
+    if not len(others):
+        return []
+    parted = others[bonds.join(firsts[others], others)]
+
+    def quoted(key: int) -> str:
+        return f"'{spelt_out(groups[key])}'"
+
+    def placed(key: int) -> str:
+        return f"{quoted(key)} in {split_name(bonds.splits[bonds.leaders[key]], config)}"
+
+    if len(parted):
+        cases = [f"{placed(firsts[key])}, {placed(key)}" for key in parted]
         raise RecordmillError(
-            f"A group is in two splits, under spellings that look alike: {some_of(parted)}. Those "
+            f"A group is in two splits, under spellings that look alike: {some_of(cases)}. Those "
             "splits are given, or kept from the last run. Mend them, or if these are different "
             "groups, name them in --literal_cells.",
             code="split_conflict",
         )
-    if not joined:
-        return []
+    joined = [f"{quoted(firsts[key])} and {quoted(key)}" for key in others.tolist()]
     return [f"Groups that look alike share a split: {some_of(joined, _MOST_NAMED)}."]
 
 
-def join_twins(
-    bonds: Bonds,
-    twins: Sequence[Sequence[int]],
-    inputs: Sequence[Input],
-    keys: Sequence[str],
-    config: SplitConfig,
-) -> list[str]:
-    """`twins` are sets of places in `inputs` and `keys`. Returns notes."""
+def join_twins(bonds: Bonds, members: Members, config: SplitConfig) -> list[str]:
+    """Returns notes."""
     if config.duplicates == "drop" and config.is_grouped:
         # One blank image in every group would make one group of them all.
         return []
-    joined, parted = [], []
-    for numbers in twins:
-        first, *others = sorted(numbers, key=lambda number: inputs[number].name)
-        for other in others:
-            one_name, other_name = inputs[first].name, inputs[other].name
-            if not bonds.join(keys[first], keys[other]):
-                one_split, other_split = bonds.split_of(keys[first]), bonds.split_of(keys[other])
-                parted.append(f"{one_name} in {one_split} and {other_name} in {other_split}")
-            elif keys[first] != keys[other]:
-                joined.append(f"{one_name} and {other_name}")
-    if parted and config.duplicates != "drop":
+    copies, originals = members.twins
+    in_two_keys = members.keys[copies] != members.keys[originals]
+    copies, originals = copies[in_two_keys], originals[in_two_keys]
+    is_parted = bonds.join(members.keys[originals], members.keys[copies])
+
+    def placed(inputs: Places) -> list[str]:
+        splits = bonds.splits_of(members.keys[inputs]).tolist()
+        pairs = zip(members.names_at(inputs), splits, strict=True)
+        return [f"{name} in {split_name(split, config)}" for name, split in pairs]
+
+    def in_words(which: NDArray[np.bool_], describe: Callable[[Places], list[str]]) -> str:
+        def pairs(cases: Places) -> list[str]:
+            sides = zip(describe(originals[cases]), describe(copies[cases]), strict=True)
+            return [f"{one} and {other}" for one, other in sides]
+
+        return examples(np.flatnonzero(which), pairs)
+
+    if is_parted.any() and config.duplicates != "drop":
         raise RecordmillError(
             "Inputs in different splits have identical content, which would leak: "
-            f"{some_of(sorted(parted), _MOST_NAMED)}. Their splits, or those of their groups, are "
+            f"{in_words(is_parted, placed)}. Their splits, or those of their groups, are "
             "given or kept from the last run. Remove the copies, or pass --duplicates drop to "
             "leave out those in val and test.",
             code="split_conflict",
         )
-    if not joined:
+    if is_parted.all():
         return []
     who = "Inputs with identical content" + (", and their groups," if config.is_grouped else "")
-    return [f"{who} share a split: {some_of(sorted(joined), _MOST_NAMED)}."]
+    return [f"{who} share a split: {in_words(~is_parted, members.names_at)}."]
 
 
-def copies_to_drop(
-    twins: Sequence[Sequence[int]],
-    splits: Sequence[str],
-    frozen: Collection[int],
-    config: SplitConfig,
-) -> dict[int, int]:
-    """Returns the place of each copy outside the first split that has one, with its twin's there.
+def copies_to_drop(members: Members, splits: Splits) -> tuple[Places, Places]:
+    """Returns each copy outside the first split that has one, and its twin there.
 
-    What a frozen split holds, at the places `frozen`, comes first, since that must not change.
+    What a frozen split holds comes first, since that must not change.
     """
-    order = list(config.shares)
-    copies = {}
-    for numbers in twins:
-        kept = min(numbers, key=lambda at: (at not in frozen, order.index(splits[at])))
-        copies.update({number: kept for number in numbers if splits[number] != splits[kept]})
-    return copies
+    copies, originals = members.twins
+    if (splits[copies] == splits[originals]).all():
+        return copies[:0], originals[:0]
+    distinct = np.unique(originals)
+    inputs, sets = np.concatenate([distinct, copies]), np.concatenate([distinct, originals])
+    order = np.lexsort((inputs, splits[inputs], ~members.is_frozen[inputs], sets))
+    inputs, sets = inputs[order], sets[order]
+    kept = inputs[sets.searchsorted(sets)]
+    is_dropped = splits[inputs] != splits[kept]
+    return inputs[is_dropped], kept[is_dropped]

@@ -11,7 +11,7 @@ from recordmill.inputs.splits.bonds import plain_group
 from recordmill.schemas.config import JobConfig
 from recordmill.schemas.splits import SplitConfig
 
-_SHARES = "train_size", "validation_size", "folds", "split_axis"
+_SHARES = "train_size", "validation_size", "folds", "split_axis", "rows"
 _DRAW = "seed", "group_by", "group_column"
 
 
@@ -60,6 +60,29 @@ def refuse_other_splits(parent: Parent, config: SplitConfig) -> None:
         )
 
 
+def heeds_last_splits(parent: Parent, config: SplitConfig) -> bool:
+    """A hash needs them too, or a new copy could move an old input."""
+    return parent.had_splits and (keeps_splits(config) or config.split_mode == "stable")
+
+
+def require_last_splits(fault: str, config: SplitConfig) -> None:
+    """For when they cannot be read, as the sentence `fault` says."""
+    if keeps_splits(config):
+        raise RecordmillError(
+            f"{fault} So its splits cannot be kept. Restore the catalogue, or "
+            f"{how_to_split_anew(config)}, which draws the splits anew.",
+            code="damaged_output",
+        )
+
+
+def refuse_unknown_split(split: str, config: SplitConfig) -> None:
+    if keeps_splits(config):
+        raise UsageError(
+            f"The last run had a split {split}, and this one has {', '.join(config.shares)}. To "
+            f"change --folds, {how_to_split_anew(config)}."
+        )
+
+
 @dataclass
 class KeptSplits:
     by_name: dict[str, str] = field(default_factory=dict)
@@ -72,25 +95,20 @@ class KeptSplits:
 def kept_splits(inputs: Sequence[Input], parent: Parent, config: SplitConfig) -> KeptSplits:
     """An input that has the content which another name has lost takes that one's split."""
     kept = KeptSplits()
-    if not (keeps_splits(config) and parent.had_splits):
+    if not heeds_last_splits(parent, config):
         return kept
     rows = parent.rows()
     if rows is None:
-        raise RecordmillError(
-            f"{parent.fault or 'The last run left no catalogue.'} So its splits cannot be kept. "
-            f"Restore the catalogue, or {how_to_split_anew(config)}, which draws the splits anew.",
-            code="damaged_output",
-        )
+        require_last_splits(parent.fault or "The last run left no catalogue.", config)
+        return kept
     # One string for each split, and not one for each row.
     splits = {split: split for split in config.shares}
     unmatched = {each.name: each.content for each in inputs if each.content}
     vacated: dict[str, tuple[str, bool]] = {}
     for row in (row for row in rows if row.split):
         if row.split not in splits:
-            raise UsageError(
-                f"The last run had a split {row.split}, and this one has {', '.join(splits)}. To "
-                f"change --folds, {how_to_split_anew(config)}."
-            )
+            refuse_unknown_split(row.split, config)
+            continue
         split = kept.by_name[row.name] = splits[row.split]
         is_frozen = split in config.freeze and row.status == CONVERTED
         if is_frozen:

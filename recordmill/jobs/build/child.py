@@ -10,14 +10,14 @@ import pickle
 import random
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import numpy.random
 
 from recordmill import storage
 from recordmill.batches import runs_of
-from recordmill.engine.result import Entry
+from recordmill.engine.result import USES_NAME, Entry
 from recordmill.errors import InputError, RecordmillError, explain
 from recordmill.formats.files import blaming
 from recordmill.formats.tfrecord.framing import Bytes
@@ -26,7 +26,7 @@ from recordmill.inputs.listing import TRIED_AGAIN
 from recordmill.jobs.build.dependencies import Dependency, encode
 from recordmill.jobs.build.encoding import Encoder
 from recordmill.jobs.build.images import ImageStore
-from recordmill.jobs.build.samples import Sample, sample_of
+from recordmill.jobs.build.samples import Row, Sample, sample_of
 from recordmill.jobs.build.tracebacks import told
 from recordmill.jobs.build.trials import trial_of
 from recordmill.jobs.build.watching import Opened, Watcher, is_at_import
@@ -69,6 +69,12 @@ def seed_randomness(seed: int, name: str) -> None:
     np.random.seed(np.frombuffer(digest[16:], "<u4"))
 
 
+def _random_places() -> tuple[Any, ...]:
+    """They change with any draw."""
+    own, numpys = random.getstate()[1], cast(Any, np.random.get_state())
+    return own[0], own[-1], numpys[1][0], numpys[2]
+
+
 def _may_pass(error: BaseException) -> bool:
     """Looks through the exceptions in which a library has wrapped the first."""
     seen: list[BaseException] = []
@@ -82,7 +88,7 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def _loaded(code: Any, config: DatasetConfig) -> Callable[[Sample], Any]:
-    if not isinstance(config, BuildConfig):
+    if not isinstance(config, BuildConfig) or not config.convert:
         return lambda sample: code(sample, config)
     function: Callable[[Sample], Any] = code.load()
     inspect.signature(function).bind(None)
@@ -94,17 +100,18 @@ class _Conversion:
         self._channel, self._watcher = channel, Watcher(load.inputs_folder)
         # By call site, whether the converter keeps what it reads there for later inputs.
         self._keeps: dict[Hashable, bool] = {}
-        self._has_a_store_client = False
+        self._has_a_store_client = self._has_used_a_name = False
         with self._watcher.watching() as opened:
             code, self._config = pickle.loads(load.pickled)
             seed_randomness(self._config.seed, "")
             self._convert = _loaded(code, self._config)
-        self._table_folder = storage.split(self._config.samples or "")[0]
+        self._table_folder = storage.split(self._config.samples or "")[0] or load.inputs_folder
         channel.send(Done(None, (), [*opened, *self._watcher.new_imports()]))
 
     def _records(self, each: Input, request: Request) -> Generator[Any, None, None]:
         seed_randomness(self._config.seed, each.name)
         with sample_of(each, self._config, request.temp_folder) as sample:
+            seeded = _random_places() if isinstance(sample, Row) else None
             try:
                 result = self._convert(sample)
                 if isinstance(result, Mapping | Bytes) or hasattr(result, "SerializeToString"):
@@ -119,6 +126,8 @@ class _Conversion:
                     remedy = f"Check the input, and what the converter needs. {TRIED_AGAIN}"
                 reason = f"the converter raised {told(error)}."
                 raise InputError(each.path, reason, remedy) from error
+            if isinstance(sample, Row):
+                self._has_used_a_name = sample.has_told_its_name or _random_places() != seeded
 
     def _encoded(self, each: Input, records: Iterator[Any], features: Features) -> Done:
         entry = Entry()
@@ -131,7 +140,9 @@ class _Conversion:
             last = payloads
         if not last:
             entry.warn(_NO_RECORDS, each.name)
-        stats = {"shapes": encoder.shapes, "colours": images.colours}
+        stats: dict[str, Any] = {"shapes": encoder.shapes, "colours": images.colours}
+        if self._has_used_a_name:
+            stats[USES_NAME] = True
         return Done((entry.warnings, stats, entry.images), last, ())
 
     def _attempt(self, each: Input, request: Request) -> Done:

@@ -35,6 +35,7 @@ _MOST_SHARED_CHARACTERS = 16_000
 _LEAST_SECONDS_TO_LOAD = 600
 
 Convert = Callable[[Sample, Any], Any]
+Code = SourceCode | FunctionCode | Convert
 
 
 class _Stopped(Exception):
@@ -67,7 +68,7 @@ class _Process:
         self.shared_text: str | None = encode([])
         """For each entry. None if it is too long for that."""
         self.send(Load(cloudpickle.dumps((converter.code, config)), converter.inputs_folder))
-        name = getattr(config, "convert", f"of the {config.job} job")
+        name = getattr(config, "convert", None) or f"of the {config.job} job"
         try:
             problem = self.receive().result
         except _Stopped as stopped:
@@ -126,7 +127,7 @@ _IDLE_LOCK = threading.Lock()
 class Converter:
     """A plan's context."""
 
-    code: SourceCode | FunctionCode | Convert
+    code: Code
     inputs_folder: str
     """Empty if it is in an object store."""
     checker: Checker
@@ -162,7 +163,7 @@ def _interned(stats: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class _Results:
+class Answers:
     """Sends all of a request's inputs ahead, since asking for each would slow small ones down."""
 
     def __init__(self, request: Request, plan: Plan[Any]) -> None:
@@ -205,6 +206,10 @@ class _Results:
         entry.stats = _interned(entry.stats)
         entry.stats["shared"] = self._process.shared_text
 
+    def enter_shared(self, result: Result) -> None:
+        """The result's stats get, as their keys, what all of these inputs may depend on."""
+        result.stats |= dict.fromkeys(encode([each]) for each in self.shared)
+
     def close(self) -> None:
         process, self._process = self._process, None
         if process is None:
@@ -225,7 +230,7 @@ def load_converter(plan: Plan[Any]) -> None:
 
 
 def try_on(each: Input, plan: Plan[Any]) -> Trial:
-    results = _Results(Request([each], None, None), plan)
+    results = Answers(Request([each], None, None), plan)
     try:
         *_, done = results.messages(each)
     finally:
@@ -235,10 +240,9 @@ def try_on(each: Input, plan: Plan[Any]) -> Trial:
 
 
 def convert_samples(task: Task, run: Run, result: Result) -> Iterator[Batch]:
-    """The result's stats get, as their keys, what all of these inputs may depend on."""
-    results = _Results(Request(task.inputs, run.plan.features or {}, run.temp_folder), run.plan)
+    results = Answers(Request(task.inputs, run.plan.features or {}, run.temp_folder), run.plan)
     try:
         yield from one_by_one(results.payloads)(task, run, result)
     finally:
         results.close()
-    result.stats |= dict.fromkeys(encode([each]) for each in results.shared)
+    results.enter_shared(result)

@@ -13,9 +13,10 @@ from typing import Any, cast
 import numpy as np
 
 from recordmill.errors import InputError
+from recordmill.formats.images.encoded import EncodedImage
 from recordmill.formats.tfrecord.wire import entry_head, field_head, int64_entry, varint
 from recordmill.jobs.build.features import disagreement, payload_of
-from recordmill.jobs.build.values import EncodedImage, Unfit, as_value
+from recordmill.jobs.build.values import Unfit, as_value
 from recordmill.reading.described import described_arrays
 from recordmill.schemas.description import SHAPE_SUFFIX, Feature, Features, Shape, merged_shape
 from recordmill.schemas.example import MAX_RECORD_BYTES

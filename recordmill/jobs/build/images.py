@@ -1,6 +1,7 @@
 """The image files that a converter yields: upright, and as class ids or as colours."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from recordmill.formats.images import (
     png_values,
     turned,
 )
+from recordmill.formats.images.encoded import EncodedImage
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.inputs.input import Input
-from recordmill.jobs.build.values import EncodedImage, Value, as_value
-from recordmill.schemas.build import DatasetConfig
+from recordmill.jobs.build.values import Value, as_value
+from recordmill.schemas.build import BuildConfig, DatasetConfig
 from recordmill.schemas.description import NUMBERS
 
 _CONVERTED = (
@@ -27,6 +29,7 @@ _CONVERTED = (
 )
 _TURNED = "Images with an EXIF turn were stored upright, as lossless PNG."
 _AS_AN_ARRAY = "Yield its array instead."
+_AS_IT_IS = "Yield its array from --convert, or store it as bytes with --features."
 _ONE_PALETTE = "Save all masks with one palette, or work out the class ids and yield that array."
 
 Colours = dict[str, dict[str, str]]
@@ -48,23 +51,25 @@ class ImageStore:
     def __init__(self, source: Input, config: DatasetConfig, entry: Entry) -> None:
         self.colours: Colours = {}
         self._source, self._config, self._entry = source, config, entry
-        self._record: Mapping[str, Any] = {}
+        self._has_code = not isinstance(config, BuildConfig) or bool(config.convert)
+        self.record: Callable[[], Mapping[str, Any]] = dict
+        """Returns the one that holds the next image. Whether that is turned depends on the rest."""
 
     def watching(self, records: Iterable[Any]) -> Iterator[Any]:
-        """Passes the records on. Whether an image is turned depends on what its record holds."""
+        """Passes the records on."""
         for record in records:
-            self._record = record
+            self.record = functools.partial(dict, record)
             yield record
 
     def stored(self, name: str, image: EncodedImage) -> bytes:
         picture = self._opened(image)
         if image.is_mask is None and _has_two_readings(picture):
             what = "a palette" if picture.model == "palette" else f"{picture.bits} bits a pixel"
-            raise InputError(
-                picture.path,
-                f"its {name} has {what}, so it may stand for class ids or for colours.",
-                "Give EncodedImage is_mask=True for the ids, or is_mask=False for the colours.",
-            )
+            remedy = "Give EncodedImage is_mask=True for the ids, or is_mask=False for the colours."
+            if not self._has_code:
+                remedy = f"Pass --mask_columns {name} for the ids, or --features {name}=image."
+            reason = f"its {name} has {what}, so it may stand for class ids or for colours."
+            raise InputError(picture.path, reason, remedy)
         turn = picture.orientation if self._is_to_be_turned(name, picture) else 1
         differs_as_mask = picture.model == "palette" or picture.bits < 8 or picture.is_white_at_zero
         if picture.suits_tensorflow and turn == 1 and not (image.is_mask and differs_as_mask):
@@ -72,7 +77,8 @@ class ImageStore:
             data = picture.data
         else:
             pixels = self._class_ids(name, picture) if image.is_mask else picture.shown()
-            values = png_values(picture, pixels, _AS_AN_ARRAY, bool(image.is_mask))
+            remedy = _AS_AN_ARRAY if self._has_code else _AS_IT_IS
+            values = png_values(picture, pixels, remedy, bool(image.is_mask))
             data = encode_png(turned(values, turn))
             self._entry.warn(_CONVERTED if turn == 1 else _TURNED, self._source.name)
         if picture.doubt:
@@ -108,7 +114,7 @@ class ImageStore:
             return False
         if self._config.apply_exif is not None:
             return self._config.apply_exif
-        others = {key: as_value(value) for key, value in self._record.items() if key != name}
+        others = {key: as_value(value) for key, value in self.record().items() if key != name}
         others = {key: value for key, value in others.items() if value.dtype != "text"}
         # One number can be a class or a score, but not a place.
         if not others or (len(others) == 1 and all(map(_is_one_number, others.values()))):

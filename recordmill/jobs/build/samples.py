@@ -18,7 +18,7 @@ from recordmill.formats.folders import files_below
 from recordmill.inputs.input import Input
 from recordmill.inputs.listing import glob_files, link_notes, matches_glob, name_reject, split_glob
 from recordmill.jobs.build.arrays import open_as_meant
-from recordmill.schemas.build import DatasetConfig
+from recordmill.schemas.build import BuildConfig, DatasetConfig
 from recordmill.storage import FileInfo
 
 
@@ -71,6 +71,32 @@ class Sample:
         return f"Sample({self._source!r})"
 
 
+class Row(Sample, Mapping[str, Any]):
+    """One row of a container. It is a mapping of its columns, and `row` is the same."""
+
+    def __init__(self, path: str, name: str, row: Mapping[str, Any]) -> None:
+        super().__init__(path, name, row)
+        self.has_told_its_name = False
+
+    @property
+    def name(self) -> str:
+        """Its --name_column, or else its file and its number, such as `table.parquet#0`."""
+        self.has_told_its_name = True
+        return self._name
+
+    def __getitem__(self, column: str) -> Any:
+        return self._row[column]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row)
+
+    def __len__(self) -> int:
+        return len(self._row)
+
+    def __repr__(self) -> str:
+        return f"Row({self.name!r}, {dict(self)!r})"
+
+
 class _RemoteSample(Sample):
     """It is copied into a folder when its path is first asked for."""
 
@@ -98,9 +124,11 @@ class _RemoteSample(Sample):
 @contextlib.contextmanager
 def sample_of(each: Input, config: DatasetConfig, temp_folder: str | None) -> Iterator[Sample]:
     with contextlib.ExitStack() as stack:
-        if storage.is_url(each.path):
+        if isinstance(config, BuildConfig) and config.rows:
+            sample: Sample = Row(each.files[0].path, each.name, each.row or {})
+        elif storage.is_url(each.path):
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=temp_folder))
-            sample: Sample = _RemoteSample(each, folder)
+            sample = _RemoteSample(each, folder)
         else:
             sample = Sample(each.path, each.name, each.row)
         sample._apply_exif = config.apply_exif

@@ -20,7 +20,8 @@ def shared_changed(catalogue: Catalogue | None, checker: Checker) -> bool:
 def own_files_changed(catalogue: Catalogue | None, checker: Checker) -> bool:
     if not catalogue or not catalogue.header.memo.get("has_own_files"):
         return False
-    texts = (row.stats.get("files") for row in catalogue.rows() if row.stats)
+    texts = catalogue.header.memo.get("files_of_rows")
+    texts = texts or (row.stats.get("files") for row in catalogue.rows() if row.stats)
     return any(checker.any_changed(text) for text in texts if text)
 
 
@@ -45,4 +46,4 @@ def move_shared_to_memo(plan: Plan[Any], total: Result) -> None:
 
     total.change_entries(without_shared)
     shared = encode(each for text in texts if text for each in decode(text))
-    plan.memo = {"trials": plan.memo["trials"], "shared": shared, "has_own_files": has_own_files}
+    plan.memo = plan.memo | {"shared": shared, "has_own_files": has_own_files}

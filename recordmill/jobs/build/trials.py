@@ -1,9 +1,9 @@
 """Trying a converter on one input, to learn the features and sizes of its records."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from recordmill.jobs.build.features import Described, describe, record_bytes
+from recordmill.jobs.build.features import Described, Seen, describe, record_bytes
 
 _DESCRIBED_RECORDS = 100
 _DESCRIBED_BYTES = 32 << 20
@@ -18,6 +18,11 @@ class Trial(NamedTuple):
     bytes_each: float
     counted: int
     is_whole: bool
+
+    @classmethod
+    def of_json(cls, fields: Sequence[Any]) -> "Trial":
+        records, *sizes = fields
+        return cls([{name: Seen(*own) for name, own in each.items()} for each in records], *sizes)
 
 
 def trial_of(records: Iterable[Any], path: str) -> Trial:

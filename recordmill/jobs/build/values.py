@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.formats.images.encoded import EncodedImage
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.jobs.build.columns import columns_of, whole_array
 from recordmill.schemas.description import NUMBERS, STRINGS
@@ -17,20 +17,6 @@ _MISSING = (
     "has null or masked values, which a record cannot hold. Fill them, and yield where they were "
     "as a feature of its own"
 )
-
-
-@dataclass(frozen=True, repr=False)
-class EncodedImage:
-    """An image file's bytes, such as `EncodedImage(sample.read_bytes())`.
-
-    They are checked, and stored as they are if TensorFlow decodes them rightly, or else as lossless
-    PNG. Readers get the pixels.
-    """
-
-    data: bytes
-    is_mask: bool | None = field(default=None, kw_only=True)
-    """True for the stored values, such as a palette's indices, and False for what a viewer shows.
-    It must be given for a file that may be meant either way."""
 
 
 class Unfit(ValueError):

@@ -25,6 +25,7 @@ _NOT_DATA = ("/dev/fd/", "/proc/", "/sys/", "/etc/", "~/.aws/", "~/.config/gclou
 # They read code, which counts as a module.
 _CODE_READERS = ("importlib", "_frozen_importlib", "zipimport", "linecache", "tokenize")
 _AT_IMPORT = "import"
+_LONGEST_PATH = 4096
 
 Opened = dict[Dependency, Hashable]
 """Each with the place in the code that opened it."""
@@ -156,7 +157,8 @@ class Watcher:
         """Returns the files that an input's cells name, which a C library would open unseen."""
         found = []
         for cell in (each.row or {}).values():
-            if not ("." in cell or "/" in cell) or storage.is_url(cell):
+            may_be_a_path = isinstance(cell, str) and len(cell) < _LONGEST_PATH
+            if not may_be_a_path or not ("." in cell or "/" in cell) or storage.is_url(cell):
                 continue
             for path in {cell, os.path.join(table_folder, cell)}:
                 if path not in self._own and os.path.isfile(path) and self._counts(path):

@@ -8,7 +8,7 @@ from recordmill.dataset.layout import file_manifest_path
 from recordmill.dataset.manifests import encode_rejects
 from recordmill.dataset.staging import clear_work
 from recordmill.engine import summaries
-from recordmill.engine.guards import check_shrink
+from recordmill.engine.guards import Cases, check_shrink
 from recordmill.engine.job import Course
 from recordmill.engine.plan import Plan
 from recordmill.engine.result import Result
@@ -25,7 +25,8 @@ def _changes(plan: Plan[IndexConfig]) -> Changes:
     """Each file counts as one record, for `--max_shrink`."""
     present: Present = plan.for_review
     gone, before = len(present.orphans), len(present.indexes) + len(present.orphans)
-    check_shrink(gone, before, present.orphans, plan.config, is_routine=False)
+    orphans = Cases(len(present.orphans), list(present.orphans))
+    check_shrink(gone, before, orphans, plan.config, is_routine=False)
     changed = sum(each.path in present.indexes for each in plan.inputs)
     reused = len(plan.result.stats)
     return Changes(new=len(plan.inputs) - changed, changed=changed, gone=gone, reused=reused)

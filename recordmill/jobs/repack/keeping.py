@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from recordmill import storage
-from recordmill.dataset.catalogue import CONVERTED, vouched_catalogue
+from recordmill.dataset.catalogue import CONVERTED, input_rows, vouched_catalogue
 from recordmill.dataset.layout import Destination, named_destination
 from recordmill.errors import RecordmillError
 from recordmill.reading.contents import Contents
@@ -49,7 +49,7 @@ def _members(dataset: Contents) -> Iterator[tuple[str, str, str]]:
     splits = set(dataset.splits)
     for output in dataset.outputs:
         catalogue = None if dataset.is_a_copy else vouched_catalogue(output)
-        for row in catalogue.rows() if catalogue else ():
+        for row in input_rows(output, catalogue) if catalogue else ():
             if row.status != CONVERTED or not row.split or row.split not in splits:
                 continue
             if row.fingerprint:
@@ -60,7 +60,7 @@ def _members(dataset: Contents) -> Iterator[tuple[str, str, str]]:
 
 def _leaks(datasets: Sequence[Contents]) -> Iterator[str]:
     first: dict[str, tuple[str, Contents]] = {}
-    for dataset in datasets:
+    for dataset in datasets if len(datasets) > 1 else ():
         for identity, name, split in _members(dataset):
             earlier, other = first.setdefault(identity, (split, dataset))
             if earlier != split and other is not dataset:

@@ -12,6 +12,7 @@ from recordmill.errors import InputError
 from recordmill.reading.contents import Contents
 from recordmill.reading.keys import as_words
 from recordmill.schemas.features import feature_values, parse_message
+from recordmill.schemas.manifest import Manifest
 from recordmill.schemas.reading import NamesAKey
 
 # The widest group first. A feature's name may start with a scope, as image/patient_id does.
@@ -124,12 +125,30 @@ def _is_a_name(key: str) -> bool:
     return bool(re.search("name|slide|source|file|img_id", key, re.I))
 
 
+def _of_rows(manifests: list[Manifest], values: Mapping[str, str]) -> Sources | None:
+    """The flags say which feature has a row's group or name, if the records have that."""
+    settings = manifests[0].config
+    has_several_records = any(
+        counts["records"] > counts["inputs"]
+        for each in manifests
+        for counts in each.splits.values()
+    )
+    keys = settings["group_column"] or [settings["name_column"]]
+    if settings["group_by"] or settings["group_column"] or has_several_records:
+        is_known = not settings["group_by"] and len(keys) == 1 and keys[0] in values
+        return Sources(key=keys[0]) if is_known else None
+    return _named_like(_GROUPS, values) or Sources()
+
+
 def _of_dataset(dataset: Contents) -> Sources | None:
     if "sources" in dataset.memo:
         stored = dataset.memo["sources"]
         return None if stored is None else Sources.model_validate(stored)
     inputs, features = list(_inputs(dataset)), _first_features(dataset)
     values = _single_values(features)
+    manifests = [each.manifest for each in dataset.outputs if isinstance(each.manifest, Manifest)]
+    if manifests and manifests[0].is_of_rows:
+        return _of_rows(manifests, values)
     if any(each.group for each in inputs):
         return _by_input(inputs, values)
     group = _named_like(_GROUPS, values)

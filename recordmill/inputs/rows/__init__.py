@@ -1,0 +1,1 @@
+"""Listing the rows of containers as inputs, in columns and not as one object each."""
