@@ -38,6 +38,7 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile.
 	$(BIN)/python -m benchmarks.build
+	$(BIN)/python -m benchmarks.rows
 	$(BIN)/python -m benchmarks.coordinates
 	$(BIN)/python -m benchmarks.partitions
 	$(BIN)/python -m benchmarks.reading

@@ -16,15 +16,15 @@ _BLOCK = 1 << 15
 
 def scrambled(numbers: NDArray[Any]) -> Keys:
     """Maps distinct 64-bit numbers to distinct keys, as the SplitMix64 generator does."""
-    keys = numbers.astype(np.uint64)
+    keys = np.add(numbers, np.uint64(0x9E3779B97F4A7C15), dtype=np.uint64, casting="unsafe")
+    shifted = np.empty(min(len(keys), _BLOCK), np.uint64)
     for start in range(0, len(keys), _BLOCK):
         block = keys[start : start + _BLOCK]
-        block += np.uint64(0x9E3779B97F4A7C15)
-        block ^= block >> np.uint64(30)
+        block ^= np.right_shift(block, np.uint64(30), shifted[: len(block)])
         block *= np.uint64(0xBF58476D1CE4E5B9)
-        block ^= block >> np.uint64(27)
+        block ^= np.right_shift(block, np.uint64(27), shifted[: len(block)])
         block *= np.uint64(0x94D049BB133111EB)
-        block ^= block >> np.uint64(31)
+        block ^= np.right_shift(block, np.uint64(31), shifted[: len(block)])
     return keys
 
 

@@ -37,6 +37,9 @@ class Match(NamedTuple):
 
     def look_up(self, values: NDArray[Any], otherwise: Any) -> NDArray[Any]:
         """From a column of the rows before, returns each present row's value."""
+        if len(values) and values.min() == values.max():
+            # As the status and the number of records mostly are. It saves reading at random.
+            return np.where(self.earlier == NOWHERE, np.array(otherwise, values.dtype), values[0])
         return np.append(values, np.array(otherwise, values.dtype))[self.earlier]
 
 

@@ -24,6 +24,8 @@ WORKER_VARIABLES = {
     # There is a worker for each core already.
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
+    # Arrow's own allocator keeps hundreds of MB that NumPy could use.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
     # Else glibc returns NumPy's temporaries to the system and faults them in again.
     "MALLOC_TOP_PAD_": str(KEPT_FREE_BYTES),
     "MALLOC_MMAP_THRESHOLD_": str(KEPT_FREE_BYTES),

@@ -21,6 +21,7 @@ from recordmill.engine.shuffle import MakeKeyed
 from recordmill.engine.sorted_chunks import KeyedFrames
 from recordmill.engine.task import Task
 from recordmill.errors import Reject
+from recordmill.formats.tfrecord.by_column import gathered
 from recordmill.formats.tfrecord.framing import Frames
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.inputs.rows.cell_types import CellTypes
@@ -106,9 +107,11 @@ ConvertRows = Callable[[Converting, Run], Iterable[tuple[Places | int, Frames]]]
 def _by_series(series: Places, keyed: KeyedFrames) -> Iterator[tuple[int, KeyedFrames]]:
     least, most = int(series.min()), int(series.max())
     for number in range(max(least, 0), most + 1):
-        is_own = series == number
-        if is_own.any():
-            yield number, keyed if least == most else keyed.picked(is_own)
+        own = np.flatnonzero(series == number)
+        if least == most:
+            yield number, keyed
+        elif len(own):
+            yield number, KeyedFrames(keyed.keys[own], gathered([keyed.frames])(own))
 
 
 def _copied(part: ToCopy) -> Iterator[tuple[int, KeyedFrames]]:

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -27,9 +26,6 @@ from recordmill.engine.shards import stage_file
 from recordmill.formats.columns.arrow import Coded, offsets_of
 from recordmill.inputs.splits.kept import keeps_splits
 from recordmill.keys import NOWHERE, Places, order_of
-
-# One waits for the disk while the other works. Each holds a shard's table.
-_THREADS = 2
 
 
 def _written(touched: Touched, records: Places, split: int, config: Any) -> Lines:
@@ -125,9 +121,6 @@ class TableWriter:
 
     def write(self) -> dict[str, StagedFile]:
         """Returns the tables by their documented paths."""
-        with ThreadPoolExecutor(_THREADS) as pool:
-            tables = dict(
-                pool.map(self._table_of, _shards(self._plan, self._touched, self._records))
-            )
+        tables = dict(map(self._table_of, _shards(self._plan, self._touched, self._records)))
         path = self._plan.destination.other_rows_path
         return tables | {path: self._staged(path, self._other_rows())}

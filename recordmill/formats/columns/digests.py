@@ -28,7 +28,10 @@ from recordmill.keys import Keys, scrambled
 
 # Beyond this, a call for each value is quicker than a pass for each word.
 _MOST_SMALL_BYTES = 128
-_LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+_WORDS = _MOST_SMALL_BYTES // 8
+# For each size, the bytes of the words that a value of that size fills.
+_FILLED = (np.tri(_MOST_SMALL_BYTES + 1, _MOST_SMALL_BYTES, -1, np.uint8) * 255).view("<u8")
+_WEIGHTS = scrambled(np.arange(_WORDS)) | np.uint64(1)
 
 
 class Digest(NamedTuple):
@@ -47,24 +50,25 @@ def salt(text: str) -> np.uint64:
 
 def digest_pieces(pieces: Pieces) -> Keys:
     sizes, starts = pieces.sizes, pieces.offsets[:-1]
-    keys, is_large = scrambled(sizes), sizes > _MOST_SMALL_BYTES
-    large, view = np.flatnonzero(is_large), pieces.data.data
-    spans = zip(starts[large].tolist(), pieces.offsets[large + 1].tolist(), strict=True)
-    keys[large] ^= np.array([block_check(view[start:stop]) for start, stop in spans], np.uint64)
-    rows = np.flatnonzero(~is_large & (sizes > 0))
-    if not len(rows):
-        return keys
-    padded = np.append(pieces.data, np.zeros(8, np.uint8))
-    words: Keys = np.ndarray(len(pieces.data) + 1, "<u8", padded, strides=(1,))
-    places, left, own = starts[rows], sizes[rows], keys[rows]
-    while len(rows):
-        own = scrambled(own ^ words[places] & _LOW_BYTES.take(left, mode="clip"))
-        places, left = places + 8, left - 8
-        goes_on = left > 0
-        if not goes_on.all():
-            keys[rows] = own
-            rows, places, left, own = rows[goes_on], places[goes_on], left[goes_on], own[goes_on]
-    return keys
+    keys, is_large = sizes.astype(np.uint64), sizes > _MOST_SMALL_BYTES
+    if is_large.any():
+        large, view = np.flatnonzero(is_large), pieces.data.data
+        spans = zip(starts[large].tolist(), pieces.offsets[large + 1].tolist(), strict=True)
+        keys[large] += np.array([block_check(view[start:stop]) for start, stop in spans], np.uint64)
+        sizes = np.where(is_large, 0, sizes)
+    width = -(-int(sizes.max(initial=0)) // 8)
+    if width:
+        # Each value with what follows it, as a row of words, of which those others are cleared.
+        padded = np.append(pieces.data, np.zeros(width * 8, np.uint8))
+        windows: NDArray[Any] = np.ndarray(
+            len(pieces.data) + 1, f"V{width * 8}", padded, strides=(1,)
+        )
+        words = windows[starts].view("<u8").reshape(-1, width)
+        words &= np.ascontiguousarray(_FILLED[:, :width]).take(sizes, axis=0)
+        # So that the highest bits count, which the weights would multiply away.
+        words ^= words >> np.uint64(29)
+        keys += words @ _WEIGHTS[:width]
+    return scrambled(keys)
 
 
 def _bits_of(numbers: NDArray[Any]) -> NDArray[Any]:

@@ -4,10 +4,11 @@ The bytes around the values are those of `wire`, made once for each size that oc
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -21,6 +22,7 @@ from recordmill.formats.tfrecord.framing import (
     mask_crcs,
 )
 from recordmill.formats.tfrecord.wire import entry_head, field_head
+from recordmill.keys import Places
 from recordmill.schemas.description import SHAPE_SUFFIX, Feature
 
 _MOST_COUNTED_SIZE = 1 << 16
@@ -128,3 +130,18 @@ def frames_by_column(features: Mapping[str, Values]) -> Frames:
     words: NDArray[Any] = np.ndarray(len(data) - FOOTER.size + 1, "<u4", data, strides=(1,))
     words[footers] = mask_crcs(checksums)
     return Frames(view, joined.offsets[1:])
+
+
+def gathered(batches: Sequence[Frames]) -> Callable[[Places], Frames]:
+    """Returns a function that copies records by their numbers, with no Python object for each."""
+    arrays = [
+        Pieces(np.frombuffer(data, np.uint8), np.append(0, ends)).to_arrow()
+        for data, ends in batches
+    ]
+    records = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+
+    def take(numbers: Places) -> Frames:
+        data, offsets = Pieces.of(records.take(as_arrow(numbers)))
+        return Frames(data.data, offsets[1:])
+
+    return take
