@@ -1,4 +1,4 @@
-"""`build --rows` on a large Parquet table, on that table grown by 1%, and on tar shards of JPEGs."""
+"""`build --rows` on a large Parquet table, on that table grown by 1%, and on tars of JPEGs."""
 
 import argparse
 import io
@@ -55,7 +55,7 @@ def write_table(path: Path, rows: int, more: int = 0) -> None:
 
 
 def write_tars(folder: Path, size: int, shards: int = 8) -> int:
-    """Returns the number of photos, of about 110 kB. A comment makes each differ from the others."""
+    """Returns the number of photos, of about 110 kB. A comment makes each one unique."""
     rng, photos, count = np.random.default_rng(0), [], 0
     for _ in range(16):
         coarse = Image.fromarray(rng.integers(0, 255, (96, 128, 3), np.uint8))

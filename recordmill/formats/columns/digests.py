@@ -129,7 +129,9 @@ def digests_of(
     if starts is not None:
         counts = np.diff(starts) > 0
     if starts is not None and array.null_count:
-        has_nulls = np.diff(offsets_of(nulls)[starts]) > 0
+        null_counts = np.diff(offsets_of(nulls)[starts])
+        # Items that are all null have no type of their own, but only that of the other rows'.
+        has_nulls, counts = null_counts > 0, null_counts < np.diff(starts)
         keys = digest_pieces(Pieces.of_numbers(nulls, starts))
         yield Digest(path, _salted(keys, f"{path} {depth} nulls", has_nulls))
     if is_list(array.type):

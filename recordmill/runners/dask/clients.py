@@ -64,7 +64,9 @@ class _Host:
         self.told.setdefault("error", "The Dask cluster ended. Run with --verbose to see why.")
         self._has_answered.set()
 
-    def check(self) -> None:
+    def check(self, seconds: float = 0) -> None:
+        """Waits that long for the last words of a host that may be ending."""
+        self._listener.join(seconds)
         if "error" in self.told:
             raise _failure(self.told["error"])
 
@@ -173,7 +175,7 @@ def _client_of(host: _Host, settings: DaskSettings, security: Any) -> Any:
         try:
             return _client(settings._replace(connection_timeout=seconds), security)
         except RecordmillError:
-            host.check()
+            host.check(seconds=0.5)
     return _client(settings, security)
 
 
