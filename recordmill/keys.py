@@ -16,7 +16,7 @@ _BLOCK = 1 << 15
 
 def scrambled(numbers: NDArray[Any]) -> Keys:
     """Maps distinct 64-bit numbers to distinct keys, as the SplitMix64 generator does."""
-    keys = np.add(numbers, np.uint64(0x9E3779B97F4A7C15), dtype=np.uint64, casting="unsafe")
+    keys: Keys = np.add(numbers, np.uint64(0x9E3779B97F4A7C15), dtype=np.uint64, casting="unsafe")
     shifted = np.empty(min(len(keys), _BLOCK), np.uint64)
     for start in range(0, len(keys), _BLOCK):
         block = keys[start : start + _BLOCK]

@@ -407,3 +407,13 @@ def test_another_package_adds_a_container(build, tmp_path, monkeypatch):
     build("a.smi", "--no-shuffle")
     containers._classes_by_suffix.cache_clear()
     assert records() == [{"smiles": "CCO"}, {"smiles": "CCN"}]
+
+
+def test_the_units_and_totals_of_a_sheet_are_no_rows(build):
+    Path("a.csv").write_text("name,site,dose\r\n,,-\r\nTotal,x,1\r\nb,y,2\r\nTotal,,3\r\n,,\r\n")
+    (reject,) = build("a.csv", "--max_rejects=1")["rejects"]
+    assert reject["reason"].startswith("line 5 looks like a sheet's totals")
+    assert sorted(each["dose"] for each in recordmill.RecordReader("out", decode="schema")) == [
+        1,
+        2,
+    ]

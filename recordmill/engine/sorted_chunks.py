@@ -3,9 +3,10 @@
 Such a file has a sample of its keys, then a row for each record, and then the records' frames.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
@@ -25,7 +26,8 @@ LAST_KEY = 2**64 - 1
 _ROW = np.dtype([("key", "<u8"), ("end", "<u4"), ("check", "<u4")])
 _KEY = _ROW["key"]
 _BATCH_BYTES = 1 << 20
-_LARGE_RECORD_BYTES = 256 << 10
+_SMALL_RECORD_BYTES, _LARGE_RECORD_BYTES = 2 << 10, 256 << 10
+_MANY_RECORDS = 20_000
 # What sorting a record takes, beyond its bytes.
 _BYTES_PER_RECORD = 80
 
@@ -84,12 +86,34 @@ class Sorted:
             order = order[~np.isin(keys[order], left_out)]
         self.keys = keys[order]
         self.sizes = np.concatenate([none, *(each.frames.sizes for each in held)])[order]
-        self._ends = np.concatenate([none, *(each.frames.ends for each in held)])[order]
-        self._sources = np.repeat(np.arange(len(held)), [len(each.keys) for each in held])[order]
-        self._views = [memoryview(each.frames.data) for each in held]
+        self._order, self._held = order, [each.frames for each in held]
+
+    @functools.cached_property
+    def _take(self) -> Callable[[NDArray[np.intp]], Frames]:
+        """Returns a function that gives records by their places among those that were given."""
+        if len(self.sizes) >= _MANY_RECORDS and self.sizes.mean() < _SMALL_RECORD_BYTES:
+            # It imports Arrow, which costs more than a few records do.
+            from recordmill.formats.tfrecord.by_column import gathered
+
+            return gathered(self._held)
+        views = [memoryview(each.data) for each in self._held]
+        sources = np.repeat(np.arange(len(views)), [len(each.ends) for each in self._held])
+        ends = np.concatenate([each.ends for each in self._held])
+        sizes = np.concatenate([each.sizes for each in self._held])
+
+        def take(places: NDArray[np.intp]) -> Frames:
+            starts = ends[places] - sizes[places]
+            spans = zip(
+                sources[places].tolist(), starts.tolist(), ends[places].tolist(), strict=True
+            )
+            frames = [views[source][start:end] for source, start, end in spans]
+            data = frames[0] if len(frames) == 1 else b"".join(frames)
+            return Frames(data, np.cumsum(sizes[places]))
+
+        return take
 
     def batches(self, first: int = 0, last: int | None = None) -> Iterator[KeyedFrames]:
-        totals, views = np.cumsum(self.sizes[first:last]), self._views
+        totals = np.cumsum(self.sizes[first:last])
         if not len(totals):
             return
         # Large records each make a batch, which needs no copying.
@@ -97,13 +121,7 @@ class Sorted:
         cuts = np.flatnonzero(np.diff(totals if are_large else totals // _BATCH_BYTES)) + 1
         for start, stop in itertools.pairwise([0, *cuts.tolist(), len(totals)]):
             some = slice(first + start, first + stop)
-            ends, sizes = self._ends[some], self.sizes[some]
-            places = zip(
-                self._sources[some].tolist(), (ends - sizes).tolist(), ends.tolist(), strict=True
-            )
-            frames = [views[source][begin:end] for source, begin, end in places]
-            data = frames[0] if len(frames) == 1 else b"".join(frames)
-            yield KeyedFrames(self.keys[some], Frames(data, np.cumsum(sizes)))
+            yield KeyedFrames(self.keys[some], self._take(self._order[some]))
 
 
 class SortedChunk(NamedTuple):

@@ -20,7 +20,7 @@ from recordmill.dataset.staging import StagedFile
 from recordmill.engine.plan import Plan
 from recordmill.engine.rows.changes import REJECTED_ROW
 from recordmill.engine.rows.reuse import Lines
-from recordmill.engine.rows.touched import Touched, sort_keys
+from recordmill.engine.rows.touched import Touched, shuffles_records, sort_keys
 from recordmill.engine.run import Run
 from recordmill.engine.shards import stage_file
 from recordmill.formats.columns.arrow import Coded, offsets_of
@@ -31,7 +31,13 @@ from recordmill.keys import NOWHERE, Places, order_of
 def _written(touched: Touched, records: Places, split: int, config: Any) -> Lines:
     """Returns the records of a split's new shards, in their order."""
     rows = touched.to_convert()
-    rows = rows[(touched.splits[rows] == split) & (records[rows] > 0)]
+    rows = rows[((touched.splits == split) & (records > 0))[rows]]
+    copied = touched.known.copied if touched.known else ()
+    if not copied and records.max(initial=0) <= 1 and not shuffles_records(config):
+        # Their ranks then are their order, which takes no sorting and a third of the memory.
+        by_rank = np.full(np.count_nonzero(touched.splits == split), NOWHERE, np.int32)
+        by_rank[touched.ranks[rows]] = rows
+        return Lines(by_rank[by_rank != NOWHERE], np.zeros(len(rows), np.int32))
     counts = records[rows]
     numbers = np.zeros(len(rows), np.int32)
     if counts.max(initial=0) > 1:
@@ -40,7 +46,7 @@ def _written(touched: Touched, records: Places, split: int, config: Any) -> Line
         )
         rows = rows.repeat(counts)
     pieces = [Lines(rows, numbers)]
-    for lines in touched.known.copied if touched.known else ():
+    for lines in copied:
         is_own = (lines.rows != NOWHERE) & (touched.splits[lines.rows] == split)
         pieces.append(Lines(lines.rows[is_own], lines.numbers[is_own]))
     rows, numbers = map(np.concatenate, zip(*pieces, strict=True))

@@ -69,9 +69,13 @@ class Touched:
         return self.ranks[rows].astype(np.uint64) * self._steps[self.splits[rows]]
 
 
+def shuffles_records(config: Any) -> bool:
+    return config.shuffle == "records" and bool(config.convert)
+
+
 def sort_keys(first_keys: Keys, numbers: Places, config: Any) -> Keys:
     """A row's records follow each other, unless they are to be shuffled singly."""
-    if config.shuffle == "records" and config.convert:
+    if shuffles_records(config):
         return scrambled(scrambled(first_keys) + numbers.astype(np.uint64))
     return first_keys + numbers.astype(np.uint64)
 

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recordmill.formats.columns.arrow import as_arrow, nested, offsets_of, rows_of
+from recordmill.formats.columns.arrow import Pieces, as_arrow, nested, offsets_of, rows_of
 from recordmill.formats.columns.rows import IMAGE, MASK, Rows
 from recordmill.formats.images.encoded import EncodedImage
 from recordmill.schemas.description import NUMBERS
@@ -245,7 +246,11 @@ def _of_one_family(
         meanings[path] = MASK if any(each and each.is_mask for each in values) else IMAGE
         values = [each and each.data for each in values]
     if family in ("bytes", "an image"):
-        return pa.array([each and bytes(each) for each in values], pa.large_binary()), {}
+        # Arrow's own way grows its buffer step by step, and copies large values many times.
+        joined = Pieces.of_list([bytes(each or b"") for each in values]).to_arrow()
+        if any(each is None for each in values):
+            joined = pc.if_else(as_arrow(np.array([each is None for each in values])), None, joined)
+        return joined, {}
     if depth + path.count("/") > _MOST_DEPTH:
         raise Unstorable(f"'{path[:80]}' is nested over {_MOST_DEPTH} deep")
     if family == "a dict":

@@ -22,6 +22,7 @@ ROW_LABELS = "column 1"
 
 _BATCH_CELLS = 1 << 19
 _LEAST_SAMPLED_LINES = 5
+_TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Sum", "SUM")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _FIELD_LIMIT_LOCK = threading.Lock()
 
@@ -49,6 +50,17 @@ class _Layout(NamedTuple):
 
 def _is_a_number(cell: str) -> bool:
     return decimal_of(cell, True) is not None
+
+
+def _is_blank(cells: list[str]) -> bool:
+    """Beside empty cells, dashes are a sheet's line of units without any."""
+    text = "".join(cells).strip()
+    return not text or (not text.strip("- ") and not all(cells))
+
+
+def _are_totals(cells: list[str]) -> bool:
+    first, *others = filter(None, cells)
+    return first.strip(": ") in _TOTALS and bool(others) and all(map(_is_a_number, others))
 
 
 def _below_any_title(table: Table, headings: Line) -> Line:
@@ -134,7 +146,9 @@ class Delimited(TextContainer):
         if quotes.is_open:
             raise self.damaged(f"a quote on line {self.last_row_line:,} is never closed")
 
-    def _batch(self, reader: Any, layout: _Layout, lines: Lines, is_utf8: bool) -> Rows:
+    def _batch(
+        self, reader: Any, layout: _Layout, lines: Lines, is_utf8: bool, totals_line: int
+    ) -> Rows:
         width, faults = len(layout.names), dict[int, str]()
         table: list[list[str]] = []
         while len(table) < min(_BATCH_CELLS // width + 1, BATCH_ROWS):
@@ -147,8 +161,10 @@ class Delimited(TextContainer):
                 cells, fault = [], "has a quote out of place"
             if layout.is_padded:
                 cells = [cell.strip() for cell in cells]
-            if not fault and (cells == layout.headings or not "".join(cells).strip()):
+            if not fault and (cells == layout.headings or _is_blank(cells)):
                 continue
+            if not fault and reader.line_num == totals_line and _are_totals(cells):
+                fault = "looks like a sheet's totals. Delete it, or give it another first cell"
             if not fault and (len(cells) < width or any(cells[width:])):
                 fault = f"has {len(cells):,} cells, and there are {width:,} headings"
             if not fault and not is_utf8 and _NOT_UTF8.search("".join(cells)):
@@ -177,9 +193,13 @@ class Delimited(TextContainer):
             strict=not layout.is_padded,
         )
         is_utf8 = text.isascii() or not _NOT_UTF8.search(text)
+        # Only the file's last line may be one.
+        totals_line = (
+            text.rstrip(f"\r\n {layout.delimiter}").count("\n") + 1 if lines.is_last else 0
+        )
         while True:
             with _with_long_cells():
-                rows = self._batch(reader, layout, lines, is_utf8)
+                rows = self._batch(reader, layout, lines, is_utf8, totals_line)
             if not rows.count:
                 return
             yield rows
