@@ -47,6 +47,7 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.pairs
 	$(BIN)/python -m benchmarks.patches
+	$(BIN)/python -m benchmarks.scans
 	$(BIN)/python -m benchmarks.proteins
 	$(BIN)/python -m benchmarks.pyramids
 	$(BIN)/python -m benchmarks.slides

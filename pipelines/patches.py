@@ -6,7 +6,17 @@ from recordmill import transforms
 from recordmill.engine.job import Job, Survey, each_input
 from recordmill.engine.run import Run
 from recordmill.engine.shuffle import Bucket
-from recordmill.jobs.patches import cutting, demo, keyed, pictures, plan, statistics
+from recordmill.jobs.patches import (
+    cutting,
+    demo,
+    inspecting,
+    keyed,
+    listing,
+    pictures,
+    plan,
+    review,
+    statistics,
+)
 from recordmill.schemas.pairs import mask_value_names
 from recordmill.schemas.patches import PatchesConfig
 
@@ -26,17 +36,17 @@ def steps(pipeline: Any, run: Run) -> None:
 
 JOB = Job(
     config=PatchesConfig,
-    revision=2,
-    find=plan.find_patches,
-    inspections=plan.inspections,
-    survey=Survey(each_input(plan.survey_source), plan.agree_on_conventions),
-    inspect=plan.inspect_sources,
+    revision=3,
+    find=listing.find_patches,
+    inspections=inspecting.inspections,
+    survey=Survey(each_input(inspecting.survey_source), inspecting.agree_on_conventions),
+    inspect=inspecting.inspect_sources,
     arrange=plan.arrange_patches,
     reads_kept_shards=True,
     prepare=keyed.prepare_places,
     steps=steps,
-    review=plan.review_patches,
-    derived_inputs=plan.region_names,
+    review=review.review_patches,
+    derived_inputs=listing.region_names,
     value_names=mask_value_names,
     pictures=pictures.patch_sections,
     demo=demo.patch_commands,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from recordmill.formats.containers.base import Container as Container
     from recordmill.formats.images.encoded import EncodedImage as EncodedImage
     from recordmill.jobs.build.samples import Sample as Sample
+    from recordmill.jobs.patches.stitching import save_nifti as save_nifti, stitch as stitch
     from recordmill.jobs.proteins.labels import (
         ProteinLabels as ProteinLabels,
         protein_labels as protein_labels,
@@ -52,6 +53,7 @@ _MODULES = {
     "reading.tensors": ("record_parser",),
     "formats.arrays": ("Array", "open_array"),
     "schemas.patches": ("PatchesConfig",),
+    "jobs.patches.stitching": ("save_nifti", "stitch"),
     "pipelines.build": ("make_job",),
     "pipelines.streams": ("write",),
     "formats.containers.base": ("Container",),

@@ -9,6 +9,7 @@ from recordmill.schemas.config import (
     Cumulative,
     ImageJobConfig,
     Limit,
+    Operational,
     Shards,
     Share,
     SizesShards,
@@ -19,10 +20,17 @@ from recordmill.schemas.config import (
 )
 from recordmill.schemas.pairs import MaskConfig
 from recordmill.schemas.splits import SplitConfig
-from recordmill.schemas.volumes import AlignsMasks, Axes, Volume, VolumeJobConfig
+from recordmill.schemas.volumes import (
+    AlignsMasks,
+    Axes,
+    Volume,
+    VolumeJobConfig,
+    orientation_code,
+    voxel_sizes,
+)
 
 DEFAULT_IGNORE_LABEL = 255
-AS_STORED = "stored"
+AUTO = "auto"
 
 
 def _sides(value: object) -> object:
@@ -38,15 +46,22 @@ def _volumes(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _orientation(text: str) -> str:
-    if text.strip().lower() == AS_STORED:
-        return AS_STORED
-    letters = text.strip().upper()
-    if sorted(letters.translate(str.maketrans("LPI", "RAS"))) != sorted("RAS"):
-        raise ValueError("expected stored, or a letter each of R or L, A or P, and S or I")
-    return letters
+def _spacing(value: Any) -> object:
+    if value is None or lower_case(value) == AUTO:
+        return lower_case(value)
+    sizes: Any = split_list(value.lower().replace("x", ",") if isinstance(value, str) else value)
+    try:
+        return voxel_sizes(list(map(float, sizes)))
+    except (TypeError, ValueError):
+        raise ValueError("expected auto, or z,y,x in mm, such as 2.5,0.8,0.8") from None
 
 
+def _methods(value: object) -> object:
+    words = split_list(value)
+    return list(map(lower_case, words)) if isinstance(words, list | tuple) else words
+
+
+Method = Literal["ct", "zscore", "percentile", "none"]
 Unit = Literal["m", "cm", "mm", "um", "nm", "angstrom"]
 Sides = Annotated[tuple[Annotated[int, Field(gt=0, lt=2**31)], ...], BeforeValidator(_sides)]
 
@@ -60,8 +75,9 @@ class PatchesConfig(
     placing = SplitConfig.placing | {"class_names"}
     remedy_for_one_input = "Divide it with --split_axis, add sources"
 
-    patch_size: Sides
-    """y,x for images, or z,y,x for volumes. 1,y,x cuts a volume's slices."""
+    patch_size: Sides = ()
+    """y,x for images, or z,y,x for volumes. 1,y,x cuts a volume's slices. It is required, unless
+    --settings_from gives it."""
     output_dir: AnyPath
     """Where train-, val- and test-SSSSS-of-NNNNN go."""
     image: Annotated[tuple[Volume, ...], BeforeValidator(_volumes), Cumulative] = ()
@@ -72,6 +88,8 @@ class PatchesConfig(
     """Or a folder of many. Its subfolders are searched too."""
     image_suffix: str | None = None
     """How the images' names end, in any letter case, if the folder holds several kinds."""
+    series: Words = ()
+    """The DICOM series to take: by modality, number, name, or words of the description."""
     channel_suffixes: Words = ()
     """Or, with a file for each channel, how those end, such as _0000.nii.gz,_0001.nii.gz."""
     mask_suffix: str | None = None
@@ -82,13 +100,30 @@ class PatchesConfig(
     """Likewise for masks. Without another flag for masks, it is in the image's own file."""
     mask_axes: Axes | None = None
     """As --axes, for masks that differ from their images."""
+    masks: bool | None = None
+    """Take the masks that come with the images: DICOM-SEG, RTSTRUCT, or a Decathlon folder's.
+    Without the flag they are taken if there are any."""
+    segments: Words = ()
+    """The named segments to keep, in the order of their class ids from 1. Without it, all."""
+    overlaps: Annotated[Literal["channels", "order"] | None, BeforeValidator(lower_case)] = None
+    """Where segments overlap: channels gives each a channel of 0 and 1; with order, a later one of
+    --segments covers an earlier one. Without it, an overlap is a reject."""
     channels: Words = ()
     """The channels to keep, in this order: numbers from 0, or the names that the file gives."""
     match_channel_names: bool = True
     """Put named channels in one order, and refuse a source that names others."""
-    orientation: Annotated[str, AfterValidator(_orientation)] | None = None
-    """Where in the body x, y and z point, such as RAS, if not as in most NIfTI sources. With
-    stored, no source is turned."""
+    orientation: Annotated[str, AfterValidator(orientation_code)] | None = None
+    """Where in the body x, y and z point, such as RAS, if not as in most sources of the
+    first version. With stored, no source is turned."""
+    spacing: Annotated[tuple[float, ...] | Literal["auto"] | None, BeforeValidator(_spacing)] = None
+    """Resample to this z,y,x in mm, or with auto to what nnU-Net would choose for train."""
+    normalize: Annotated[tuple[Method, ...], BeforeValidator(_methods)] = ()
+    """Rescale the values, by one method or one for each channel: ct by train's foreground, zscore
+    by each source's mean and deviation, percentile by its 0.5th and 99.5th, or none."""
+    refit: Annotated[bool, Operational] = False
+    """Fit the orientation, --spacing auto and --normalize ct again, to today's sources."""
+    settings_from: AnyPath | None = None
+    """Cut as this dataset was cut, with what was fitted for it, as inference needs."""
     spacing_unit: Annotated[Unit | None, BeforeValidator(lower_case)] = None
     """The unit of the files that give a spacing without one."""
     apply_exif: bool | None = None
@@ -131,7 +166,17 @@ class PatchesConfig(
 
     @property
     def has_masks(self) -> bool:
-        return any([self.mask, self.mask_dataset, self.has_mask_files])
+        return any([self.mask, self.mask_dataset, self.has_mask_files, self.masks])
+
+    @property
+    def flag_for_masks(self) -> str | None:
+        """One that was given, and that means nothing without masks."""
+        names = "class_ids class_names ignore_label mask_axes segments overlaps foreground_share"
+        return self._first_given(f"{names} balance_classes min_foreground")
+
+    def methods(self, channels: int) -> tuple[Method, ...]:
+        """Returns how each channel is normalised, or nothing if none is."""
+        return self.normalize * channels if len(self.normalize) == 1 else self.normalize
 
     @property
     def has_mask_files(self) -> bool:
@@ -155,10 +200,26 @@ class PatchesConfig(
     def padding_label(self) -> int:
         return DEFAULT_IGNORE_LABEL if self.ignore_label is None else self.ignore_label
 
+    def _first_given(self, names: str) -> str | None:
+        given = (name for name in names.split() if getattr(self, name) not in (None, (), False, {}))
+        return next(given, None)
+
     def _refuse(self, names: str, why: str) -> None:
-        for name in names.split():
-            if getattr(self, name) not in (None, (), False, {}):
-                raise ValueError(f"--{name} {why}")
+        name = self._first_given(names)
+        if name:
+            raise ValueError(f"--{name} {why}")
+
+    def _check_sides(self) -> None:
+        for name in "stride", "spacing":
+            sides = getattr(self, name)
+            if isinstance(sides, tuple) and len(sides) != len(self.patch_size):
+                raise ValueError(f"--{name} needs as many numbers as --patch_size")
+        if self.folds and self.samples_patches:
+            raise ValueError(
+                "each of the --folds is validated on in its turn, so all must cover their sources. "
+                "Leave out --patches_per_source, --min_foreground and a --stride over the patch's "
+                "size, or build each fold's train and val with --split_column"
+            )
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -171,21 +232,20 @@ class PatchesConfig(
             self._refuse("mask", "needs --image. With --image_dir, give --mask_dir")
         if self.channel_suffixes:
             self._refuse("image_suffix", "and --channel_suffixes exclude each other")
-        if not self.has_masks:
-            names = "class_ids class_names ignore_label mask_axes"
-            self._refuse(f"{names} foreground_share balance_classes min_foreground", "needs masks")
+        if self.masks is False:
+            self._refuse("mask mask_dataset mask_dir mask_suffix mask_pattern", "gives masks")
+        if self.settings_from:
+            self._refuse("refit", "and --settings_from exclude each other")
+        if self.overlaps == "order" and not (self.segments or self.class_names):
+            raise ValueError("--overlaps order needs --segments, with the one on top last")
         if self.patches_per_source:
             self._refuse("stride", "and --patches_per_source exclude each other")
         else:
             self._refuse("foreground_share balance_classes", "needs --patches_per_source")
-        if self.stride and len(self.stride) != len(self.patch_size):
-            raise ValueError("--stride needs as many numbers as --patch_size")
-        if self.folds and self.samples_patches:
-            raise ValueError(
-                "each of the --folds is validated on in its turn, so all must cover their sources. "
-                "Leave out --patches_per_source, --min_foreground and a --stride over the patch's "
-                "size, or build each fold's train and val with --split_column"
-            )
+        if self.patch_size:
+            self._check_sides()
+        elif not self.settings_from:
+            raise ValueError("--patch_size is required")
         if self.split_axis:
             names = "group_by group_column stratify_column split_by split_column"
             self._refuse(names, "and --split_axis exclude each other")

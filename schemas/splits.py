@@ -27,6 +27,11 @@ SPLIT_FOLDERS = rf"(?i)(?:^|/){_SPLIT_WORD}/"
 SPLIT_FILES = rf"(?i)(?:^|[/:=]|[-_.](?=[^/]*$)){_SPLIT_WORD}(?:/|$|[-_.\d][^/]*$)"
 
 
+def is_training(split: str) -> bool:
+    """A fold is."""
+    return split not in ("val", "test")
+
+
 def shares_of(train: float, val: float, folds: int | None = None) -> dict[str, float]:
     """Returns every split that there may be, with its share. Folds divide what is not test."""
     if train + val < 1 - RATIO_TOLERANCE:

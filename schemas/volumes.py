@@ -1,13 +1,16 @@
 """How users name an array and its axes, and the limits that the volume jobs share."""
 
+import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from recordmill.schemas.config import BlockLimit, Config, JobConfig, Limit, absolute_path
 
+AS_STORED = "stored"
 # How a file's name ends, which a volume's name would not.
 _FILE_NAME = re.compile(r".+\.(h5|hdf5?|zarr|n5|tiff?)/?", re.I)
 
@@ -18,6 +21,21 @@ def axis_order(text: str) -> str:
     if not {"y", "x"} <= set(named) <= set("zyxc") or len(set(named)) < len(named):
         raise ValueError("expected a letter for each axis, such as zyx, cyx or zyxc")
     return letters
+
+
+def orientation_code(text: str) -> str:
+    if text.strip().lower() == AS_STORED:
+        return AS_STORED
+    letters = text.strip().upper()
+    if sorted(letters.translate(str.maketrans("LPI", "RAS"))) != sorted("RAS"):
+        raise ValueError("expected stored, or a letter each of R or L, A or P, and S or I")
+    return letters
+
+
+def voxel_sizes(sizes: Sequence[float]) -> tuple[float, ...]:
+    if len(sizes) not in (2, 3) or not all(0 < size < math.inf for size in sizes):
+        raise ValueError("expected a spacing of z,y,x or y,x in mm, such as 2.5,0.8,0.8")
+    return tuple(sizes)
 
 
 def _without_slash(value: object) -> object:
@@ -64,6 +82,12 @@ class Volume(BaseModel):
 
     def __str__(self) -> str:
         return f"{self.path}:{self.dataset}" if self.dataset else self.path
+
+
+class ListedVolume(Volume):
+    """A DICOM series or its masks, among the other files of the folder at `path`."""
+
+    files: tuple[str, ...]
 
 
 class NamedVolume(Volume):

@@ -60,6 +60,14 @@ def cli(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.fixture
+def patches(cli):
+    def run(*flags, out="out", expect=0):
+        return cli("patches", *flags, f"--output_dir={out}", "--json", expect=expect).json
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """The demo's folder, made once for all test processes. Copy it before changing it."""

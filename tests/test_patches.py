@@ -28,14 +28,6 @@ STACKS = "--image_dir=stacks", "--mask_suffix=_mask.tif", "--patch_size=8,32,32"
 
 
 @pytest.fixture
-def patches(cli):
-    def run(*flags, out="out", expect=0):
-        return cli("patches", *flags, f"--output_dir={out}", "--json", expect=expect).json
-
-    return run
-
-
-@pytest.fixture
 def arrays(tmp_path):
     np.save(tmp_path / "image.npy", GREY)
     np.save(tmp_path / "mask.npy", MASK)

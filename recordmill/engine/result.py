@@ -226,6 +226,7 @@ class Result(InputLog):
                 continue
             whole.records += part.records
             whole.is_reused &= part.is_reused
+            whole.stats = whole.stats or part.stats
             for warning in part.warnings:
                 whole.warn(*warning)
         return inputs

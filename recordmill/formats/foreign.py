@@ -7,11 +7,14 @@ from recordmill.errors import InputError
 
 HEAD_BYTES = 512
 _DICOM_PREAMBLE_BYTES = 128
+# Without the preamble, a data set starts with a low element of group 2 or 8. Then comes its value
+# representation, or its short length.
+_BARE_DICOM = rb"[\x02\x08]\0[\0-\x18]\0(UL|CS|UI|OB|[\x02-\x60]\0\0\0)"
 
 _AS_PICTURE = "Save it as PNG or TIFF."
 _AS_VOLUME = "Convert it to NIfTI or TIFF, as 3D Slicer or SimpleITK can."
 _AS_OME = "Convert it to OME-TIFF or OME-Zarr, as Bio-Formats can."
-_FROM_DICOM = "Convert a series to NIfTI, as dcm2niix does, or a single picture to PNG or TIFF."
+_FROM_DICOM = "Give it, unpacked, to 'recordmill patches', or convert it to PNG or TIFF."
 _AS_FRAMES = "Save its frames as PNG files."
 _UNPACK = "Unpack it first."
 
@@ -25,12 +28,7 @@ class _Format(NamedTuple):
 
 # The first that fits is taken.
 _FORMATS = (
-    _Format(rb".{128}DICM", "a DICOM file", _FROM_DICOM),
-    # Without the preamble, a data set starts with a low element of group 2 or 8. Then comes its
-    # value representation, or its short length.
-    _Format(
-        rb"[\x02\x08]\0[\0-\x18]\0(UL|CS|UI|OB|[\x02-\x60]\0\0\0)", "a DICOM file", _FROM_DICOM
-    ),
+    _Format(rb".{128}DICM|" + _BARE_DICOM, "a DICOM file", _FROM_DICOM),
     _Format(rb"NRRD000\d", "an NRRD file", _AS_VOLUME),
     _Format(rb"(\w+ *=[^\n]*\n)*(ObjectType|NDims) *=", "a MetaImage file", _AS_VOLUME),
     _Format(rb"\0\0\0\x01(\0\0..){4}\0\0\0[\0-\x04]", "a FreeSurfer MGH file", _AS_VOLUME),
@@ -70,6 +68,11 @@ def is_dicom(path: str, head: bytes) -> bool:
     """A DICOM file's preamble may be a TIFF header, sound or not. Then its name decides."""
     is_named_tiff = path.lower().endswith((".tif", ".tiff"))
     return head.startswith(b"DICM", _DICOM_PREAMBLE_BYTES) and not is_named_tiff
+
+
+def starts_as_dicom(path: str, head: bytes) -> bool:
+    """With a preamble, or without one as older files are."""
+    return is_dicom(path, head) or re.match(_BARE_DICOM, head) is not None
 
 
 def describe_foreign(head: bytes) -> tuple[str, str] | None:

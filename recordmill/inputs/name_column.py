@@ -30,7 +30,7 @@ class NameFinder:
                 table[key].add(number)
                 stem = posixpath.splitext(key)[0]
                 table[stem].add(number)
-                table[stem.removesuffix(".ome")].add(number)
+                table[stem.removesuffix(".ome").removesuffix(".nii")].add(number)
 
     def find(self, cell: str) -> tuple[set[int], int]:
         """Returns the inputs that fit, and how many further folders of the cell's path agree."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -244,14 +244,41 @@ def table_files(config: SplitConfig) -> list[FileInfo]:
     return [stat_input(config.samples)] if config.samples else []
 
 
+def _matched_by(keys: Mapping[str, str], folder: str, config: SplitConfig) -> Samples | InputError:
+    """`keys` has what the table may call each input. No note repeats those, which may be private."""
+    try:
+        samples = Samples.matched(sorted(set(keys.values())), folder, config, InputLog())
+    except InputError as error:
+        return error
+    lines = {name: samples.lines[key] for name, key in keys.items() if key in samples.lines}
+    return replace(samples, lines=lines)
+
+
 def with_samples(
-    inputs: list[Input], folder: str, config: SplitConfig, parent: Parent, log: InputLog
+    inputs: list[Input],
+    folder: str,
+    config: SplitConfig,
+    parent: Parent,
+    log: InputLog,
+    other_names: Sequence[Mapping[str, str]] = (),
 ) -> Labelled:
-    """Finds each input's row, if there is a table. `folder` is where their names start."""
+    """Finds each input's row, if there is a table. `folder` is where their names start.
+
+    Each of `other_names` is another way to call the inputs. The one that fits most is taken.
+    """
     if not (config.samples and inputs):
         return Labelled(inputs, [], None)
-    samples = Samples.matched([each.name for each in inputs], folder, config, log)
-    return with_columns(inputs, samples, config, parent, log)
+    names = [each.name for each in inputs]
+    if not other_names:
+        samples = Samples.matched(names, folder, config, log)
+        return with_columns(inputs, samples, config, parent, log)
+    ways = [dict(zip(names, names, strict=True)), *other_names]
+    tries = [_matched_by(keys, folder, config) for keys in ways]
+    fitting = [each for each in tries if isinstance(each, Samples)]
+    if not fitting:
+        faults = [each for each in tries if isinstance(each, InputError)]
+        raise next((each for each in faults if "no column" not in each.reject.reason), faults[0])
+    return with_columns(inputs, max(fitting, key=lambda e: len(e.lines)), config, parent, log)
 
 
 def with_columns(

@@ -134,9 +134,12 @@ class RecordReader:
     __getitems__ = _getitems = read
 
     def __iter__(self) -> Iterator[Any]:
+        return self.payloads() if self._decode is None else map(self._decode, self.payloads())
+
+    def payloads(self) -> Iterator[bytes]:
+        """Yields every record as it is stored, whatever `decode` is."""
         for stored, access in zip(self._stored, self._files, strict=True):
-            payloads = self._payloads(stored, len(access))
-            yield from payloads if self._decode is None else map(self._decode, payloads)
+            yield from self._payloads(stored, len(access))
 
     def _payloads(self, stored: StoredFile, expected: int) -> Iterator[bytes]:
         path = stored.named.path

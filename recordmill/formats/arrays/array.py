@@ -13,6 +13,11 @@ from recordmill.formats.arrays.axes import AXES, customary_axes
 from recordmill.formats.arrays.stored import Stored
 
 
+def as_xyz(affine: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns `Array.affine` as NIfTI has it: 4 x 4, from x, y, z and 1."""
+    return np.vstack([affine[:3, [2, 1, 0, 3]], (0, 0, 0, 1)])
+
+
 class Array:
     """A volume or an image in any format that recordmill reads. `open_array` makes one."""
 
@@ -68,6 +73,11 @@ class Array:
         return names if len(names) == self.shape[3] and any(names) else ()
 
     @property
+    def segment_names(self) -> tuple[str, ...]:
+        """Those in the file of a mask that names its segments."""
+        return tuple(self.stored.segment_names or ())
+
+    @property
     def affine(self) -> NDArray[np.float64] | None:
         """A 3 x 4 matrix from a voxel's z, y, x and 1 to its position's x, y and z, in `unit`.
 
@@ -105,6 +115,15 @@ class Array:
         view._names_unturned = {new: self._names_unturned[old_names[new]] for new in "zyx"}
         view._flipped = {new for new in "zyx" if old_names[new] in self._flipped} ^ set(flipped)
         return view
+
+    @property
+    def turn(self) -> tuple[str, str]:
+        """The arguments of `turned` that make this view of the array as it was opened."""
+        return "".join(map(self._names_unturned.__getitem__, "zyx")), "".join(sorted(self._flipped))
+
+    def unturned(self) -> "Array":
+        order, flipped = self.turn
+        return self.turned("zyx", flipped).turned("".join("zyx"[order.index(e)] for e in "zyx"))
 
     def read(self, start: Sequence[int] = (), stop: Sequence[int] = ()) -> NDArray[Any]:
         """Returns a box as (z, y, x, c). Its corners are z, y, x, and may name channels too."""

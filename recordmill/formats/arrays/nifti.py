@@ -2,15 +2,19 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from isal import igzip
+from numpy.typing import NDArray
 
 from recordmill import storage
-from recordmill.errors import InputError, import_extra
+from recordmill.errors import InputError, UsageError, import_extra
 from recordmill.formats.arrays.raw import Raw, start_of
 from recordmill.formats.arrays.spacing import Spacing
 from recordmill.formats.images.picture import decoding
+from recordmill.schemas.config import absolute_path
 
 HEADER_SUFFIXES = (".hdr", ".hdr.gz")
 VALUES_SUFFIXES = (".img", ".img.gz")
@@ -25,6 +29,10 @@ _ONE_FILE, _TWO_FILES = b"n+", b"ni"
 # The other bits of xyzt_units concern time, and writers put all sorts of things there.
 _SPACE_BITS = 0b111
 _UNITS = {1: "m", 2: "mm", 3: "um"}
+_GEOMETRY = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units", "dim_info"),
+)
 _SCALED = "The header's slope and intercept were applied, as in every NIfTI reader."
 
 
@@ -97,6 +105,7 @@ def open_nifti(path: str) -> Raw:
         if _magic(start) in (_ONE_FILE, _TWO_FILES):
             unit = _UNITS.get(int(header["xyzt_units"]) & _SPACE_BITS, "")
             more["affine"] = _affine(header)
+            more["nifti_geometry"] = {name: header[name].tolist() for name in _GEOMETRY}
         sizes = zip(axes, header.get_zooms(), strict=True)
         more["spacing"] = Spacing.of((axis, size, unit) for axis, size in sizes)
         if dtype.names:
@@ -122,3 +131,30 @@ def open_nifti(path: str) -> Raw:
         raise InputError(path, reason, "Put that beside it, under the same name.")
     more |= {"axes": axes, "usual_unit": "mm", "is_x_first": True, "is_fortran": True}
     return Raw.of(values, shape, dtype, offset=offset, is_read_whole=is_gzip, **more)
+
+
+def write_nifti(
+    path: str, values: NDArray[Any], affine: NDArray[np.float64], geometry: Mapping[str, Any]
+) -> None:
+    """Takes z, y, x and any channels. A `Stored.nifti_geometry` takes the place of the affine."""
+    nibabel = import_extra("nibabel", "medical", "Writing NIfTI")
+    if not path.lower().endswith((".nii", ".nii.gz")):
+        raise UsageError(f"{path}: the name of a NIfTI file ends in .nii or .nii.gz.")
+    values = values[..., 0] if values.shape[3:] == (1,) else values
+    # Many viewers read none of these types.
+    if values.dtype.kind == "b" or (values.dtype.kind in "iu" and values.itemsize == 8):
+        ends = values.min(), values.max()
+        values = values.astype(np.result_type(*(np.min_scalar_type(int(end)) for end in ends)))
+    elif values.dtype == np.float16:
+        values = values.astype(np.float32)
+    image = nibabel.Nifti1Image(values.swapaxes(0, 2), None, dtype=values.dtype)
+    image.header.set_sform(affine, "scanner")
+    image.header.set_qform(affine, "scanner")
+    image.header.set_xyzt_units("mm")
+    for name, value in geometry.items():
+        image.header[name] = value
+    data = image.to_bytes()
+    is_gzip = path.lower().endswith(".gz")
+    storage.write_bytes(
+        str(absolute_path(path)), igzip.compress(data, mtime=0) if is_gzip else data
+    )

@@ -24,7 +24,7 @@ GZIP = b"\x1f\x8b"
 GZIP_ERRORS: Any = EOFError, igzip.BadGzipFile, isal_zlib.error
 NPY = b"\x93NUMPY"
 _START_BYTES = 1024
-_SPAN_BYTES = 4 << 20
+SPAN_BYTES = 4 << 20
 # Skipping fewer bytes than this saves less than another read costs.
 _GAP_BYTES, _REMOTE_GAP_BYTES = 8 << 10, 512 << 10
 _PAGE_VALUES = 4096
@@ -44,11 +44,11 @@ def read_strided(
             into.shape, strides, into.shape[1:], strides[1:], strict=False
         )
     )
-    if into.ndim > 1 and (not is_dense or inner > _SPAN_BYTES):
+    if into.ndim > 1 and (not is_dense or inner > SPAN_BYTES):
         for at, row in enumerate(into):
             read_strided(read_at, path, offset + at * strides[0], strides[1:], row)
         return
-    count = max(_SPAN_BYTES // strides[0], 1)
+    count = max(SPAN_BYTES // strides[0], 1)
     for first in range(0, len(into), count):
         rows = into[first : first + count]
         wanted = (len(rows) - 1) * strides[0] + inner
@@ -99,13 +99,20 @@ class Raw(Stored):
     def _end(self) -> int:
         return self.offset + math.prod(self.shape) * self.on_disk.itemsize
 
+    def inflate(self) -> Iterator[bytes]:
+        with _inflating(self.path) as file:
+            while piece := file.read(SPAN_BYTES):
+                yield piece
+
     @functools.cached_property
     def _inflated(self) -> ReadAt:
         """From a file without a name, so that no kill leaves it behind."""
-        with tempfile.TemporaryFile() as copy, _inflating(self.path) as file:
-            # Past the values' end, since the stream's checksum follows them.
-            while copy.tell() <= self._end + _SPAN_BYTES and (piece := file.read(_SPAN_BYTES)):
+        with tempfile.TemporaryFile() as copy:
+            for piece in self.inflate():
                 copy.write(piece)
+                # Past the values' end, since the stream's checksum follows them.
+                if copy.tell() > self._end + SPAN_BYTES:
+                    break
             descriptor = os.dup(copy.fileno())
             read_at = functools.partial(os.pread, descriptor)
         weakref.finalize(read_at, os.close, descriptor)

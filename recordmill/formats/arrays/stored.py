@@ -116,6 +116,12 @@ class Stored(abc.ABC):
     """Whether a mask's pages differ in them. `colouring` has the first."""
     is_read_whole: bool = False
     """Whether the first read decodes all of it, which this object then keeps."""
+    segment_names: Sequence[str] | None = None
+    """Those in the files of a mask, if its format names its classes."""
+    may_be_cropped: bool = False
+    """Whether the format says that all beyond this mask is background."""
+    nifti_geometry: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of a NIfTI header that place it."""
     warnings: Sequence[str] = ()
 
     @abc.abstractmethod

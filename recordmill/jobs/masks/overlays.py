@@ -68,9 +68,11 @@ class Classes:
         plain = [value for value in common if not str(value).startswith("#") and value]
         painted = {0: _BACKGROUND} | dict(zip(plain, itertools.cycle(COLOURS)))
         are_words = any(isinstance(value, str) for value in plain)
+        rows = dataset.details.tables.get("classes", ())
+        names = {str(row["class"]): str(row["name"]) for row in rows if row.get("name")}
         return cls(
             {value: painted.get(value, str(value)) for value in common},
-            dataset.config.get("class_names") or {},
+            dataset.config.get("class_names") or names,
             may_be_instances and (are_words or len(total) > _MOST_CLASSES),
         )
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.arrays.sweep import Origins
-from recordmill.formats.boxes import block_shape, zyx
+from recordmill.formats.boxes import block_shape
 from recordmill.jobs.patches.cutting import divide, mask_patches
-from recordmill.jobs.patches.sources import BLOCK_VOXELS, Source
+from recordmill.jobs.patches.sources import BLOCK_VOXELS, Source, is_foreground
 from recordmill.schemas.patches import PatchesConfig
 
 _MOST_CLASSES = 256
@@ -35,7 +35,7 @@ def scrambled(numbers: NDArray[Any], salt: int) -> NDArray[np.uint64]:
     return hashes
 
 
-def _salt(*words: object) -> int:
+def salt_of(*words: object) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(words).encode(), digest_size=8).digest())
 
 
@@ -64,31 +64,33 @@ def _grid(source: Source, config: PatchesConfig) -> Origins:
     return np.stack(np.meshgrid(*axes, indexing="ij", copy=False), axis=-1).reshape(-1, 3)
 
 
-def is_foreground(mask: NDArray[Any], config: PatchesConfig) -> NDArray[np.bool_]:
-    found: NDArray[np.bool_] = mask != 0
-    return found if config.ignore_label is None else found & (mask != config.ignore_label)
-
-
 def _by_class(mask: NDArray[Any], config: PatchesConfig) -> Iterator[tuple[Any, NDArray[Any]]]:
+    """Takes (voxels, channels)."""
+    has_background = config.foreground_share is None
     if not config.balance_classes:
         yield 1, is_foreground(mask, config)
-        return
-    starts = np.append(True, mask[1:] != mask[:-1])
-    for value in np.unique(mask[starts]).tolist():
-        if value != config.ignore_label and (value or config.foreground_share is None):
-            yield value, mask == value
+    elif config.overlaps == "channels":
+        yield from enumerate(mask.T, 1)
+        if has_background:
+            yield 0, ~is_foreground(mask, config)
+    else:
+        ids = mask[:, 0]
+        starts = np.append(True, ids[1:] != ids[:-1])
+        for value in np.unique(ids[starts]).tolist():
+            if value != config.ignore_label and (value or has_background):
+                yield value, ids == value
 
 
 def _candidates(source: Source, count: int, salt: int, config: PatchesConfig) -> list[NDArray[Any]]:
     """Returns, for each class, up to `count` voxels: those with the least hashes, in that order."""
-    assert source.mask
-    shape = zyx(source.mask.shape[:3])
+    shape = source.shape
     kept: dict[Any, NDArray[np.int64]] = {}
     for block in source.blocks_of_mask():
         whole = source.read_mask(block, config, source.mask_dtype(config))
         for piece in block.blocks(block_shape(shape, (1, 1, 1), BLOCK_VOXELS)):
             rows = np.ravel_multi_index(np.ogrid[(*piece.slices()[:2], slice(0, 1))], shape).ravel()
-            for value, is_own in _by_class(whole[piece.slices(block)].ravel(), config):
+            mask = whole[piece.slices(block)].reshape(piece.voxels, -1)
+            for value, is_own in _by_class(mask, config):
                 row, x = np.divmod(np.flatnonzero(is_own), piece.shape[2])
                 voxels = np.append(kept.get(value, rows[:0]), rows[row] + x + piece.start[2])
                 if len(voxels) > count:
@@ -104,13 +106,13 @@ def _candidates(source: Source, count: int, salt: int, config: PatchesConfig) ->
 def _drawn(source: Source, name: str, count: int, config: PatchesConfig) -> Origins:
     first, extent = np.array(source.region.start), np.array(source.extent(config))
     last = source.region.stop - extent
-    hashes = scrambled(np.arange(3 * count), _salt(config.seed, name, "anywhere")).reshape(-1, 3)
+    hashes = scrambled(np.arange(3 * count), salt_of(config.seed, name, "anywhere")).reshape(-1, 3)
     origins: Origins = first + (hashes % (last - first + 1).astype(np.uint64)).astype(np.int64)
     share = config.balance_classes if config.foreground_share is None else config.foreground_share
     centred = round(count * share)
     if not centred:
         return origins
-    salt = _salt(config.seed, name)
+    salt = salt_of(config.seed, name)
     classes = _candidates(source, centred, salt, config)
     if not classes:
         source.warnings.append(_NO_FOREGROUND)
@@ -120,7 +122,7 @@ def _drawn(source: Source, name: str, count: int, config: PatchesConfig) -> Orig
     voxels = np.empty(centred, np.int64)
     for turn, own in enumerate(classes):
         voxels[turns == turn] = np.resize(own, np.count_nonzero(turns == turn))
-    centres = np.column_stack(np.unravel_index(voxels, source.images[0].shape[:3]))
+    centres = np.column_stack(np.unravel_index(voxels, source.shape))
     origins[:centred] = np.clip(centres - extent // 2, first, last)
     return origins
 
@@ -135,6 +137,6 @@ def choose_origins(source: Source, name: str, config: PatchesConfig) -> tuple[Or
     is_kept = np.zeros(len(origins), bool)
     for numbers in divide(source, origins, config, math.inf):
         masks = mask_patches(source, origins[numbers], config, source.mask_dtype(config))
-        shares = (np.count_nonzero(is_foreground(mask, config)) / mask.size for mask in masks)
+        shares = (is_foreground(mask, config).mean() for mask in masks)
         is_kept[numbers] = [share >= config.min_foreground for share in shares]
     return origins[is_kept], int(np.count_nonzero(~is_kept))

@@ -1,5 +1,6 @@
-"""What all records of a dataset share: an orientation, an order of channels, a unit of spacing."""
+"""What all records of a dataset share: an orientation, channels, a spacing and its unit, classes."""
 
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -12,10 +13,15 @@ import numpy as np
 from recordmill.errors import InputError, some_of
 from recordmill.formats.arrays import Array
 from recordmill.formats.arrays.alignment import NO_TURN, Turn, orientation_of, turn_into
+from recordmill.formats.arrays.resampled import resampling_of, spacing_in_mm
 from recordmill.formats.arrays.spacing import converted
 from recordmill.formats.boxes import Box, zyx
+from recordmill.jobs.patches.fitted import Fitted
+from recordmill.jobs.patches.segments import check_segments, segment_table
 from recordmill.jobs.patches.sources import Source
-from recordmill.schemas.patches import AS_STORED, PatchesConfig
+from recordmill.jobs.patches.spacings import auto_spacing
+from recordmill.schemas.patches import PatchesConfig
+from recordmill.schemas.volumes import AS_STORED
 
 T = TypeVar("T", bound=Hashable)
 
@@ -37,10 +43,15 @@ class Conventions(NamedTuple):
     unit: Choice[str]
     has_several_palettes: bool
     """Among masks that are stored as they are. To have none counts as one."""
+    segments: tuple[str, ...]
+    """The names of the class ids from 1, if the masks name their segments."""
+    spacing: tuple[float, ...] = ()
+    """What the sources are resampled to, in mm."""
 
     @property
     def shaping_records(self) -> tuple[object, ...]:
-        return self.orientation.value, self.channel_names.value, self.unit.value
+        choices = self.orientation, self.channel_names, self.unit
+        return *(each.value for each in choices), self.segments, self.spacing
 
 
 def _commonest(sources: Sequence[Source], value_of: Callable[[Source], T], blank: T) -> Choice[T]:
@@ -81,24 +92,56 @@ def _unit(source: Source, config: PatchesConfig) -> str:
     return source.images[0].unit or config.spacing_unit or ""
 
 
-def choose_conventions(sources: Sequence[Source], config: PatchesConfig) -> Conventions:
+def _orientation(sources: Sequence[Source], kept: Fitted, config: PatchesConfig) -> Choice[str]:
     if config.orientation == AS_STORED:
-        orientation = Choice("", "", True)
-    elif config.orientation:
-        orientation = Choice(config.orientation, "", False)
-    else:
-        orientation = _commonest(sources, lambda source: orientation_of(source.images[0]), "")
+        return Choice("", "", True)
+    if config.orientation:
+        return Choice(config.orientation, "", False)
+    commonest = _commonest(sources, lambda source: orientation_of(source.images[0]), "")
+    if kept.orientation and commonest.value not in ("", kept.orientation):
+        return Choice(kept.orientation, "the dataset", False)
+    return commonest
+
+
+def _auto_spacing(
+    training: Sequence[Source], orientation: Choice[str], config: PatchesConfig
+) -> tuple[float, ...]:
+    grids = []
+    for source in training:
+        # Such a source is rejected when it is conformed.
+        with contextlib.suppress(InputError):
+            image = source.images[0].turned(*_turn(source.images[0], orientation, config))
+            count = len(config.patch_size)
+            grids.append(
+                (spacing_in_mm(image, count, config.spacing_unit), image.shape[3 - count : 3])
+            )
+    return auto_spacing(grids) if grids else (1.0,) * len(config.patch_size)
+
+
+def choose_conventions(
+    sources: Sequence[Source], training: Sequence[Source], kept: Fitted, config: PatchesConfig
+) -> Conventions:
+    orientation = _orientation(sources, kept, config)
+    spacing = config.spacing or ()
+    if isinstance(spacing, str):
+        spacing = kept.spacing or _auto_spacing(training, orientation, config)
     no_names: tuple[str, ...] = ()
     palettes = {b"" if each.palette is None else each.palette.tobytes() for each in sources}
     sets_of_names = set(map(_all_names, sources)) - {frozenset()}
     heeds_plane_labels = len(sets_of_names) == 1
     named = [_with_true_names(source, heeds_plane_labels) for source in sources]
+    channel_names = _commonest(named if config.match_channel_names else (), _channel_keys, no_names)
+    if kept.channel_names and channel_names.value:
+        channel_names = Choice(kept.channel_names, str(config.settings_from), True)
+    unit = _commonest(sources, lambda source: _unit(source, config), "")
     return Conventions(
         orientation,
-        _commonest(named if config.match_channel_names else (), _channel_keys, no_names),
+        channel_names,
         heeds_plane_labels,
-        _commonest(sources, lambda source: _unit(source, config), ""),
+        Choice("mm", "", True) if spacing else unit,
         has_several_palettes=len(palettes) > 1 and not config.class_ids,
+        segments=segment_table(sources, kept.segments, config),
+        spacing=spacing,
     )
 
 
@@ -161,27 +204,36 @@ def _one_plane_remedy(image: Array) -> str:
     return "If a folder of slices is one volume, give it as --image, or by --image_glob."
 
 
-def _region(image: Array, split: str, config: PatchesConfig) -> Box:
-    start, stop = [0, 0, 0], list(image.shape[:3])
+def _slab(shape: Sequence[int], split: str, config: PatchesConfig) -> Box:
+    start, stop = [0, 0, 0], list(shape)
     if config.split_axis:
         axis, at = "zyx".index(config.split_axis), list(config.shares).index(split)
         edges = [0, *itertools.accumulate(config.shares.values())]
         start[axis], stop[axis] = (round(edge * stop[axis]) for edge in edges[at : at + 2])
-    region, count = Box(zyx(start), zyx(stop)), len(config.patch_size)
+    return Box(zyx(start), zyx(stop))
+
+
+def _region(source: Source, split: str, config: PatchesConfig) -> Box:
+    image, region, count = (
+        source.images[0],
+        _slab(source.shape, split, config),
+        len(config.patch_size),
+    )
     if count == 2 and image.shape[0] > 1:
         reason = f"it has {image.shape[0]:,} planes, and --patch_size is y,x."
         remedy = "Give z,y,x, such as 1,{},{} for its slices.".format(*config.patch_size)
         raise InputError(str(image), reason, remedy)
 
     axes, shape = ", ".join("zyx"[-count:]), region.shape[-count:]
-    too_small = f"its shape is {axes} = {shape}, and a patch takes {config.patch_size}."
+    resampled = " at the dataset's spacing" if source.resampling else ""
+    too_small = f"its shape{resampled} is {axes} = {shape}, and a patch takes {config.patch_size}."
     # Padding would hide that a stack was taken for a picture, unless the axes are beyond doubt.
     is_flat = image.shape[0] == 1 and config.size_zyx[0] > 1
     is_one_slice = "z" in (config.axes or image.stored.axes)
     if is_flat and not (config.pad and is_one_slice):
         raise InputError(str(image), too_small, _one_plane_remedy(image))
     is_smaller = min(np.subtract(region.shape, config.size_zyx)) < 0
-    if not region.voxels or (is_smaller and not config.pad):
+    if not (region.voxels and source.own_region.voxels) or (is_smaller and not config.pad):
         raise InputError(str(image), too_small, "Pass --pad, or a smaller --patch_size.")
     return region
 
@@ -201,8 +253,15 @@ def conformed(
         "warnings": [],
     }
     turned = replace(source, **changes)
+    check_segments(source, conventions.segments, config)
+    if conventions.spacing:
+        resampling = resampling_of(turned.images[0], conventions.spacing, config.spacing_unit)
+        # No value of one split's region is blended into another's.
+        turned.resampling = replace(resampling, within=_slab(turned.own_shape, split, config))
     turned.spacing = _spacing(turned, conventions.unit, config)
-    turned.region = _region(turned.images[0], split, config)
+    if turned.resampling:
+        turned.spacing = tuple((turned.spacing * turned.resampling.scales).tolist())
+    turned.region = _region(turned, split, config)
     if turn != NO_TURN and conventions.orientation.value:
         turned.warnings.append(f"Sources that were turned into {conventions.orientation.value}.")
     if order != sorted(order):

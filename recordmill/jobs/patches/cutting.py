@@ -16,6 +16,7 @@ from recordmill.errors import InputError
 from recordmill.formats.arrays import Array, sweep
 from recordmill.formats.arrays.sweep import Origins
 from recordmill.inputs.input import Input
+from recordmill.jobs.patches.grids import Grid
 from recordmill.jobs.patches.sources import Source
 from recordmill.schemas.patches import PatchesConfig
 
@@ -35,15 +36,9 @@ class Patches(NamedTuple):
     is_first: bool
 
 
-def _chunks(arrays: Sequence[Array]) -> list[int]:
-    """What is decoded whole and then kept can be read in any pieces."""
-    chunks = (each.chunks[:3] for each in arrays if not each.stored.is_read_whole)
-    return list(np.max([(1, 1, 1), *chunks], axis=0).tolist())
-
-
 def _tile(source: Source, count: int, config: PatchesConfig, most_bytes: float) -> list[int]:
     """Returns the shape, in whole chunks, within which the origins of one part lie."""
-    size, chunks, shape = source.extent(config), _chunks(source.arrays), source.region.shape
+    size, chunks, shape = source.extent(config), source.chunks(source.arrays), source.region.shape
     steps, least = [], []
     for side, stride, chunk, start in zip(
         size, source.stride(config), chunks, source.region.start, strict=True
@@ -93,7 +88,7 @@ def _patches(
     config: PatchesConfig,
 ) -> Iterator[NDArray[Any]]:
     size = source.extent(config)
-    cell = sweep.cell_shape(arrays[0].shape[:3], _chunks(arrays), size, voxel)
+    cell = sweep.cell_shape(source.shape, source.chunks(arrays), size, voxel)
     return sweep.sweep(read, origins, size, cell, voxel)
 
 
@@ -101,7 +96,8 @@ def mask_patches(
     source: Source, origins: Origins, config: PatchesConfig, dtype: np.dtype[Any]
 ) -> Iterator[NDArray[Any]]:
     read = functools.partial(source.read_mask, config=config, dtype=dtype)
-    return _patches(read, source.arrays[-1:], dtype.itemsize, source, origins, config)
+    voxel = dtype.itemsize * source.arrays[-1].shape[3] if config.overlaps else dtype.itemsize
+    return _patches(read, source.arrays[-1:], voxel, source, origins, config)
 
 
 def _padded(values: NDArray[Any], size: Sequence[int], fill: int) -> NDArray[Any]:
@@ -132,5 +128,6 @@ def patch_records(
                 )
             mask = mask if mask is None else _padded(mask, size, config.padding_label)
         yield encode(origin, image, mask)
+    entry.stats = Grid.of(source, config).model_dump(exclude_defaults=True)
     for warning in source.warnings:
         entry.warn(warning, each.name)

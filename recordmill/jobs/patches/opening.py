@@ -1,25 +1,30 @@
 """Opening a source: its image's channels, and its mask laid on them."""
 
+import functools
 from collections.abc import Sequence
 
 from recordmill.errors import InputError, some_of
 from recordmill.formats.arrays import Array, Limits, Stored, open_stored, resolve_axes
-from recordmill.formats.arrays.alignment import EXIF_TURNS, aligned, require_shape
+from recordmill.formats.arrays.alignment import EXIF_TURNS, require_shape
 from recordmill.formats.arrays.axes import require_volume
+from recordmill.formats.arrays.masks import on_the_grid
+from recordmill.formats.arrays.segments import Painting
 from recordmill.formats.arrays.slices import Slices
 from recordmill.formats.arrays.stored import UNNAMED
 from recordmill.formats.boxes import Box, zyx
 from recordmill.formats.images.orientation import UPRIGHT, Oriented, exif_turns
 from recordmill.inputs.input import Input
-from recordmill.jobs.patches.finding import is_sampled, volumes_of
+from recordmill.jobs.patches.finding.inputs import is_sampled, stated_channels, volumes_of
 from recordmill.jobs.patches.sources import Source
-from recordmill.schemas.patches import PatchesConfig
+from recordmill.schemas.patches import Method, PatchesConfig
 
 _MOST_COLOURS = 4
 
 
-def _image_axes(stored: Stored, config: PatchesConfig) -> str:
+def _image_axes(stored: Stored, stated_channels: int, config: PatchesConfig) -> str:
     spatial = "zyx"[-len(config.patch_size) :]
+    if not config.axes and stored.axes == f"xyz{UNNAMED}" and stored.shape[3] == stated_channels:
+        return "xyzc"
     axes = resolve_axes(stored, config.axes, spatial, "--axes")
     if config.axes or "z" not in spatial:
         return axes
@@ -41,6 +46,8 @@ def _image_axes(stored: Stored, config: PatchesConfig) -> str:
 
 
 def _mask_axes(mask: Stored, image: Array, config: PatchesConfig) -> str:
+    if mask.segment_names is not None:
+        return mask.axes
     given = config.mask_axes
     is_like_image = mask.axes == image.stored.axes
     if not given and config.axes and (is_like_image or UNNAMED in mask.axes or not mask.axes):
@@ -92,18 +99,20 @@ def _upright(
     return list(images), mask
 
 
-def _on_the_grid(other: Array, image: Array, config: PatchesConfig) -> Array:
+def _on_the_grid(other: Array, image: Array, config: PatchesConfig, *, as_labels: bool) -> Array:
     if config.align_masks:
-        return aligned(other, image)
+        return on_the_grid(other, image, as_labels=as_labels, may_resample=bool(config.spacing))
     require_shape(other, image)
     return other
 
 
 def _picked(
-    images: Sequence[Array], config: PatchesConfig
+    images: Sequence[Array], stated: Sequence[str], config: PatchesConfig
 ) -> tuple[list[tuple[int, int]], list[str]]:
     held = [(at, number) for at, each in enumerate(images) for number in range(each.shape[3])]
     names = [name for each in images for name in each.channel_names or [""] * each.shape[3]]
+    if len(stated) == len(held):
+        names = list(stated)
     numbers, folded = [], [name.casefold() for name in names]
     for word in config.channels:
         if word.isdecimal() and int(word) < len(held):
@@ -118,33 +127,53 @@ def _picked(
     return [held[at] for at in numbers], [names[at] for at in numbers]
 
 
-def open_source(each: Input, config: PatchesConfig) -> Source:
-    """Reads the headers alone. The source is as its files have it, and its region is all of it."""
+def _methods(image: Array, channels: int, config: PatchesConfig) -> Sequence[Method]:
+    methods = config.methods(channels)
+    if methods and len(methods) != channels:
+        reason = f"it has {channels} channels, and --normalize names {len(methods)} methods."
+        raise InputError(str(image), reason, "Give one for all, or one for each.")
+    if methods and image.dtype.kind == "c":
+        reason = "it holds complex numbers, which are not normalised."
+        raise InputError(str(image), reason, "Save their parts as channels.")
+    return methods
+
+
+def open_source(each: Input, config: PatchesConfig, segments: Sequence[str] = ()) -> Source:
+    """Reads the headers alone. The source is as its files have it, and its region is all of it.
+
+    `segments` are the dataset's classes, if its masks name theirs.
+    """
     name, volumes, mask_volume = volumes_of(each)
-    limits = Limits(config.max_block_mb, config.max_pixels)
-    images, mask = [], None
+    opener = functools.partial(
+        open_stored,
+        limits=Limits(config.max_block_mb, config.max_pixels),
+        may_resample=bool(config.spacing),
+    )
+    images, mask, stated = [], None, stated_channels(each)
     for volume in volumes:
-        stored = open_stored(volume, limits, as_labels=False)
-        images.append(Array(stored, _image_axes(stored, config)))
+        stored = opener(volume, as_labels=False)
+        images.append(Array(stored, _image_axes(stored, len(stated), config)))
     if mask_volume:
-        stored = open_stored(mask_volume, limits, as_labels=True)
+        painting = Painting(segments, config.overlaps)
+        stored = opener(mask_volume, as_labels=True, painting=painting, image=images[0].stored)
         _settle_palettes(stored, config)
         mask = Array(stored, _mask_axes(stored, images[0], config))
         if mask.dtype.kind == "c":
             raise InputError(str(mask), f"it holds {mask.dtype}.", "Save it as whole numbers.")
 
     (first, *others), mask = _upright(images, mask, config)
-    images = [first, *(_on_the_grid(other, first, config) for other in others)]
-    channels, channel_names = _picked(images, config)
+    images = [first, *(_on_the_grid(other, first, config, as_labels=False) for other in others)]
+    channels, channel_names = _picked(images, stated, config)
     source = Source(
         name=name,
         images=images,
         channels=channels,
         channel_names=channel_names,
-        mask=_on_the_grid(mask, first, config) if mask else None,
+        mask=_on_the_grid(mask, first, config, as_labels=True) if mask else None,
         region=Box.whole(zyx(first.shape[:3])),
         spacing=first.spacing,
         is_sampled=is_sampled(each),
+        methods=_methods(first, len(channels), config),
     )
     if mask:
         source.mask_dtype(config)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,19 +18,32 @@ from recordmill.schemas.example import Example
 from recordmill.schemas.patches import PatchesConfig
 
 Encode = Callable[[Sequence[int], NDArray[Any], NDArray[Any] | None], bytes]
-NAMES = ("image", "mask", "origin", "spacing", "name", "extent")
+NAMES = ("image", "mask", "origin", "spacing", "name", "extent", "affine")
+
+_AFFINE_HEAD = int64_entry("affine" + SHAPE_SUFFIX, (4, 4)) + entry_head("affine", "raw", 4 * 4 * 8)
 
 
-def patch_features(config: PatchesConfig, channels: int, image: str, mask: str | None) -> Features:
+class Voxel(NamedTuple):
+    dtype: str
+    channels: int
+
+
+def patch_features(
+    config: PatchesConfig, image: Voxel, mask: Voxel | None, *, has_affine: bool
+) -> Features:
     """A slice has no axis for z, but its origin and its spacing have one."""
     shape, count = config.size_zyx[config.size_zyx[0] == 1 :], len(config.patch_size)
-    return (
-        {"image": Feature.of(image, (*shape, channels))}
-        | ({"mask": Feature.of(mask, (*shape, 1))} if mask else {})
-        | {"origin": Feature.of("int64", (count,)), "spacing": Feature.of("float64", (count,))}
-        | {"name": Feature.of("text", ())}
-        | ({"extent": Feature.of("int64", (count,))} if config.pad else {})
-    )
+    features = {"image": Feature.of(image.dtype, (*shape, image.channels))}
+    if mask:
+        features["mask"] = Feature.of(mask.dtype, (*shape, mask.channels))
+    features["origin"] = Feature.of("int64", (count,))
+    features["spacing"] = Feature.of("float64", (count,))
+    features["name"] = Feature.of("text", ())
+    if config.pad:
+        features["extent"] = Feature.of("int64", (count,))
+    if has_affine:
+        features["affine"] = Feature.of("float64", (4, 4))
+    return features
 
 
 def _shape(feature: Feature) -> list[int]:
@@ -94,8 +107,19 @@ class Layout:
         )
         return heads[0] + name + heads[1] + spacing + extent
 
+    def _affine_entries(self, affine: NDArray[np.float64] | None, origin: Sequence[int]) -> bytes:
+        """A source without a position has NaN."""
+        if "affine" not in self.features:
+            return b""
+        own = np.full((4, 4), np.nan, "<f8")
+        if affine is not None:
+            own[:] = affine
+            own[:, 3] += (affine[:, :3] * origin).sum(axis=1)
+        return _AFFINE_HEAD + own.tobytes()
+
     def encoder(self, source: Source, config: PatchesConfig) -> Encode:
         of_source, count = self._of_source(source, config), len(config.patch_size)
+        affine = source.affine(config)
         origin_head = functools.cache(functools.partial(entry_head, "origin", "int64_list"))
 
         def encode(origin: Sequence[int], image: NDArray[Any], mask: NDArray[Any] | None) -> bytes:
@@ -104,6 +128,7 @@ class Layout:
                 pieces += self._arrays["mask"][0], *self._values("mask", mask)
             numbers = b"".join(map(varint, origin[-count:]))
             pieces += origin_head(len(numbers)), numbers, of_source
+            pieces.append(self._affine_entries(affine, origin))
             return b"".join([field_head(1, sum(map(len, pieces))), *pieces])
 
         return encode
@@ -118,6 +143,7 @@ class Layout:
             np.sum([own >= 1 << shift for shift in range(7, 63, 7)], axis=(0, 2)) + own.shape[1]
         )
         fixed = self.array_bytes + len(self._of_source(source, config))
+        fixed += len(self._affine_entries(None, ()))
         bodies = (fixed + len(entry_head("origin", "int64_list", n)) + n for n in range(28))
         return np.asarray(np.take([len(field_head(1, body)) + body for body in bodies], lengths))
 

@@ -1,5 +1,6 @@
 """One source, opened and checked: its image's channels, its mask, and the region to cut."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -11,11 +12,15 @@ from numpy.typing import NDArray
 
 from recordmill.errors import InputError
 from recordmill.formats.arrays import Array
+from recordmill.formats.arrays.resampled import Ranges, block_of, length_unit
+from recordmill.formats.arrays.resampling import Resampling
+from recordmill.formats.arrays.spacing import converted
 from recordmill.formats.boxes import Box, Zyx, block_shape, zyx
 from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.images.picture import Colouring
 from recordmill.jobs.masks.classes import class_ids, is_grey
-from recordmill.schemas.patches import PatchesConfig
+from recordmill.jobs.patches.scales import Scale, normalised
+from recordmill.schemas.patches import Method, PatchesConfig
 
 BLOCK_VOXELS = 1 << 21
 
@@ -29,18 +34,70 @@ class Source:
     channel_names: Sequence[str]
     mask: Array | None
     region: Box
+    """On the dataset's grid, as are `spacing` and every box that is read."""
     spacing: tuple[float, ...]
     is_sampled: bool
     """Whether the flags that pick among patches apply. If not, a grid covers all of it."""
     warnings: list[str] = field(default_factory=list)
+    resampling: Resampling | None = None
+    """From the grid of its arrays to the dataset's."""
+    methods: Sequence[Method] = ()
+    scales: Sequence[Scale] = ()
+    """This and `ranges` are known once its values have been surveyed."""
+    ranges: Ranges | None = None
 
     @property
     def arrays(self) -> list[Array]:
         return [*self.images, *filter(None, [self.mask])]
 
     @property
+    def own_shape(self) -> Zyx:
+        return zyx(self.images[0].shape[:3])
+
+    @property
+    def own_region(self) -> Box:
+        """On the grid of its arrays."""
+        return self.resampling.within if self.resampling else self.region
+
+    @property
+    def own_spacing(self) -> Sequence[float]:
+        scales = self.resampling.scales if self.resampling else (1, 1, 1)
+        return [float(f"{size:.7g}") for size in np.divide(self.spacing, scales)]
+
+    @property
+    def shape(self) -> Zyx:
+        return self.resampling.new_shape if self.resampling else self.own_shape
+
+    @property
+    def segment_names(self) -> Sequence[str]:
+        return self.mask.segment_names if self.mask else ()
+
+    @property
+    def mask_names_segments(self) -> bool:
+        """It may have none, as a scan without findings has."""
+        return bool(self.mask and self.mask.stored.segment_names is not None)
+
+    @property
     def dtypes(self) -> list[np.dtype[Any]]:
-        return [self.images[at].dtype for at, _ in self.channels]
+        methods = self.methods or ["none"] * len(self.channels)
+        return [
+            np.dtype(np.float32) if self.resampling or method != "none" else self.images[at].dtype
+            for (at, _), method in zip(self.channels, methods, strict=True)
+        ]
+
+    def affine(self, config: PatchesConfig) -> NDArray[np.float64] | None:
+        """Returns the 4 x 4 matrix from z, y, x and 1 to RAS millimetres, if there is one."""
+        own, unit = self.images[0].affine, length_unit(self.images[0], config.spacing_unit)
+        if own is None or not unit or not np.isfinite(own).all():
+            return None
+        affine = np.vstack([own * converted(1, unit, "mm"), (0, 0, 0, 1)])
+        return affine @ self.resampling.matrix if self.resampling else affine
+
+    def chunks(self, arrays: Sequence[Array]) -> Zyx:
+        """Returns the least box that is worth a read. What is decoded whole has no such limit."""
+        own = (each.chunks[:3] for each in arrays if not each.stored.is_read_whole)
+        chunks = zyx(np.max([(1, 1, 1), *own], axis=0))
+        return block_of(self.resampling, chunks, len(self.channels)) if self.resampling else chunks
 
     @property
     def voxel_bytes(self) -> int:
@@ -87,6 +144,24 @@ class Source:
         return wide
 
     def read_image(self, box: Box, dtype: Any) -> NDArray[Any]:
+        if not self.resampling:
+            return self._normalised(box, dtype)
+        assert self.ranges
+        values = self.resampling.image(functools.partial(self._normalised, dtype=dtype), box)
+        least, most = (normalised(each, self.scales) for each in self.ranges.of(box))
+        return np.clip(values, least, most, out=values)
+
+    def _normalised(self, box: Box, dtype: Any) -> NDArray[Any]:
+        if not (self.scales or self.resampling):
+            return self.read_own_image(box, dtype)
+        # A large offset would take all the digits of a float32.
+        is_wide = any(each.dtype.itemsize == 8 for each in self.images)
+        values = self.read_own_image(box, np.float64 if is_wide else dtype)
+        values = normalised(np.require(values, requirements="W"), self.scales)
+        return values.astype(dtype, copy=False)
+
+    def read_own_image(self, box: Box, dtype: Any) -> NDArray[Any]:
+        """Returns the values as they are stored, in a box on the grid of its arrays."""
         pieces = []
         for at, own in itertools.groupby(self.channels, lambda each: each[0]):
             array, numbers = self.images[at], [number for _, number in own]
@@ -100,7 +175,13 @@ class Source:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=3)
 
     def read_mask(self, box: Box, config: PatchesConfig, dtype: Any) -> NDArray[Any]:
+        read = functools.partial(self.read_own_mask, config=config, dtype=dtype)
+        return self.resampling.labels(read, box) if self.resampling else read(box)
+
+    def read_own_mask(self, box: Box, config: PatchesConfig, dtype: Any) -> NDArray[Any]:
         assert self.mask
+        if config.overlaps == "channels":
+            return self.mask.read(*box).astype(dtype, copy=False)
         place = str(self.mask)
         # nibabel stretches a mask of floats over the whole type that it is told to save.
         slope, _ = getattr(self.mask.stored, "scaling", None) or (0, 0)
@@ -126,6 +207,14 @@ class Source:
     def blocks_of_mask(self) -> Iterable[Box]:
         """Divides the region along the mask's chunks."""
         assert self.mask
-        shape, chunks = zyx(self.mask.shape[:3]), zyx(self.mask.chunks[:3])
+        chunks = self.chunks([self.mask]) if self.resampling else zyx(self.mask.chunks[:3])
         voxels = max(BLOCK_VOXELS, math.prod(chunks))
-        return self.region.blocks(block_shape(shape, chunks, voxels))
+        return self.region.blocks(block_shape(self.shape, chunks, voxels))
+
+
+def is_foreground(mask: NDArray[Any], config: PatchesConfig) -> NDArray[np.bool_]:
+    """The mask's last axis is its channels, which the result lacks."""
+    found = mask != 0
+    if config.ignore_label is not None:
+        found &= mask != config.ignore_label
+    return np.asarray(found[..., 0] if found.shape[-1] == 1 else found.any(axis=-1))

@@ -19,16 +19,15 @@ from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.tfrecord.framing import FOOTER, HEADER, Bytes
 from recordmill.jobs.patches.choosing import scrambled
+from recordmill.jobs.patches.moments import PIECE_VALUES, Moments
 from recordmill.jobs.patches.records import Layout
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.patches import PatchesConfig
+from recordmill.schemas.splits import is_training
 
 SAMPLED_VALUES = 1 << 22
 SAMPLED_VOXELS = 1 << 20
 _PERCENTILES = (0.5, 1, 5, 25, 50, 75, 95, 99, 99.5)
-# As float64, so many stay in a core's cache.
-_PIECE_VALUES = 1 << 15
-_ONES = np.ones(_PIECE_VALUES)
 _MOST_CLASSES = 1000
 _OTHERS = "all but 0"
 _SEEN = "seen "
@@ -38,51 +37,6 @@ class Context(NamedTuple):
     layout: Layout
     sampled_share: float
     """Of the training voxels, for the percentiles."""
-
-
-def is_training(split: str) -> bool:
-    return split not in ("val", "test")
-
-
-class Moments:
-    """For each channel, over its finite values. Pieces are merged as Chan, Golub and LeVeque do."""
-
-    def __init__(self, channels: int) -> None:
-        self.rows = np.zeros((5, channels))
-        """The count, the mean, the sum of squared deviations, the least and the greatest."""
-        self.rows[3:] = [[np.inf], [-np.inf]]
-
-    def merge(self, other: Any, channels: slice = slice(None)) -> None:
-        count, mean, squares, least, most = self.rows[:, channels]
-        share, step = other[0] / np.maximum(count + other[0], 1), other[1] - mean
-        squares += other[2] + step**2 * count * share
-        mean += step * share
-        count += other[0]
-        np.minimum(least, other[3], out=least)
-        np.maximum(most, other[4], out=most)
-
-    def add(self, planes: NDArray[Any], channels: slice = slice(None)) -> None:
-        """Takes (channels, voxels)."""
-        least, most = planes.min(axis=1), planes.max(axis=1)
-        if planes.dtype.kind == "f" and not np.isfinite([least, most]).all():
-            for at, plane in enumerate(planes):
-                finite = plane[np.isfinite(plane)]
-                if len(finite):
-                    self.add(finite[None], slice(at, at + 1))
-            return
-        count, step = planes.shape[1], max(_PIECE_VALUES // len(planes), 1)
-        # Sums of small whole numbers are exact. Others are taken near 0, where they lose least.
-        is_exact = planes.dtype.kind != "f" and planes.itemsize <= 2
-        shift = np.zeros(len(planes)) if is_exact else planes[:, 0].astype(np.float64)
-        sums, squares = np.zeros((2, len(planes)))
-        for start in range(0, count, step):
-            piece = planes[:, start : start + step].astype(np.float64)
-            if not is_exact:
-                piece -= shift[:, None]
-            sums += piece @ _ONES[: piece.shape[1]]
-            squares += (piece[:, None] @ piece[:, :, None]).ravel()
-        deviations = np.maximum(squares - sums**2 / count, 0)
-        self.merge((count, shift + sums / count, deviations, least, most), channels)
 
 
 def _collapsed(counts: Counter[Any]) -> Counter[Any]:
@@ -98,6 +52,7 @@ class Watcher:
     def __init__(self, plan: Plan[PatchesConfig], series: int) -> None:
         self._layout, self._share = plan.context
         self._is_training = is_training(plan.destination.series[series].stem)
+        self._has_mask_channels = plan.config.overlaps == "channels"
         self._moments = Moments(self._layout.features["image"].shape[-1])
         self._waiting: list[list[NDArray[Any]]] = []
         self._classes, self._sample = Counter[Any](), bytearray()
@@ -115,7 +70,7 @@ class Watcher:
         if self._is_training and (count := int(len(image) * self._share + key % 65521 / 65521)):
             places = scrambled(np.arange(count), key) % np.uint64(len(image))
             self._sample += (image if self._share >= 1 else image[places]).tobytes()
-        if self._waiting_voxels >= _PIECE_VALUES:
+        if self._waiting_voxels >= PIECE_VALUES:
             self._count()
 
     def _count(self) -> None:
@@ -126,6 +81,11 @@ class Watcher:
         if self._is_training:
             with np.errstate(over="ignore", invalid="ignore"):
                 self._moments.add(np.ascontiguousarray(image.T))
+        if self._has_mask_channels:
+            # The class of a channel is its number from 1.
+            self._classes.update(dict(enumerate(np.count_nonzero(masks[0], axis=0).tolist(), 1)))
+            self._classes[0] += len(image) - int(np.count_nonzero(masks[0].any(axis=1)))
+            return
         for mask in (each.ravel() for each in masks):
             # By runs, of which a mask has few.
             starts = np.flatnonzero(np.append(True, mask[1:] != mask[:-1]))

@@ -1,83 +1,24 @@
-"""From the flags to sources: each an image in one or more files, and perhaps its mask."""
+"""The sources in a folder whose images, channels and masks belong together by their names."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from recordmill import storage
 from recordmill.engine.result import Result
 from recordmill.errors import InputError, RecordmillError, Reject, as_text, some_of
 from recordmill.formats import arrays
-from recordmill.formats.arrays.stores import node_at, store_files
-from recordmill.formats.files import folder_info, is_folder, stat_input
+from recordmill.formats.files import folder_info, is_folder
 from recordmill.formats.suffixes import one_spelling
-from recordmill.inputs.input import Input
-from recordmill.inputs.listing import link_notes, quick_reject
 from recordmill.jobs.masks.finding import naming_of, pair_files, with_links
 from recordmill.jobs.masks.hints import endings_found
 from recordmill.jobs.masks.pairing import NameFlags, Naming
-from recordmill.jobs.patches.folders import Files, folders_above, with_stores
+from recordmill.jobs.patches.finding.folders import Files, folders_above, with_stores
+from recordmill.jobs.patches.finding.inputs import Found, source_input
 from recordmill.schemas.patches import PatchesConfig
 from recordmill.schemas.volumes import Volume
-from recordmill.storage import FileInfo
+from recordmill.storage import FileInfo, Tree
 
 _FITS_NO_NAME = "\0"
-
-
-def volumes_of(source: Input) -> tuple[str, list[Volume], Volume | None]:
-    """Returns the name that its records have, its image's arrays, and its mask."""
-    row: Any = source.row
-    return row["name"], row["images"], row["mask"]
-
-
-def is_sampled(source: Input) -> bool:
-    row: Any = source.row
-    return bool(row.get("is_sampled", True))
-
-
-def with_sampling(source: Input, config: PatchesConfig) -> Input:
-    """The row has it, so that a source that changes its split is cut again."""
-    if not config.samples_patches or source.split == "train":
-        return source
-    return source._replace(row={**(source.row or {}), "is_sampled": False})
-
-
-def image_files(source: Input) -> list[FileInfo]:
-    """Returns those that tell whether two sources are copies, which their masks do not."""
-    _, images, mask = volumes_of(source)
-    paths = [file.path for file in source.files]
-    if mask and mask.path in paths and all(mask.path != each.path for each in images):
-        return list(source.files[: paths.index(mask.path)])
-    return list(source.files)
-
-
-def _source(name: str, images: Sequence[Volume], mask: Volume | None, files: Files) -> Input:
-    """`files` are those listed so far, by path."""
-    own = list[FileInfo]()
-    for volume in filter(None, [*images, mask]):
-        listed = files.get(volume.path) or storage.stat(volume.path)
-        own += [listed] if listed else store_files(volume.path) or [stat_input(volume.path)]
-        reject = quick_reject(own[-1])
-        if reject:
-            raise InputError.of(reject)
-        if volume.path.lower().endswith(arrays.LINKING_SUFFIXES):
-            # Its faults show when it is read.
-            with contextlib.suppress(InputError):
-                own += arrays.open_stored(volume, as_labels=True).files()
-    row = {"name": name, "images": list(images), "mask": mask}
-    return Input(name, tuple(dict.fromkeys(own)), row=row, place=str(images[0]))
-
-
-def _with_dataset(volume: Volume, dataset: str | None) -> Volume:
-    return Volume(path=volume.path, dataset=volume.dataset or dataset or "")
-
-
-def _only_source(config: PatchesConfig) -> Input:
-    images = [_with_dataset(each, config.image_dataset) for each in config.image]
-    mask = config.mask or (Volume(path=images[0].path) if config.mask_dataset else None)
-    mask = mask and _with_dataset(mask, config.mask_dataset)
-    return _source(storage.split(images[0].path)[1], images, mask, {})
 
 
 def _folded(name: str) -> str:
@@ -89,8 +30,18 @@ def _with_suffix(name: str, own: str, other: str) -> str:
     return one_spelling(name)[: -len(one_spelling(own))] + other
 
 
-def _ending(name: str) -> str:
+def ending_of(name: str) -> str:
     return max(filter(name.lower().endswith, arrays.SUFFIXES), key=len, default="")
+
+
+def image_names(entries: Files, config: PatchesConfig) -> list[str]:
+    """Returns those that the flags do not take for masks, whatever their endings."""
+    naming = naming_of(_name_flags(config, ""))
+    names = [name for name in entries if naming.is_image(name)]
+    if config.has_mask_files and (config.mask_suffix or config.mask_pattern):
+        in_place = ((name, naming.as_mask_name(name)) for name in names)
+        return [name for name, own in in_place if not (own and naming.looks_like_a_mask(own))]
+    return names
 
 
 def _image_suffix(entries: Files, config: PatchesConfig) -> str:
@@ -98,13 +49,8 @@ def _image_suffix(entries: Files, config: PatchesConfig) -> str:
     if given:
         return given
     naming = naming_of(_name_flags(config, ""))
-    names = [name for name in entries if naming.is_image(name)]
-    if config.has_mask_files and (config.mask_suffix or config.mask_pattern):
-        in_place = ((name, naming.as_mask_name(name)) for name in names)
-        names = [
-            name for name, own in in_place if not (own and naming.looks_like_a_mask(own))
-        ] or names
-    endings = {one_spelling(_ending(name)) for name in names} - {""}
+    names = image_names(entries, config) or list(filter(naming.is_image, entries))
+    endings = {one_spelling(ending_of(name)) for name in names} - {""}
     if len(endings) == 1:
         return endings.pop()
     # The fields of a plate have no ending.
@@ -124,7 +70,7 @@ def _name_flags(config: PatchesConfig, suffix: str) -> NameFlags:
         image_suffix=suffix,
         image_glob=config.image_glob,
         mask_dir=config.mask_dir,
-        mask_suffix=(config.mask_suffix or _ending(suffix) or suffix)
+        mask_suffix=(config.mask_suffix or ending_of(suffix) or suffix)
         if config.has_mask_files
         else _FITS_NO_NAME,
         mask_pattern=config.mask_pattern,
@@ -158,7 +104,7 @@ def _paired(
                 f"{config.image_dir} holds {endings_found(entries) or 'nothing'}, and no image "
                 "that the flags ask for. Check --image_dir, and --image_suffix or --image_glob."
             )
-        others = [name for name in entries.keys() - names if _ending(name)]
+        others = [name for name in entries.keys() - names if ending_of(name)]
         if others and not (config.image_glob or config.channel_suffixes):
             result.notes.append(f"Passed over, by their endings: {some_of(sorted(others))}.")
         return dict.fromkeys(names), []
@@ -206,18 +152,10 @@ def _lone_channels(
                 yield wanted, Reject(file.path, f"its channel {wanted} is missing.", remedy)
 
 
-def _many_sources(config: PatchesConfig, result: Result) -> tuple[list[Input], list[FileInfo]]:
+def find_by_name(tree: Tree, entries: Files, config: PatchesConfig, result: Result) -> Found:
     root = str(config.image_dir)
-    tree = storage.walk(root)
-    node = node_at(root)
-    if node and (node.is_array or node.levels):
-        raise RecordmillError(f"{root} is one volume. Give it as --image, not as --image_dir.")
-    entries = with_stores(
-        root, tree.files, config.image_glob, opens_plates=not config.image_dataset
-    )
     flags = _name_flags(config, _image_suffix(entries, config))
     masks, orphans = _paired(with_links(tree, root), entries, flags, config, result)
-    result.notes += link_notes(tree)
     folded = {_folded(name): name for name in entries} if config.channel_suffixes else {}
     for name, reject in dict(_lone_channels(entries, folded, config)).items():
         result.reject(name, reject)
@@ -233,17 +171,7 @@ def _many_sources(config: PatchesConfig, result: Result) -> tuple[list[Input], l
                 else None
             )
             listed = {each.path: each for each in filter(None, [*files, mask_file])}
-            sources.append(_source(name, images, mask, listed))
+            sources.append(source_input(name, images, mask, listed))
         except InputError as error:
             result.reject(as_text(name), error.reject)
-    return sources, orphans
-
-
-def find_sources(config: PatchesConfig, result: Result) -> tuple[list[Input], list[FileInfo]]:
-    """Also returns the masks without an image, which the output must not replace either."""
-    if config.image_dir:
-        return _many_sources(config, result)
-    try:
-        return [_only_source(config)], []
-    except InputError as error:
-        raise RecordmillError("The input is not usable.", [error.reject]) from error
+    return Found(config, sources, orphans)

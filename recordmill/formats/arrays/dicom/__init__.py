@@ -1,0 +1,1 @@
+"""DICOM series, and the masks that were drawn on them."""
