@@ -16,7 +16,7 @@ import recordmill
 from recordmill.errors import InputError
 from recordmill.formats.images import peek_picture
 from tests.helpers import load_volume
-from tests.test_patches import patches as patches, reason, records
+from tests.test_patches import reason, records
 
 BODY = np.random.default_rng(0).integers(0, 200, (5, 6, 8), dtype=np.uint8)
 IDS = BODY % 3
@@ -154,7 +154,7 @@ def test_sound_files_of_other_formats_are_named(cli):
     Path("philips.rec").write_bytes(BODY.tobytes() * 8)
     nibabel.MGHImage(BODY, np.eye(4)).to_filename("brain.mgz")
     named = {"philips.rec": "no MRC header", "brain.mgz": "FreeSurfer"}
-    named |= dict.fromkeys(["series", "series/IM1", "slice.dcm.gz"], "a DICOM file")
+    named |= {"slice.dcm.gz": "a DICOM file", "series": "DICOM series is cut off"}
     for path, words in named.items():
         with pytest.raises(InputError, match=words):
             recordmill.open_array(path)

@@ -120,8 +120,9 @@ def test_codecs_and_frames_with_slopes_of_their_own(syntax, is_enhanced):
 def test_files_without_a_preamble_and_copies():
     series = slices(BODY)
     os.mkdir("ct")
-    for at, each in enumerate([*series, series[2]]):
+    for each in series:
         del each.file_meta.TransferSyntaxUID
+    for at, each in enumerate([*series, series[2]]):
         each.save_as(f"ct/1.2.840.{at}", implicit_vr=True)
     Path("ct/README").write_text("Exported today.")
     assert np.array_equal(values("ct"), BODY)
@@ -334,6 +335,6 @@ def test_real_series_and_masks():
         array = open_array(SCANS / "compressed" / codec, orientation="LAS")
         assert np.array_equal(array.read()[..., 0].T, expected.get_fdata())
         assert array.affine[:, [2, 1, 0, 3]] == pytest.approx(expected.affine[:3], abs=1e-3)
-    with pytest.raises(InputError, match="gantry tilt of 18.5 degrees and uneven steps"):
+    with pytest.raises(InputError, match=r"gantry tilt of 18\.5 degrees and uneven steps"):
         open_array(SCANS / "tilted")
     assert values(SCANS / "contours/rt.dcm", like=open_array(SCANS / "contours")).any()

@@ -1,6 +1,7 @@
 """`patches` on CT and MR: exports, space, values, and the way back."""
 
 import gzip
+import itertools
 import json
 import re
 import shlex
@@ -78,7 +79,7 @@ def test_an_export_needs_no_flag_and_gives_nothing_away(patches, export, cli):
     assert [row["name"].lower() for row in table(summary, "segments")] == ["liver", "tumour"]
     by_split = {split: records(split) for split in ("train", "val", "test")}
     masks = {image.tobytes(): mask for image, mask in export.values()}
-    for each in sum(by_split.values(), []):
+    for each in itertools.chain(*by_split.values()):
         assert np.array_equal(each["mask"][..., 0], masks.pop(each["image"].tobytes()))
     assert not masks
     patients = [{each["name"].split(b"/")[0] for each in own} for own in by_split.values()]
@@ -106,7 +107,7 @@ def test_the_plan_lists_what_is_taken_and_what_is_left_out(patches, export):
     assert sum("report" in each for each in statuses) == 8
     assert sum("without a mask" in each for each in statuses) == 1
     assert {row["description"] for row in rows if row["status"] == "taken"} == {"Abdomen venous"}
-    assert "--series CT" in patches(*EXPORT, "--no-masks", expect=1)["error"]["message"]
+    assert "--series CT" in patches(*EXPORT, "--no-masks", expect=1)["error"]
     assert patches(*EXPORT, "--no-masks", "--series=venous", "--plan")["records"] == 8
     assert patches(*EXPORT, "--no-masks", "--series=ct,pt", "--plan")["records"] == 9
 
@@ -367,6 +368,7 @@ def test_fitting_is_on_train_alone_and_is_kept_until_a_refit(patches):
     assert (table(update, "normalization"), table(update, "spacing")) == ([row], [space])
     assert update["changes"]["reused"] == 4
     assert stitched("mask").keys() == {"train0", "train1", "test0", "test1", "new0", "new1", "new2"}
+    flags = *flags, "--pad"
     refit = patches(*flags, "--refit")
     assert table(refit, "spacing")[0]["z"] == 3
     assert table(refit, "normalization")[0]["mean"] > row["mean"] + 100
@@ -411,7 +413,7 @@ def test_new_scans_are_cut_as_the_dataset_was(patches):
     with pytest.raises(recordmill.UsageError, match="--settings_from"):
         stitched("mask", split="train")
     failure = patches("--image_dir=new", "--settings_from=new", out="b", expect=2)
-    assert "has no dataset" in failure["error"]["message"]
+    assert "has no dataset" in failure["error"]
 
 
 def test_no_value_is_blended_across_the_regions_of_one_source(patches):

@@ -245,7 +245,7 @@ def table_files(config: SplitConfig) -> list[FileInfo]:
 
 
 def _matched_by(keys: Mapping[str, str], folder: str, config: SplitConfig) -> Samples | InputError:
-    """`keys` has what the table may call each input. No note repeats those, which may be private."""
+    """`keys` has what the table may call each input. Those may be private: no note has them."""
     try:
         samples = Samples.matched(sorted(set(keys.values())), folder, config, InputLog())
     except InputError as error:

@@ -17,7 +17,7 @@ from recordmill.formats.arrays.dicom.series import has_dicom
 from recordmill.formats.arrays.dicom.volumes import DicomVolume, open_dicom, regular
 from recordmill.formats.arrays.masks import on_the_grid, open_dicom_masks
 from recordmill.formats.arrays.pictures import WholePicture
-from recordmill.formats.arrays.resampled import Resampled, resampled, resampling_of
+from recordmill.formats.arrays.resampled import Resampled, resampled_array, resampling_of
 from recordmill.formats.arrays.segments import Overlaps, Painting
 from recordmill.formats.arrays.slices import Slices, slice_files
 from recordmill.formats.arrays.stored import Limits, Stored, large_chunks, place_of
@@ -231,7 +231,7 @@ def open_array(
             overlaps=overlaps,
         )
         is_labels = is_mask or bool(own.stored.segment_names)
-        return resampled(own, like.stored.resampling, as_labels=is_labels).turned(*like.turn)
+        return resampled_array(own, like.stored.resampling, as_labels=is_labels).turned(*like.turn)
     stored = open_stored(
         volume,
         as_labels=is_mask,
@@ -249,5 +249,5 @@ def open_array(
             raise InputError(str(array), "its header gives no orientation.", "Leave that out.")
         array = array.turned(*turn_into(array, orientation))
     if spacing:
-        return resampled(array, resampling_of(array, spacing), as_labels=as_labels)
+        return resampled_array(array, resampling_of(array, spacing), as_labels=as_labels)
     return array

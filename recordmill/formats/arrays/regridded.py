@@ -21,7 +21,7 @@ _RESAMPLED = "Sources whose mask or further channel was resampled from a grid of
 
 def _corners(matrix: NDArray[np.float64], region: Region) -> NDArray[np.float64]:
     ends = [(each.start, each.stop - 1) for each in region[:3]]
-    return np.array(list(itertools.product(*ends, [1]))) @ matrix.T
+    return np.asarray(np.array(list(itertools.product(*ends, [1]))) @ matrix.T)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -65,7 +65,7 @@ def regridded(other: Array, image: Array, *, as_labels: bool, may_resample: bool
     if own is None or wanted is None or other.stored.affine is None or image.stored.affine is None:
         return None
     own = own * converted(1, other.unit, image.unit)
-    matrix = np.linalg.solve(own[:, :3], wanted - own * (0, 0, 0, 1))
+    matrix: NDArray[Any] = np.linalg.solve(own[:, :3], wanted - own * (0, 0, 0, 1))
     whole = tuple(map(slice, (0, 0, 0), image.shape))
     corners = _corners(matrix, whole)
     is_on_the_grid = np.abs(corners - _corners(np.rint(matrix), whole)).max() < _GRID_TOLERANCE

@@ -124,7 +124,7 @@ class Resampled(Stored):
         return self.array.stored.files()
 
 
-def resampled(array: Array, resampling: Resampling, *, as_labels: bool) -> Array:
+def resampled_array(array: Array, resampling: Resampling, *, as_labels: bool) -> Array:
     channels, ranges, affine = array.shape[3], None, array.affine
     dtype = np.dtype(np.int32) if array.dtype.kind == "f" else array.dtype
     if not as_labels:

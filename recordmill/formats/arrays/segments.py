@@ -92,7 +92,8 @@ def segment_mask(
     segmentations: Sequence[Segmentation], shape: Sequence[int], grid: Stored, painting: Painting
 ) -> SegmentMask:
     """`shape` is z, y and x, and `grid` gives the position."""
-    wanted, owners, names = set(map(segment_key, painting.classes)), dict[str, str](), {}
+    wanted = set(map(segment_key, painting.classes))
+    owners, names = dict[str, str](), dict[str, str]()
     for segmentation in segmentations:
         for name in segmentation.names:
             key, path = segment_key(name), segmentation.path

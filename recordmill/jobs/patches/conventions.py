@@ -1,4 +1,4 @@
-"""What all records of a dataset share: an orientation, channels, a spacing and its unit, classes."""
+"""What all records of a dataset share: orientation, channels, spacing and its unit, classes."""
 
 import contextlib
 import itertools

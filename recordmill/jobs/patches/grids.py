@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from recordmill.dataset.catalogue import CatalogueRow, vouched_catalogue
 from recordmill.dataset.outputs import Output
@@ -35,7 +36,7 @@ class Grid(Stored):
     """In mm, if the file has a unit."""
     affine: list[list[float]] | None = None
     """As NIfTI's, from x, y and z to RAS mm."""
-    nifti_geometry: dict[str, Any] = {}
+    nifti_geometry: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
     def of(cls, source: Source, config: PatchesConfig) -> Self:

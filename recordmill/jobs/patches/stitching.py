@@ -83,7 +83,7 @@ class _Spool:
         if first.shape[: len(sides)] != sides or first.ndim > len(sides) + 1:
             raise UsageError(
                 f"A prediction has the shape {first.shape}, where a patch has {sides} and then its "
-                "channels. Give one for each record, not for each batch, and with its channels last."
+                "channels. Give one for each record, not for each batch, with its channels last."
             )
         if first.dtype.kind not in "biuf":
             raise UsageError(f"A prediction holds {first.dtype}. Give floats, or class ids.")

@@ -58,7 +58,9 @@ def _unpadded(record: dict[str, Any], grid: Grid) -> tuple[Box, NDArray[Any], ND
 
 
 def _look_at(number: int, box: Box, mask: NDArray[Any] | None, ignored: int | None) -> _Patch:
-    voxels = np.argwhere(((mask != 0) & (mask != ignored)).any(axis=3)) if mask is not None else []
+    voxels = np.empty((0, 3), np.intp)
+    if mask is not None:
+        voxels = np.argwhere(((mask != 0) & (mask != ignored)).any(axis=3))
     if not len(voxels):
         return _Patch(number, box, 0, zyx(np.add(*box) // 2))
     middle = np.abs(voxels - np.mean(voxels, axis=0)).sum(axis=1).argmin()

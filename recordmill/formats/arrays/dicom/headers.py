@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ MASK_MODALITIES = ("SEG", "RTSTRUCT")
 TO_RAS = np.array([-1.0, -1.0, 1.0])
 PSEUDONYM_DIGITS = 12
 _DIRECTORY = "1.2.840.10008.1.3.10"
+# A file starts with a preamble, mostly of zeros, and then four letters that mark it.
+_PREAMBLE_BYTES, _MARKED_BYTES = 128, 132
 _KEYWORDS = """
     SOPClassUID SOPInstanceUID SeriesInstanceUID StudyInstanceUID FrameOfReferenceUID PatientID
     PatientName Modality SeriesNumber SeriesDescription ImageType Rows Columns SamplesPerPixel
@@ -121,12 +124,12 @@ def _frame(dataset: Any, pixels: Pixels, number: int) -> Frame:
     directions = numbers(holder("PlaneOrientationSequence"), "ImageOrientationPatient")
     pixel_size = numbers(measures, "PixelSpacing")
     is_sized = len(pixel_size) == 2 and min(pixel_size) > 0
-    has_own_position = len(position) == 3 and (pixels.count == 1 or bool(own))
+    has_own_position = len(position) == 3 and (pixels.frame_count == 1 or bool(own))
     place, steps = None, None
     if is_sized and has_own_position and len(directions) == 6 and any(directions):
         along_row, down_column = np.reshape(directions, (2, 3)) * TO_RAS
         steps = (*(down_column * pixel_size[0]).tolist(), *(along_row * pixel_size[1]).tolist())
-        place = tuple((position * TO_RAS).tolist())
+        place = tuple(np.multiply(position, TO_RAS).tolist())
     return Frame(
         pixels,
         number,
@@ -153,7 +156,7 @@ def _pixels(dataset: Any, file: FileInfo, title: str, syntax: str, offset: int) 
         title,
         syntax,
         offset,
-        count=int(dataset.get("NumberOfFrames") or 1),
+        frame_count=int(dataset.get("NumberOfFrames") or 1),
         shape=(dataset.Rows, dataset.Columns, dataset.get("SamplesPerPixel") or 1),
         bits_allocated=dataset.BitsAllocated,
         bits_stored=dataset.get("BitsStored") or dataset.BitsAllocated,
@@ -161,15 +164,22 @@ def _pixels(dataset: Any, file: FileInfo, title: str, syntax: str, offset: int) 
         is_float="BitsStored" not in dataset and dataset.BitsAllocated >= 32,
         photometric=_text(dataset, "PhotometricInterpretation"),
     )
-    if not 0 < pixels.count <= file.size:
-        raise pixels.fault(f"is too short for its {pixels.count:,} frames")
+    if not 0 < pixels.frame_count <= file.size:
+        raise pixels.fault(f"is too short for its {pixels.frame_count:,} frames")
     return pixels
+
+
+def _is_an_emptied_slice(file: FileInfo, head: bytes) -> bool:
+    """Nothing else would show that the first or the last slice of a series is lost."""
+    is_numbered = bool(re.search(r"\d$", file.path))
+    return is_numbered and not head[:_PREAMBLE_BYTES].strip(b"\0") and file.size < _MARKED_BYTES
 
 
 def _parse(file: FileInfo, pydicom: Any) -> Header | None:
     with storage.open_file(file.path) as opened:
-        if not starts_as_dicom(file.path, opened.read(HEAD_BYTES)):
-            if file.path.lower().endswith(SUFFIXES):
+        head = opened.read(HEAD_BYTES)
+        if not starts_as_dicom(file.path, head):
+            if file.path.lower().endswith(SUFFIXES) or _is_an_emptied_slice(file, head):
                 raise InputError(file.path, "it is empty, cut off or not DICOM.", COPY_AGAIN)
             return None
         opened.seek(0)
@@ -188,7 +198,7 @@ def _parse(file: FileInfo, pydicom: Any) -> Header | None:
         raise InputError(file.path, f"this file of {title} is cut off.", COPY_AGAIN)
     if has_pixels:
         pixels = _pixels(dataset, file, title, syntax, offset or 0)
-        frames = [_frame(dataset, pixels, at) for at in range(pixels.count)]
+        frames = [_frame(dataset, pixels, at) for at in range(pixels.frame_count)]
     spaces = dataset.get("ReferencedFrameOfReferenceSequence") or [dataset]
     study = _text(dataset, "StudyInstanceUID")
     return Header(

@@ -40,7 +40,7 @@ class Pixels(NamedTuple):
     """What messages call its series."""
     syntax: str
     offset: int
-    count: int
+    frame_count: int
     shape: tuple[int, int, int]
     """A frame's rows, columns and samples."""
     bits_allocated: int
@@ -119,7 +119,7 @@ def _decoded(pixels: Pixels, number: int) -> NDArray[Any]:
         is_plain = is_grey or pixels.photometric in ("RGB", "YBR_RCT", "YBR_ICT")
         if is_plain and pixels.syntax in _CODECS:
             file.seek(pixels.offset)
-            data = pydicom.encaps.get_frame(file, number, number_of_frames=pixels.count)
+            data = pydicom.encaps.get_frame(file, number, number_of_frames=pixels.frame_count)
             return np.asarray(getattr(imagecodecs, _CODECS[pixels.syntax])(data))
         source = pydicom.dcmread(file) if pixels.syntax == _DEFLATED else file
         return np.asarray(pydicom.pixels.pixel_array(source, index=number))

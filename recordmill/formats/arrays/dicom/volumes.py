@@ -83,7 +83,9 @@ def volume_of(series: Series) -> DicomVolume:
     if frames[0].position is None:
         sizes = zip("yx", frames[0].pixel_size or (), strict=False)
         stack = None
-        geometry = {"spacing": Spacing.of((axis, size, "mm") for axis, size in sizes)}
+        geometry: dict[str, Any] = {
+            "spacing": Spacing.of((axis, size, "mm") for axis, size in sizes)
+        }
     else:
         stack = Stack.of(series)
         frames, geometry = stack.frames, body_fields(stack.affine(stack.step))
@@ -155,7 +157,8 @@ class Straightened(Planes):
         below, share = divmod(round(float(place), 3), 1)
         if self.as_labels or not share:
             return self._shifted(round(below + share))
-        return self._shifted(int(below)) * (1 - share) + self._shifted(int(below) + 1) * share
+        lower, upper = self._shifted(int(below)), self._shifted(int(below) + 1)
+        return np.asarray(lower * (1 - share) + upper * share)
 
     def files(self) -> list[FileInfo]:
         return self.slices.files()

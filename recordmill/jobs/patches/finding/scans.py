@@ -1,4 +1,4 @@
-"""The sources in an export of DICOM files: its series, each with the masks that were drawn on it."""
+"""The sources in an export of DICOM files: its series, each with the masks drawn on it."""
 
 import posixpath
 from collections import Counter
@@ -84,7 +84,7 @@ def _masks_by_name(
     taken: Sequence[Series], finder: MaskFinder, reasons: dict[str, str], result: Result
 ) -> dict[str, Volume]:
     """A series without a mask is left out if another of its study has one, and else rejected."""
-    masks = {}
+    masks: dict[str, Volume] = {}
     for series in taken:
         try:
             mask = finder.mask_of(series)
