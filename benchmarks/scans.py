@@ -17,11 +17,15 @@ from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
 
 SHAPE, SPACING, NEW_SPACING = (300, 512, 512), (1.5, 0.8, 0.8), (2.0, 1.0, 1.0)
 PEERS = "nnunetv2==2.8.1", "batchgenerators==0.25.5", "scikit-image==0.25.2", "lazy-loader"
+_TIMED = "import sys, time; {}; start = time.time(); {}; print(time.time() - start)"
 READERS = {
-    "recordmill": "import recordmill, sys; recordmill.open_array(sys.argv[1]).read()",
-    "SimpleITK": "import SimpleITK as sitk, sys; "
-    "files = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(sys.argv[1]); "
-    "sitk.GetArrayViewFromImage(sitk.ReadImage(files))",
+    "recordmill": _TIMED.format(
+        "import pydicom; from recordmill import open_array", "open_array(sys.argv[1]).read()"
+    ),
+    "SimpleITK": _TIMED.format(
+        "import SimpleITK as sitk",
+        "sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(sys.argv[1]))",
+    ),
 }
 
 
@@ -118,6 +122,7 @@ def time_reading(folder: Path, runs: int) -> None:
         ours, theirs = (median_of(runs, [sys.executable, "-c", e, path]) for e in READERS.values())
         ratio = theirs.seconds / ours.seconds
         print(f"A series, {syntax.keyword}: {ours}; SimpleITK: {theirs}; {ratio:.2f}x as fast")
+        print(f"  after the imports: {float(ours.stdout):.2f} s and {float(theirs.stdout):.2f} s")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What a DICOM file's header says: whose it is, what it is, and where its frames lie."""
 
 import contextlib
+import functools
 import hashlib
 import re
 import warnings
@@ -106,8 +107,23 @@ def numbers(dataset: Any, keyword: str) -> list[float]:
     return list(map(float, np.ravel(element.value)))
 
 
+@functools.lru_cache(maxsize=1024)
+def _converted(raw: Any, encodings: tuple[str, ...]) -> Any:
+    return import_pydicom().dataelem.convert_raw_data_element(raw, encoding=list(encodings)).value
+
+
+def _value(dataset: Any, keyword: str) -> Any:
+    """Most values are the same in all files of a series, and converting them takes long."""
+    element = dataset.get_item(keyword)
+    if element is None or not element.is_raw:
+        return element and element.value
+    encodings = dataset.original_character_set
+    as_tuple = (encodings,) if isinstance(encodings, str) else tuple(encodings)
+    return _converted(element._replace(value_tell=0), as_tuple)
+
+
 def _text(dataset: Any, keyword: str) -> str:
-    value = dataset.get(keyword)
+    value = _value(dataset, keyword)
     return "" if value is None else str(value).strip()
 
 
@@ -151,17 +167,18 @@ def _referenced_series(dataset: Any) -> Iterable[Any]:
 
 
 def _pixels(dataset: Any, file: FileInfo, title: str, syntax: str, offset: int) -> Pixels:
+    rows, columns, bits = (int(_value(dataset, e)) for e in ("Rows", "Columns", "BitsAllocated"))
     pixels = Pixels(
         file.path,
         title,
         syntax,
         offset,
-        frame_count=int(dataset.get("NumberOfFrames") or 1),
-        shape=(dataset.Rows, dataset.Columns, dataset.get("SamplesPerPixel") or 1),
-        bits_allocated=dataset.BitsAllocated,
-        bits_stored=dataset.get("BitsStored") or dataset.BitsAllocated,
-        is_signed=bool(dataset.get("PixelRepresentation")),
-        is_float="BitsStored" not in dataset and dataset.BitsAllocated >= 32,
+        frame_count=int(_value(dataset, "NumberOfFrames") or 1),
+        shape=(rows, columns, _value(dataset, "SamplesPerPixel") or 1),
+        bits_allocated=bits,
+        bits_stored=_value(dataset, "BitsStored") or bits,
+        is_signed=bool(_value(dataset, "PixelRepresentation")),
+        is_float="BitsStored" not in dataset and bits >= 32,
         photometric=_text(dataset, "PhotometricInterpretation"),
     )
     if not 0 < pixels.frame_count <= file.size:
@@ -194,7 +211,7 @@ def _parse(file: FileInfo, pydicom: Any) -> Header | None:
     title, frames = series_title(modality, number), list[Frame]()
     is_image = "Image Storage" in pydicom.uid.UID(_text(dataset, "SOPClassUID")).name
     has_pixels = is_image or modality == "SEG" or ("Rows" in dataset and offset is not None)
-    if not dataset.get("SeriesInstanceUID") or (has_pixels and offset is None):
+    if not _value(dataset, "SeriesInstanceUID") or (has_pixels and offset is None):
         raise InputError(file.path, f"this file of {title} is cut off.", COPY_AGAIN)
     if has_pixels:
         pixels = _pixels(dataset, file, title, syntax, offset or 0)
@@ -210,7 +227,7 @@ def _parse(file: FileInfo, pydicom: Any) -> Header | None:
         modality=modality,
         series_number=number,
         description=_text(dataset, "SeriesDescription"),
-        image_type=frozenset(np.ravel(dataset.get("ImageType") or ()).tolist()),
+        image_type=frozenset(np.ravel(_value(dataset, "ImageType") or ()).tolist()),
         has_lookup_table="ModalityLUTSequence" in dataset,
         frames=tuple(frames),
         refers_to=frozenset(_text(e, "SeriesInstanceUID") for e in _referenced_series(dataset)),

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from recordmill.cores import usable_cores
 from recordmill.errors import InputError
 from recordmill.formats.arrays.dicom.headers import Frame, Header
 from recordmill.formats.arrays.dicom.pixels import read_frame, require_codec
@@ -20,9 +22,11 @@ from recordmill.formats.arrays.dicom.series import (
 from recordmill.formats.arrays.dicom.stacks import Stack
 from recordmill.formats.arrays.planes import Planes, body_fields, plane_fields
 from recordmill.formats.arrays.spacing import Spacing
+from recordmill.formats.arrays.stored import Region, region_shape
 from recordmill.storage import FileInfo
 
 _WHOLE_TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "i4", "u4")))
+_LEAST_PLANES_FOR_THREADS = 32
 _INVERTED = "Viewers show these with the lowest value white. The values are stored as they are."
 
 
@@ -58,6 +62,20 @@ class DicomVolume(Planes):
             values *= self._in_own_type(frame.slope)
         if frame.intercept:
             values += self._in_own_type(frame.intercept)
+        return values
+
+    def read(self, region: Region) -> NDArray[Any]:
+        """The codecs let other threads run."""
+        planes = range(region[0].start, region[0].stop)
+        if len(planes) < _LEAST_PLANES_FOR_THREADS:
+            return super().read(region)
+        values = np.empty(region_shape(region), self.dtype)
+
+        def fill(z: int) -> None:
+            values[z - planes.start] = self.plane(z)[region[1:]]
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            list(pool.map(fill, planes))
         return values
 
     def _in_own_type(self, number: float) -> NDArray[Any]:
