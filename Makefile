@@ -46,6 +46,7 @@ bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile
 	$(BIN)/python -m benchmarks.repack
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.pairs
+	$(BIN)/python -m benchmarks.objects
 	$(BIN)/python -m benchmarks.patches
 	$(BIN)/python -m benchmarks.scans
 	$(BIN)/python -m benchmarks.proteins

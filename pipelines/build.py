@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from recordmill import transforms
 from recordmill.engine.job import Job
 from recordmill.engine.run import Run
-from recordmill.engine.shuffle import Bucket, read_bucket, with_random_keys
 from recordmill.jobs.build.convert import convert_samples, load_converter, prepare_processes
 from recordmill.jobs.build.demo import build_commands
 from recordmill.jobs.build.pictures import sections_with
@@ -33,14 +32,7 @@ if TYPE_CHECKING:
 def steps(pipeline: Any, run: Run) -> None:
     tried: Results = pipeline | transforms.Inspect(run, "Trying the converter")
     tasks: Tasks[None] = tried | transforms.MakePlan(run)
-    results: Results
-    if run.listing.config.shuffle == "records":
-        keyed = with_random_keys(convert_samples)
-        results = tasks | transforms.SortRecords(run, keyed, "Converting")
-        buckets: Tasks[Bucket] = results | transforms.ShuffleRecords(run)
-        _, chunks = buckets | transforms.Convert(run, read_bucket)
-    else:
-        results, chunks = tasks | transforms.Convert(run, convert_samples, "Converting")
+    results, chunks = tasks | transforms.ConvertAndShuffle(run, convert_samples)
     shards: Results = chunks | transforms.WriteShards(run)
     (results, shards) | transforms.Commit(run)
 

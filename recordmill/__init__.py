@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         CoordinatesConfig as CoordinatesConfig,
     )
     from recordmill.schemas.facies import FaciesConfig as FaciesConfig
+    from recordmill.schemas.objects import ObjectsConfig as ObjectsConfig
     from recordmill.schemas.pairs import Pair as Pair, PairsConfig as PairsConfig
     from recordmill.schemas.partitions import PartitionsConfig as PartitionsConfig
     from recordmill.schemas.patches import PatchesConfig as PatchesConfig
@@ -64,6 +65,7 @@ _MODULES = {
     "execution": ("plan", "run"),
     "reading.reader": ("RecordReader",),
     "schemas.coordinates": ("Coordinate", "CoordinatesConfig"),
+    "schemas.objects": ("ObjectsConfig",),
     "schemas.pairs": ("Pair", "PairsConfig"),
     "schemas.partitions": ("PartitionsConfig",),
     "jobs.proteins.labels": ("ProteinLabels", "protein_labels"),

@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 Shape = tuple[int | None, ...] | None
 """None for an axis whose length varies, or in all if the number of axes does."""
 
+Varying = Literal["padded", "ragged"]
+"""How values of varying shapes are batched."""
+
 STRINGS = ("text", "bytes", "image")
 NUMBERS = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -42,6 +45,10 @@ class Feature(BaseModel):
     """Whether it is a feature list of a SequenceExample. `shape` is then that of one step."""
     unit: str = ""
     """For whole numbers that stand for times: their type in Arrow, such as timestamp[us]."""
+    column_of: tuple[str, int] | None = None
+    """For a list: the table that readers also give, such as boxes, and its column there."""
+    masks_of: str = ""
+    """For a list of images: the image whose size all have. Readers give them as one array."""
 
     @classmethod
     def of(cls, dtype: str, shape: Shape, is_sequence: bool = False) -> Self:
@@ -83,6 +90,15 @@ class Feature(BaseModel):
 
 
 Features = dict[str, Feature]
+
+
+def tables_of(features: Mapping[str, Feature]) -> dict[str, list[str]]:
+    """Returns the names of the columns of each table that these features make up."""
+    tables: dict[str, list[str]] = {}
+    columns = sorted((each.column_of, name) for name, each in features.items() if each.column_of)
+    for (table, _), name in columns:
+        tables.setdefault(table, []).append(name)
+    return tables
 
 
 class ImageForm(BaseModel):

@@ -64,13 +64,20 @@ def encode_in_order(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
     return payload
 
 
-def encode_example(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
-    """Serialises one bytes value or a list of int64 per feature, in protobuf's canonical form."""
+def encode_lists(features: Mapping[str, tuple[str, Sequence[Any]]]) -> bytes:
+    """Serialises each feature's kind of list and its values, in protobuf's canonical form."""
     example = Example()
-    for name, value in features.items():
-        if isinstance(value, bytes):
-            example.features.feature[name].bytes_list.value.append(value)
-        else:
-            example.features.feature[name].int64_list.value.extend(value)
+    for name, (kind, values) in features.items():
+        getattr(example.features.feature[name], kind).value.extend(values)
     payload: bytes = example.SerializeToString(deterministic=True)
     return payload
+
+
+def encode_example(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
+    """Takes one bytes value or a list of int64 for each feature."""
+    return encode_lists(
+        {
+            name: ("bytes_list", [value]) if isinstance(value, bytes) else ("int64_list", value)
+            for name, value in features.items()
+        }
+    )

@@ -11,7 +11,9 @@ OWN_FOLDER = ".recordmill"
 
 # A later run removes the files that a manifest names, so a name must not lead out of its folder.
 FileName = Annotated[str, Field(pattern=r"^([^/.][^/]*/)?[^/]+$")]
-FileFormat = Literal["tfrecord", "tfrecord+gzip", "hdf5", "zarr", "npy", "index", "json", "parquet"]
+FileFormat = Literal[
+    "tfrecord", "tfrecord+gzip", "hdf5", "zarr", "npy", "index", "json", "parquet", "text"
+]
 Row = dict[str, int | float | str]
 
 

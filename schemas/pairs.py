@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from recordmill.errors import import_tensorflow
+from recordmill.schemas.annotations import PLACING, OutlinesAsMasks
 from recordmill.schemas.config import (
     AnyPath,
-    Config,
     Cumulative,
     ImageJobConfig,
     Shards,
@@ -232,7 +232,7 @@ def mask_value_names(settings: Mapping[str, Any]) -> dict[str, list[str]]:
     return {"mask": [names.get(str(at), unnamed(at)) for at in range(count)]} if names else {}
 
 
-class MaskConfig(Config):
+class MaskConfig(OutlinesAsMasks):
     """The flags of every job that pairs images with masks."""
 
     mask_dir: AnyPath | None = None
@@ -268,7 +268,7 @@ class PairsConfig(SplitConfig, MaskConfig, _Images, SizesShards):
     """Turn images and their masks into train, val and test shards."""
 
     job = "pairs"
-    placing = SplitConfig.placing | {"class_names"}
+    placing = SplitConfig.placing | PLACING | {"class_names"}
 
     image_suffix: str = ".jpg"
     """How the images' names end, in any letter case. What precedes it is the stem."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from recordmill.schemas.annotations import PLACING
 from recordmill.schemas.config import (
     AnyPath,
     Cumulative,
@@ -72,7 +73,7 @@ class PatchesConfig(
     """Cut images or volumes, with or without masks, into shuffled records of one size."""
 
     job = "patches"
-    placing = SplitConfig.placing | {"class_names"}
+    placing = SplitConfig.placing | PLACING | {"class_names"}
     remedy_for_one_input = "Divide it with --split_axis, add sources"
 
     patch_size: Sides = ()
@@ -166,7 +167,9 @@ class PatchesConfig(
 
     @property
     def has_masks(self) -> bool:
-        return any([self.mask, self.mask_dataset, self.has_mask_files, self.masks])
+        return any(
+            [self.mask, self.mask_dataset, self.has_mask_files, self.masks, self.annotations]
+        )
 
     @property
     def flag_for_masks(self) -> str | None:
@@ -233,7 +236,9 @@ class PatchesConfig(
         if self.channel_suffixes:
             self._refuse("image_suffix", "and --channel_suffixes exclude each other")
         if self.masks is False:
-            self._refuse("mask mask_dataset mask_dir mask_suffix mask_pattern", "gives masks")
+            self._refuse(
+                "mask mask_dataset mask_dir mask_suffix mask_pattern annotations", "gives masks"
+            )
         if self.settings_from:
             self._refuse("refit", "and --settings_from exclude each other")
         if self.overlaps == "order" and not (self.segments or self.class_names):

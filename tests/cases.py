@@ -15,6 +15,7 @@ from benchmarks.made_up import make_tiles
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.jobs.build.demo import write_spectra
 from recordmill.jobs.facies.demo import make_channels
+from recordmill.jobs.objects.demo import write_outlined
 from recordmill.jobs.pairs.demo import write_pairs
 from recordmill.jobs.patches.demo import write_stacks
 from recordmill.jobs.proteins.demo import write_protein
@@ -64,6 +65,7 @@ def _write_inputs(folder, is_small):
         compression="gzip",
     )
     save_volume(folder / "b.h5", random_partitions((20, 20, 20), seed=1))
+    write_outlined(folder / "outlined", 8, 48, 32)
     write_pairs(folder / "pairs", 10 if is_small else 24, 48, 32)
     for number in range(3 if is_small else 5):
         write_protein(folder / "chains", f"p{number}_A", 50 + 9 * number, number)
@@ -87,6 +89,13 @@ def coordinates(inputs, out, *more):
     return [
         *("coordinates", "--partition_volumes", f"a:{inputs}/a.h5:af,b:{inputs}/b.h5:af"),
         *("--margin=1,2,3", f"--coordinate_output={out}/coords.gz", *more),
+    ]
+
+
+def objects(inputs, out, *more):
+    return [
+        *("objects", f"--image_dir={inputs}/outlined", f"--annotations={inputs}/outlined"),
+        *("--train_size=0.6", f"--output_dir={out}", *more),
     ]
 
 
@@ -129,6 +138,8 @@ CASES = {
     "coordinates-auto": lambda inputs, out: coordinates(
         inputs, out, "--shards=auto", "--per_partition=900"
     ),
+    "objects": lambda inputs, out: objects(inputs, out, "--shards=2", "--masks"),
+    "objects-auto": lambda inputs, out: objects(inputs, out, "--shards=auto", "--tile_size=32"),
     "pairs": lambda inputs, out: pairs(inputs, out, "--shards=2", "--class_ids=0=0,1-255=1"),
     "pairs-auto": pairs,
     "patches": lambda inputs, out: patches(inputs, out, "--shards=2"),
@@ -192,6 +203,7 @@ def _with_a_wrong_code(inputs):
 SPOILERS = {
     "partitions": _cut("cells.h5"),
     "coordinates": _cut("b.h5"),
+    "objects": _cut("outlined/field02.jpg"),
     "pairs": _cut("pairs/patient00/1.jpg"),
     "patches": _cut("stacks/well1.tif"),
     "partitions-zarr": lambda inputs: _cut("cells.zarr/c/0/0/0")(inputs).parents[3],

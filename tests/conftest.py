@@ -68,6 +68,15 @@ def patches(cli):
     return run
 
 
+@pytest.fixture
+def objects(cli):
+    def run(annotations, *flags, images="images", out="out", expect=0):
+        places = f"--image_dir={images}", f"--annotations={annotations}", f"--output_dir={out}"
+        return cli("objects", *places, *flags, "--json", expect=expect).json
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """The demo's folder, made once for all test processes. Copy it before changing it."""

@@ -14,9 +14,10 @@ from recordmill.engine.result import Entry
 from recordmill.errors import InputError, RecordmillError
 from recordmill.formats.images import encode_png
 from recordmill.inputs.input import Input
+from recordmill.jobs.masks.image_bytes import encode_image
 from recordmill.jobs.masks.meanings import refuse_unlike_masks
 from recordmill.jobs.pairs.convert import read_pair
-from recordmill.jobs.pairs.encoding import encode_image, encode_mask
+from recordmill.jobs.pairs.encoding import encode_mask
 from tests.helpers import read_payloads, save_image
 from tests.test_pairs import with_palette
 from tests.test_pixels import BYTES, CONFIG, NOISE, by_pillow, by_tensorflow, opened, tiff
@@ -264,7 +265,7 @@ def test_parse_never_loses_a_value():
     assert np.array_equal(mapped(photo, colours, mask_channels=3)[1], PAINTED)
     assert np.array_equal(mapped(photo, encode_png(np.dstack([IDS] * 3)))[1][..., 0], IDS)
     infrared = tiff(BYTES[..., :4], photometric="rgb", extrasamples=["unspecified"])
-    bands = encode_image(opened(infrared), CONFIG).data
+    bands = encode_image(opened(infrared), keep_bytes=False).data
     assert np.array_equal(mapped(bands, ids, image_channels=4)[0], BYTES[..., :4])
     for image, mask, option in [
         (photo, colours, "mask_channels"),

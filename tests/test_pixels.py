@@ -13,7 +13,8 @@ from PIL import Image
 from recordmill import Pair, PairsConfig, RecordReader
 from recordmill.errors import InputError
 from recordmill.formats.images import open_picture
-from recordmill.jobs.pairs.encoding import encode_image, encode_mask
+from recordmill.jobs.masks.image_bytes import encode_image
+from recordmill.jobs.pairs.encoding import encode_mask
 from tests.helpers import read_levels, read_payloads, save_image
 
 CONFIG = PairsConfig(image_dir="in", train_size=1, validation_size=0)
@@ -46,7 +47,7 @@ def by_tensorflow(data, dtype="uint8"):
 
 def refusal(data):
     with pytest.raises(InputError) as raised:
-        encode_image(opened(data), CONFIG)
+        encode_image(opened(data), keep_bytes=False)
     return raised.value.reject.reason
 
 
@@ -74,7 +75,7 @@ def test_tiff_samples_in_every_layout(dtype, byteorder):
 def test_tensorflow_gets_every_band_and_bit(bands):
     layout = {"planarconfig": "contig"} if bands > 1 else {}
     data = tiff(NOISE[..., :bands].squeeze(), photometric="minisblack", byteorder=">", **layout)
-    stored = encode_image(opened(data), CONFIG).data
+    stored = encode_image(opened(data), keep_bytes=False).data
     assert np.array_equal(by_tensorflow(stored, "uint16"), NOISE[..., :bands])
 
 
@@ -124,7 +125,9 @@ def test_a_masks_stored_values_are_its_labels(kind):
 def test_white_at_zero_turns_a_photograph_and_no_mask():
     picture = opened(tiff(BYTES[..., 0], photometric="miniswhite"))
     assert np.array_equal(by_tensorflow(encode_mask(picture, CONFIG).data), BYTES[..., :1])
-    assert np.array_equal(by_tensorflow(encode_image(picture, CONFIG).data), ~BYTES[..., :1])
+    assert np.array_equal(
+        by_tensorflow(encode_image(picture, keep_bytes=False).data), ~BYTES[..., :1]
+    )
 
 
 def bmp(indices, bits, palette):
@@ -150,7 +153,7 @@ def test_palette_bmps(bits, palette):
     indices = BYTES[..., 0] % len(palette)
     picture = opened(bmp(indices, bits, palette))
     assert np.array_equal(by_tensorflow(encode_mask(picture, CONFIG).data)[..., 0], indices)
-    image = by_tensorflow(encode_image(picture, CONFIG).data)
+    image = by_tensorflow(encode_image(picture, keep_bytes=False).data)
     assert (image == np.array(palette)[indices]).all()
 
 
@@ -189,13 +192,13 @@ def test_harmless_oddities_pass_and_tensorflow_reads_them():
         (PNG, PNG + b"trailer"),
         (PNG, PNG[:33] + struct.pack(">I13sI", 9, comment, zlib.crc32(comment) ^ 1) + PNG[33:]),
     ]:
-        stored = encode_image(opened(odd), CONFIG).data
+        stored = encode_image(opened(odd), keep_bytes=False).data
         assert np.array_equal(by_tensorflow(stored), by_tensorflow(clean))
 
 
 def test_a_jpeg_of_12_bits_keeps_them():
     data = imagecodecs.jpeg8_encode(NOISE[..., 0] >> 4, level=95, bitspersample=12)
-    stored = by_tensorflow(encode_image(opened(data), CONFIG).data, "uint16")
+    stored = by_tensorflow(encode_image(opened(data), keep_bytes=False).data, "uint16")
     assert np.array_equal(stored[..., 0], imagecodecs.jpeg8_decode(data))
 
 

@@ -33,6 +33,7 @@ def pictures(page):
     [
         ("partitions", ["Three slices", "Voxels per partition"], 3),
         ("coordinates", ["Voxels per partition", "Records per partition", "margin"], 3),
+        ("objects", ["Test images", "Objects of each class", "Objects per class", "Sizes"], 28),
         ("pairs", ["Class shares per split", "Test pairs", "group_by"], 24),
         ("proteins", ["antiparallel strands", "_A: "], 6),
         ("pyramids", ["128 px", "4 px", ": dark", "pyramid-r07.tfrecords"], 12),

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from recordmill.transforms.datasets import WriteDataset as WriteDataset
     from recordmill.transforms.rows import BuildFromRows as BuildFromRows
     from recordmill.transforms.shuffle import (
+        ConvertAndShuffle as ConvertAndShuffle,
         Regroup as Regroup,
         ShuffleRecords as ShuffleRecords,
         SortRecords as SortRecords,
@@ -32,7 +33,7 @@ _NAMES_BY_MODULE = {
     "datasets": ("WriteDataset",),
     "rows": ("BuildFromRows",),
     "sources": ("ReadRecords",),
-    "shuffle": ("Regroup", "ShuffleRecords", "SortRecords"),
+    "shuffle": ("ConvertAndShuffle", "Regroup", "ShuffleRecords", "SortRecords"),
     "steps": ("Commit", "Inspect", "MakePlan"),
     "tasks": ("Distribute", "Finish", "ForEachTask"),
     "write": ("Convert", "WriteShards"),

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from recordmill.engine.convert import MakeBatches
 from recordmill.engine.result import input_counts
 from recordmill.engine.run import Run
 from recordmill.engine.shuffle import (
@@ -13,11 +14,14 @@ from recordmill.engine.shuffle import (
     Scatter,
     plan_buckets,
     plan_groups,
+    read_bucket,
     sort_records,
     with_group_keys,
+    with_random_keys,
 )
 from recordmill.transforms.base import Results, Tasks, Transform
 from recordmill.transforms.tasks import Distribute, ForEachTask
+from recordmill.transforms.write import Convert
 
 
 @dataclass
@@ -48,6 +52,25 @@ class ShuffleRecords(Transform):
             self.run, functools.partial(plan_buckets, self.keys_of)
         )
         return buckets
+
+
+@dataclass
+class ConvertAndShuffle(Transform):
+    """As `Convert`, and with `--shuffle records` it mixes the records across their inputs."""
+
+    run: Run
+    convert: MakeBatches
+
+    def expand(self, tasks: Tasks) -> tuple[Results, Results]:
+        run = self.run
+        results: Results
+        if getattr(run.listing.config, "shuffle", None) == "records":
+            results = tasks | SortRecords(run, with_random_keys(self.convert), "Converting")
+            buckets: Tasks[Bucket] = results | ShuffleRecords(run)
+            _, chunks = buckets | Convert(run, read_bucket)
+        else:
+            results, chunks = tasks | Convert(run, self.convert, "Converting")
+        return results, chunks
 
 
 @dataclass

@@ -24,8 +24,8 @@ def _room_for(numbers: int) -> int:
     return 100 * numbers + 10**7
 
 
-def read_text(path: str, max_text_mb: int, numbers: int | None = None) -> str:
-    """Reads UTF-8, inflating a .gz file. Lines end in a line feed alone.
+def read_utf8(path: str, max_text_mb: int, numbers: int | None = None) -> bytes:
+    """Returns a text file's bytes, inflating a .gz file.
 
     A file that should hold so many `numbers` is refused at once if it is far too long for that.
     """
@@ -52,8 +52,23 @@ def read_text(path: str, max_text_mb: int, numbers: int | None = None) -> str:
         raise InputError(path, reason, "If you trust the file, raise --max_text_mb.")
     if b"\0" in data[:4096]:
         raise InputError(path, "it is UTF-16 or binary, not UTF-8 text.", "Save it as UTF-8.")
+    return data
+
+
+def read_text(path: str, max_text_mb: int, numbers: int | None = None) -> str:
+    """As `read_utf8`. Lines end in a line feed alone."""
+    data = read_utf8(path, max_text_mb, numbers)
     # A stray byte in a title or a comment does no harm, and anywhere else fails a later check.
     return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
+
+
+def read_xml_text(path: str, max_text_mb: int) -> str:
+    """Entities could swell it without limit, or stand for other files."""
+    text = read_text(path, max_text_mb)
+    if "<!ENTITY" in text:
+        reason = "it defines XML entities, as no viewer's file does."
+        raise InputError(path, reason, "Export it again.")
+    return text.lstrip()
 
 
 def is_number(cell: str) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from recordmill.dataset.outputs import Output
 from recordmill.formats.images import decode_pixels
-from recordmill.schemas.description import SHAPE_SUFFIX, Feature, Features, merged_shape
+from recordmill.schemas.description import SHAPE_SUFFIX, Feature, Features, merged_shape, tables_of
 from recordmill.schemas.features import parse_message
 from recordmill.schemas.manifest import Manifest
 
@@ -94,4 +94,11 @@ def _value(feature: Feature, array: Any) -> Any:
 
 def decode_described(features: Features, payload: bytes) -> dict[str, Any]:
     arrays = described_arrays(features, payload)
-    return {name: _value(feature, arrays[name]) for name, feature in features.items()}
+    record = {name: _value(feature, arrays[name]) for name, feature in features.items()}
+    for name, feature in features.items():
+        if feature.masks_of:
+            none = np.zeros((0, *record[feature.masks_of].shape[:2], 1), np.uint8)
+            record[name] = np.stack(list(record[name])) if len(record[name]) else none
+    for table, columns in tables_of(features).items():
+        record[table] = np.stack([record[name] for name in columns], axis=-1)
+    return record

@@ -24,7 +24,7 @@ from recordmill.reading.stored import common_version
 from recordmill.reading.tensors import TENSORFLOWS_FORMATS, parser, parses_batches
 from recordmill.reading.workers import Epoch
 from recordmill.schemas.config import PathLike, absolute_path
-from recordmill.schemas.description import Members, is_fixed
+from recordmill.schemas.description import Members, Varying, is_fixed
 from recordmill.schemas.reading import HeedsManifests
 
 # More would only delay the first batch and swell a checkpoint.
@@ -44,15 +44,14 @@ def _check_members(where: str, members: Members, batch_size: int | None) -> None
         is_one_image = each.image and each.feature.shape == ()
         shape = each.image.shape if each.image and is_one_image else each.feature.shape
         if batch_size and not is_fixed(shape) and not each.feature.is_sequence:
-            remedy = "use padded_batch, which also fills in a feature that some records lack"
+            remedy = "Pass varying='padded' or varying='ragged'."
             if each.image and is_one_image:
                 has_channels = shape and shape[2]
-                remedy = (
-                    "crop, resize or pad them" if has_channels else "pick channels that all have"
-                )
+                work = "crop, resize or pad them" if has_channels else "pick channels that all have"
+                remedy = f"Leave out batch_size, and {work}. Or pass varying='padded' or 'ragged'."
             raise RecordmillError(
                 f"{where}: '{name}' has the shape {shape}, which varies, so its records cannot be "
-                f"stacked. Leave out batch_size, and {remedy}."
+                f"stacked. {remedy}"
             )
 
 
@@ -62,18 +61,31 @@ def _record_bytes(contents: Contents, total: int) -> float:
     return max(sum(each.size for each in contents.files) / total, sum(sample) / len(sample))
 
 
-def _batched(records: Any, own_epoch: Epoch) -> Any:
+def _batch(records: Any, size: int, varying: Varying | None) -> Any:
+    if varying == "ragged":
+        return records.ragged_batch(size)
+    return records.padded_batch(size) if varying == "padded" else records.batch(size)
+
+
+def _batched(records: Any, own_epoch: Epoch, varying: Varying | None = None) -> Any:
+    size = own_epoch.batch_size
     if not own_epoch.holds_one_back:
-        return records.batch(own_epoch.batch_size)
+        return _batch(records, size, varying)
     tf = import_tensorflow()
     return records.enumerate().group_by_window(
         key_func=lambda number, _: tf.cast(number == own_epoch.records - 1, tf.int64),
-        reduce_func=lambda _, some: some.map(lambda _, record: record).batch(own_epoch.batch_size),
-        window_size=own_epoch.batch_size,
+        reduce_func=lambda _, some: _batch(some.map(lambda _, record: record), size, varying),
+        window_size=size,
     )
 
 
-def _parsed(payloads: Any, members: Members, batches: Epoch | None, record_bytes: float) -> Any:
+def _parsed(
+    payloads: Any,
+    members: Members,
+    batches: Epoch | None,
+    varying: Varying | None,
+    record_bytes: float,
+) -> Any:
     tf, parse = import_tensorflow(), parser(members)
     parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
     at_once = min(int(_PARSED_BYTES // record_bytes), _MOST_PARSED)
@@ -82,7 +94,7 @@ def _parsed(payloads: Any, members: Members, batches: Epoch | None, record_bytes
     if parses_batches(members) and at_once > 1:
         return payloads.batch(at_once).map(parse, **parallel).unbatch()
     records = payloads.map(parse, **parallel)
-    return _batched(records, batches) if batches else records
+    return _batched(records, batches, varying) if batches else records
 
 
 def _is_for_evaluation(contents: Contents, shuffle: bool) -> bool:
@@ -100,6 +112,7 @@ def load(
     shuffle: bool = True,
     folds: Iterable[int] | int | None = None,
     batch_size: int | None = None,
+    varying: Varying | None = None,
     epochs: int | None = 1,
     balance: str | None = None,
     worker_index: int = 0,
@@ -116,6 +129,9 @@ def load(
     are read once, here, to find their features. A dataset with several splits needs `split`, which
     may be "all", or `folds`. With `epochs=None` it has no end.
 
+    Values whose shapes vary, such as boxes, are batched as `varying` says: "padded" with zeros or
+    empty text at their ends, or "ragged".
+
     It stays with the dataset's current version, or with `version`, through any update, and its
     attribute `version` says which that is.
 
@@ -131,6 +147,7 @@ def load(
         "seed must be a whole number from 0": isinstance(seed, numbers.Integral) and seed >= 0,
         "shuffle_mb must be positive. shuffle=False turns shuffling off": shuffle_mb > 0,
         "batch_size must be at least 1": batch_size is None or batch_size >= 1,
+        "varying must be 'padded' or 'ragged'": varying in (None, "padded", "ragged"),
         "epochs must be at least 1, or None for no end": epochs is None or epochs >= 1,
         "balance needs shuffle": shuffle or not balance,
     }
@@ -150,7 +167,7 @@ def load(
         )
     refuse_discord(contents)
     members = contents.members
-    _check_members(contents.name, members, batch_size)
+    _check_members(contents.name, members, None if varying else batch_size)
     total = sum(each.records for each in contents.counts)
     if total < worker_count:
         raise RecordmillError(
@@ -195,7 +212,7 @@ def load(
             payloads = shuffled(mixed, buffer, own_seed + 1)
         else:
             payloads = filled_up(in_order(own))
-        return _parsed(payloads, members, own_epoch if batch_size else None, record_bytes)
+        return _parsed(payloads, members, own_epoch if batch_size else None, varying, record_bytes)
 
     # A checkpoint forgets the chance of any step that has ended. This one outlasts each epoch.
     seeds = seeds_for_each_pass(int(seed) * int(worker_count) + int(worker_index) + 1)

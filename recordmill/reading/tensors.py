@@ -9,7 +9,15 @@ from recordmill.reading.described import described_features
 from recordmill.reading.inference import WHOLE_PAYLOAD
 from recordmill.reading.opening import open_files
 from recordmill.schemas.config import absolute_path
-from recordmill.schemas.description import Feature, ImageForm, Member, Members, is_fixed, members_of
+from recordmill.schemas.description import (
+    Feature,
+    ImageForm,
+    Member,
+    Members,
+    is_fixed,
+    members_of,
+    tables_of,
+)
 
 TENSORFLOWS_FORMATS = ("BMP", "GIF", "JPEG", "PNG")
 _ANY_IMAGE = ImageForm(formats=TENSORFLOWS_FORMATS, dtypes=("uint16", "uint8"), shape=(None,) * 3)
@@ -78,6 +86,15 @@ def _images(tf: Any, files: Any, member: Member, image_dtype: str | None) -> Any
     return tf.map_fn(one, files, fn_output_signature=tf.TensorSpec(form.shape, dtype))
 
 
+def _masks(tf: Any, files: Any, image: Any) -> Any:
+    masks = tf.cond(
+        tf.size(files) > 0,
+        lambda: tf.map_fn(lambda e: tf.io.decode_png(e, 1), files, fn_output_signature=tf.uint8),
+        lambda: tf.zeros([0, tf.shape(image)[0], tf.shape(image)[1], 1], tf.uint8),
+    )
+    return tf.ensure_shape(masks, [None, *image.shape[:2], 1])
+
+
 def _spec(tf: Any, member: Member) -> Any:
     feature, dtype = member.feature, tf.as_dtype(_LISTS.get(member.feature.stored, "string"))
     if feature.stored == "raw" and not feature.is_sequence:
@@ -142,6 +159,7 @@ def parser(members: Members, image_dtype: str | None = None) -> Parser:
         context[each.key] = _spec(tf, each)
         for key in () if is_fixed(each.feature.shape) else each.sizes:
             context |= {key: tf.io.RaggedFeature(tf.int64)} if isinstance(key, str) else {}
+    tables = tables_of({name: each.feature for name, each in members.items()})
 
     def parse(payload: Any) -> dict[str, Any]:
         is_a_batch, steps = tf.convert_to_tensor(payload).shape.rank == 1, {}
@@ -157,10 +175,15 @@ def parser(members: Members, image_dtype: str | None = None) -> Parser:
             if each.feature.is_sequence:
                 own = steps[each.key.removeprefix("feature_lists/")]
                 record[name] = _steps(tf, each.feature, own)
-            elif each.feature.dtype == "image":
+            elif each.feature.dtype == "image" and not each.feature.masks_of:
                 record[name] = _images(tf, _tensor(tf, each, parsed, batch), each, image_dtype)
             else:
                 record[name] = _tensor(tf, each, parsed, batch)
+        for name, each in members.items():
+            if each.feature.masks_of:
+                record[name] = _masks(tf, record[name], record[each.feature.masks_of])
+        for table, columns in tables.items():
+            record[table] = tf.stack([record[name] for name in columns], axis=-1)
         return record
 
     return parse

@@ -15,7 +15,7 @@ from recordmill.formats.foreign import HEAD_BYTES, is_dicom, refuse_foreign
 from recordmill.formats.images.jpeg import Jpeg
 from recordmill.formats.images.others import OtherPicture
 from recordmill.formats.images.picture import Picture, decoding, strips_of, turned
-from recordmill.formats.images.png import Png
+from recordmill.formats.images.png import Png, encode_sparse_png
 from recordmill.formats.images.tiff import Tiff
 from recordmill.schemas.description import ImageForm
 
@@ -24,6 +24,7 @@ __all__ = [
     "Picture",
     "decode_pixels",
     "encode_png",
+    "encode_sparse_png",
     "image_form",
     "open_picture",
     "peek_picture",

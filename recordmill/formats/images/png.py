@@ -90,7 +90,21 @@ def png_of_strips(strips: Iterable[NDArray[Any]]) -> bytes:
         height += len(strip)
     deflated.append(deflater.flush())
     width, bands = strip.shape[1:]
-    header = struct.pack(">IIBB3x", width, height, 8 * strip.itemsize, _COLOUR_TYPES[bands])
+    return _png(width, height, 8 * strip.itemsize, bands, deflated)
+
+
+def encode_sparse_png(
+    shape: tuple[int, int], place: tuple[slice, slice], pixels: NDArray[np.uint8]
+) -> bytes:
+    """Encodes a grey image that is 0 but for `pixels`, ten times as fast as libpng does."""
+    # Each row starts with the number of its filter, and 0 is none.
+    rows = np.zeros((shape[0], 1 + shape[1]), np.uint8)
+    rows[:, 1:][place] = pixels
+    return _png(*shape[::-1], 8, 1, [isal_zlib.compress(rows.data, 1)])
+
+
+def _png(width: int, height: int, bits: int, bands: int, deflated: Iterable[bytes]) -> bytes:
+    header = struct.pack(">IIBB3x", width, height, bits, _COLOUR_TYPES[bands])
     pixels = [_chunk(b"IDAT", piece) for piece in deflated if piece]
     return b"".join([_SIGNATURE, _chunk(b"IHDR", header), *pixels, _chunk(b"IEND", b"")])
 

@@ -10,9 +10,18 @@ from recordmill.formats.regions.imagescope import from_imagescope
 from recordmill.formats.regions.qupath import from_geojson
 from recordmill.formats.regions.shapes import DERIVED, Drawing, Region, Role, import_shapely
 from recordmill.formats.regions.slideflow import from_table
-from recordmill.formats.text import read_text
+from recordmill.formats.text import read_text, read_xml_text
 
-__all__ = ["DERIVED", "SUFFIXES", "Drawing", "Region", "Role", "import_shapely", "read_regions"]
+__all__ = [
+    "DERIVED",
+    "SUFFIXES",
+    "UNCLASSIFIED",
+    "Drawing",
+    "Region",
+    "Role",
+    "import_shapely",
+    "read_regions",
+]
 
 SUFFIXES = (".geojson", ".json", ".csv", ".xml")
 UNCLASSIFIED = "Unclassified"
@@ -20,9 +29,7 @@ _EXPORT_AGAIN = "Export it again."
 
 
 def _from_xml(text: str, path: str) -> Drawing:
-    if "<!ENTITY" in text:
-        raise InputError(path, "it defines XML entities, as no viewer's file does.", _EXPORT_AGAIN)
-    root = ElementTree.fromstring(text.lstrip())
+    root = ElementTree.fromstring(text)
     if root.tag == "ASAP_Annotations":
         return from_asap(root)
     if root.tag == "Annotations":
@@ -31,16 +38,22 @@ def _from_xml(text: str, path: str) -> Drawing:
     raise InputError(path, reason, "Export GeoJSON from QuPath.")
 
 
-def read_regions(path: str, max_text_mb: int, named_classes: Collection[str] = ()) -> Drawing:
+def read_regions(
+    path: str,
+    max_text_mb: int,
+    named_classes: Collection[str] = (),
+    *,
+    with_detections: bool = False,
+) -> Drawing:
     """In a table, a mark for no value is a class only if it is among `named_classes`."""
     suffix = path.lower().removesuffix(".gz").rpartition(".")[2]
     try:
         if suffix == "csv":
             drawing = from_table(path, max_text_mb, named_classes)
         elif suffix == "xml":
-            drawing = _from_xml(read_text(path, max_text_mb), path)
+            drawing = _from_xml(read_xml_text(path, max_text_mb), path)
         else:
-            drawing = from_geojson(read_text(path, max_text_mb))
+            drawing = from_geojson(read_text(path, max_text_mb), with_detections)
     except (
         *(ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError),
         *(ElementTree.ParseError, import_shapely().errors.ShapelyError),

@@ -135,6 +135,8 @@ def _kind(feature: Any, properties: Any) -> str:
 
 
 def _role(kind: str, label: str, properties: Any) -> Role:
+    if kind in _DETECTIONS and role_of_class(label) is Role.ANNOTATION:
+        return Role.DETECTION
     if kind != _CORE:
         return role_of_class(label)
     if str(properties.get("isMissing")).lower() in ("true", "1", "1.0"):
@@ -142,7 +144,7 @@ def _role(kind: str, label: str, properties: Any) -> Role:
     return role_of_class(label) if label else Role.FRAME
 
 
-def from_geojson(text: str) -> Drawing:
+def from_geojson(text: str, with_detections: bool = False) -> Drawing:
     shapely = import_shapely()
     regions, detections = [], 0
     for number, feature in enumerate(_features(json.loads(text)), 1):
@@ -150,7 +152,7 @@ def from_geojson(text: str) -> Drawing:
         kind = _kind(feature, properties)
         if kind in _DETECTIONS:
             detections += 1
-        elif kind != _ROOT:
+        if kind != _ROOT and (with_detections or kind not in _DETECTIONS):
             geometry = feature["geometry"] if feature["type"] == "Feature" else feature
             shape = enclosed(shapely.geometry.shape(geometry)) if geometry else shapely.Polygon()
             name = str(properties.get("name") or f"feature {number:,}")

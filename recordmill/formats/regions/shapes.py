@@ -18,6 +18,8 @@ class Role(enum.Enum):
     """What its viewer means by a region."""
 
     ANNOTATION = enum.auto()
+    DETECTION = enum.auto()
+    """A cell or the like, which a program found. It is read only on request."""
     FRAME = enum.auto()
     """It holds annotations, as a TMA core does, and stands in for them if the file has none."""
     IGNORED = enum.auto()
@@ -38,7 +40,7 @@ class Region(NamedTuple):
 class Drawing(NamedTuple):
     regions: list[Region]
     detections: int = 0
-    """Cells and the like, which a program found and which are not among the regions."""
+    """How many the file has, whether or not they are among the regions."""
     starts_at_the_scan: bool = False
     """Whether (0, 0) is the corner of the scanned area, and not that of the slide."""
 

@@ -56,7 +56,7 @@ def given_split(spelt: str, place: str, path: str, config: SplitConfig) -> int:
         return FREE
     if is_by_the_layout:
         reason = "the other inputs' paths say train, val or test, and its own does not."
-        remedy = "Move it to one of those, leave it out of --inputs, or pass --no-split_folders."
+        remedy = "Move it to one of those, leave it out of the inputs, or pass --no-split_folders."
         raise InputError(place, reason, remedy)
     where = f"its {config.split_column} is '{spelt}'"
     if config.split_by:

@@ -1,7 +1,7 @@
 """Giving their splits to inputs that are files."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from recordmill.schemas.splits import SplitConfig
 def _with_groups(
     inputs: Iterable[Input],
     path_of: Callable[[Input], str],
+    layout: Mapping[str, str],
     given: dict[str, int],
     config: SplitConfig,
     log: InputLog,
@@ -39,6 +40,7 @@ def _with_groups(
                 each = each._replace(group=group)
             if config.split_by or config.split_column:
                 spelt = group_of(path, config.split_by) if config.split_by else each.split
+                spelt = layout.get(each.name, spelt)
                 given[each.name] = given_split(spelt or "", each.path, path, config)
             yield each
         except InputError as error:
@@ -90,15 +92,17 @@ def split_inputs(
     noun: str,
     path_of: Callable[[Input], str] = lambda each: each.name,
     content_of: Callable[[Input], Content] = own_files,
+    layout: Mapping[str, str] | None = None,
 ) -> list[Input]:
     """Returns them with their splits, in the order in which they are written. Empties `found`.
 
     `path_of` gives what `--group_by` and `--split_by` search. Inputs share a split if they agree in
     `content_of`. The copies that `--duplicates drop` leaves out are no longer inputs, nor rejects.
+    `layout` has each one's split by its name, where files beside the inputs give it.
     """
     refuse_other_splits(parent, config)
     given: dict[str, int] = {}
-    inputs = list(_with_groups(found, path_of, given, config, log))
+    inputs = list(_with_groups(found, path_of, layout or {}, given, config, log))
     found.clear()
     digests = KnownDigests(parent.destination, log.digests)
     identify(inputs, parent, digests)

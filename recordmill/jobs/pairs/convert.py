@@ -3,19 +3,32 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from recordmill import storage
 from recordmill.engine.plan import Plan
 from recordmill.engine.result import Entry
 from recordmill.errors import InputError
 from recordmill.formats import arrays
+from recordmill.formats.annotations.outlines import Window
 from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.files import read_input
-from recordmill.formats.images import SUFFIXES, Picture, decode_pixels, image_form, open_picture
-from recordmill.formats.images.orientation import Oriented, exif_turns
+from recordmill.formats.images import (
+    SUFFIXES,
+    Picture,
+    decode_pixels,
+    encode_png,
+    image_form,
+    open_picture,
+)
+from recordmill.formats.images.orientation import UPRIGHT, Oriented, exif_turns
 from recordmill.inputs.input import Input
-from recordmill.jobs.masks.meanings import MaskSurvey
-from recordmill.jobs.pairs.channels import Channels
-from recordmill.jobs.pairs.encoding import encode_image, encode_mask
+from recordmill.jobs.annotated.class_masks import draw_classes, mask_dtype
+from recordmill.jobs.annotated.placing import Labelled, place, turn_of
+from recordmill.jobs.masks.channels import Channels
+from recordmill.jobs.masks.image_bytes import encode_image
+from recordmill.jobs.masks.meanings import MaskSurvey, MaskValues
+from recordmill.jobs.pairs.encoding import encode_mask
 from recordmill.schemas.features import single_values
 from recordmill.schemas.pairs import Pair, PairsConfig
 
@@ -73,7 +86,9 @@ def read_pair(
     """Leaves `PairStats` in the entry."""
     image, mask = (_opened(file.path, config) for file in pair.files)
     image_turn, mask_turn = _turns(image, mask, config)
-    stored_image = encode_image(image, config, image_turn, channels or Channels())
+    stored_image = encode_image(
+        image, image_turn, channels or Channels(), keep_bytes=config.keep_bytes
+    )
     stored_mask = encode_mask(mask, config, mask_turn, channels or Channels())
     mask_name = mask.path.removeprefix(storage.join(config.mask_dir or config.image_dir, ""))
     for name, warnings in (pair.name, stored_image.warnings), (mask_name, stored_mask.warnings):
@@ -86,8 +101,29 @@ def read_pair(
     return Pair(stored_image.data, stored_mask.data, pair.name, mask_name)
 
 
+def draw_pair(pair: Input, config: PairsConfig, entry: Entry, channels: Channels) -> Pair:
+    """As `read_pair`, with a mask that is drawn from the annotation's outlines."""
+    image, labelled = _opened(pair.path, config), Labelled.of(pair)
+    annotation = labelled.reference.load()
+    turn = turn_of(_oriented(image), annotation, labelled, config.apply_exif)
+    size = image.size if turn == UPRIGHT else image.upright_size
+    objects, warnings = place(annotation, labelled, pair.name, size)
+    dtype = mask_dtype(config.class_names)
+    classes = draw_classes(objects, Window(0, 0, *size), dtype, config.on_top, pair.name)
+    stored = encode_image(image, turn, channels, keep_bytes=config.keep_bytes)
+    mask = encode_png(classes)
+    entry.warnings += [*warnings, *((each, pair.name) for each in stored.warnings)]
+    counts = np.bincount(classes.ravel())
+    pixels = [(label, int(counts[label])) for label in np.flatnonzero(counts).tolist()]
+    entry.stats = tuple(PairStats(len(pixels) == 1, pixels, tuple(MaskValues("grey", None))))
+    entry.saw_images({"image": image_form(stored.data, image), "mask": image_form(mask)})
+    own_file = storage.split(pair.files[1].path)[1] if len(pair.files) > 1 else ""
+    return Pair(stored.data, mask, pair.name, own_file)
+
+
 def convert_pair(pair: Input, plan: Plan[PairsConfig], entry: Entry) -> list[bytes]:
-    return [read_pair(pair, plan.config, entry, plan.context).encode()]
+    make = draw_pair if plan.config.annotations else read_pair
+    return [make(pair, plan.config, entry, plan.context).encode()]
 
 
 def decode_pair(payload: bytes) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""An image or a mask as bytes that TensorFlow decodes to its values."""
+"""A mask as bytes that TensorFlow decodes to its values."""
 
 import math
 from collections import Counter
@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from recordmill.errors import InputError
 from recordmill.formats.class_ids import whole_ids
-from recordmill.formats.images import Picture, encode_png, png_values, strips_of, turned
+from recordmill.formats.images import Picture, encode_png, strips_of, turned
 from recordmill.formats.images.orientation import UPRIGHT
-from recordmill.formats.images.png import Png, png_of_strips, with_text
+from recordmill.formats.images.png import Png, png_of_strips
+from recordmill.jobs.masks.channels import Channels
 from recordmill.jobs.masks.classes import IN_ALPHA, INDICES, LOSSY, Classes, class_ids
+from recordmill.jobs.masks.image_bytes import DEEP, as_it_is, as_png, common_warnings
 from recordmill.jobs.masks.meanings import MaskSurvey, MaskValues, palette_entries
-from recordmill.jobs.pairs.channels import Channels
-from recordmill.schemas.pairs import LAST_CHANNEL_IS_DATA, PairsConfig
+from recordmill.schemas.pairs import PairsConfig
 
 # A colour mask shows early that it is one. Mapping takes some 20 bytes for each pixel.
 _GLANCED_PIXELS, _MAPPED_PIXELS = 1 << 16, 1 << 22
@@ -29,34 +30,11 @@ _FEW_BITS = (
     "Masks of under 8 bits were stored with their own values, such as 0 and 1, whatever a viewer "
     "shows. --class_ids maps them to others."
 )
-_WHITE_AT_ZERO = (
-    "Files in which 0 is white: masks keep their stored values, and images are inverted, as "
-    "viewers show them."
-)
-_DEEP = (
-    "16-bit files: recordmill.load keeps all bits. In a parser of your own, decode these with "
-    "dtype uint16, or TensorFlow drops the low byte."
-)
 _DEEP_IDS = (
     "Class ids over 255 are stored in 16 bits. Pair.parse(mask_dtype='uint16') gives the ids of 8 "
     "and 16 bits alike."
 )
-_NOT_TURNED = "EXIF rotation: viewers turn these files. They were paired and stored unturned."
-_TURNED = "EXIF rotation: these files were turned upright."
-_KEPT = "Stored as --keep_bytes asks, although TensorFlow cannot decode them, or misreads them."
-_CONVERTED = "Stored as lossless PNG, since TensorFlow cannot decode them, or misreads them."
-_AS_RGB = "Grey images were stored as RGB, in lossless PNG, since other images are RGB."
-_WITHOUT_ALPHA = "Opaque images were stored without their alpha, since other images have none."
 _FEWER_CHANNELS = "Masks were stored without channels that add nothing, since others lack them."
-_CHANNELS = (
-    "Files of {0} channels: the last is data, although PNG calls it transparency. Give Pair.parse "
-    "{1}_channels={0}."
-)
-
-
-class Encoded(NamedTuple):
-    data: bytes
-    warnings: list[str]
 
 
 class EncodedMask(NamedTuple):
@@ -66,74 +44,6 @@ class EncodedMask(NamedTuple):
     pixels: dict[int, int]
     """By class id, with --class_ids."""
     values: MaskValues
-
-
-def _common_warnings(picture: Picture, turn: int) -> list[str]:
-    warnings = []
-    if picture.orientation != UPRIGHT:
-        warnings.append(_NOT_TURNED if turn == UPRIGHT else _TURNED)
-    if picture.is_white_at_zero:
-        warnings.append(_WHITE_AT_ZERO)
-    if picture.doubt:
-        warnings.append(picture.doubt)
-    return warnings
-
-
-def _as_it_is(picture: Picture) -> Encoded:
-    if not picture.suits_tensorflow:
-        return Encoded(picture.data, [_KEPT])
-    return Encoded(picture.data, [_DEEP] if picture.bits > 8 else [])
-
-
-def _as_png(picture: Picture, pixels: NDArray[Any], role: str, config: PairsConfig) -> Encoded:
-    remedy = "'recordmill patches' keeps any channels and type."
-    if config.keep_bytes:
-        remedy += " --keep_bytes cannot keep a file that must be turned or given other channels."
-    else:
-        remedy += " Or pass --keep_bytes, which RecordReader can decode."
-    narrow = png_values(picture, pixels, remedy, role == "mask")
-    data, warnings = encode_png(narrow), []
-    if not picture.suits_tensorflow:
-        warnings.append(_CONVERTED)
-    if narrow.itemsize > 1:
-        warnings.append(_DEEP)
-    if picture.model == "bands" and narrow.shape[2] in (2, 4):
-        data = with_text(data, LAST_CHANNEL_IS_DATA)
-        warnings.append(_CHANNELS.format(picture.bands, role))
-    return Encoded(data, warnings)
-
-
-def _without_alpha(image: Picture, pixels: NDArray[Any], other_image: str) -> NDArray[Any]:
-    opaque = 1 if pixels.dtype.kind == "f" else 2 ** max(image.bits, 8) - 1
-    if pixels[..., -1].min() < opaque:
-        reason = f"parts of it are transparent, but {other_image} has no alpha channel."
-        remedy = "Flatten it onto a background, or save all images with alpha."
-        raise InputError(image.path, reason, remedy)
-    return pixels[..., :-1]
-
-
-def encode_image(
-    image: Picture, config: PairsConfig, turn: int = UPRIGHT, channels: Channels = _THEIR_OWN
-) -> Encoded:
-    loses_alpha = image.shows_alpha and bool(channels.image_without_alpha)
-    gains_colours = channels.image_colours not in (None, image.colours)
-    is_changed = turn != UPRIGHT or loses_alpha or gains_colours
-    if not is_changed and (image.suits_tensorflow or config.keep_bytes):
-        # This may find that a GIF does not suit TensorFlow after all.
-        image.check()
-        if image.suits_tensorflow or config.keep_bytes:
-            data, warnings = _as_it_is(image)
-            return Encoded(data, warnings + _common_warnings(image, turn))
-
-    pixels, changes = turned(image.shown(), turn), []
-    if loses_alpha:
-        pixels = _without_alpha(image, pixels, channels.image_without_alpha)
-        changes.append(_WITHOUT_ALPHA)
-    if gains_colours:
-        pixels = np.dstack([pixels[..., :1], pixels[..., :1], pixels])
-        changes.append(_AS_RGB)
-    data, warnings = _as_png(image, pixels, "image", config)
-    return Encoded(data, changes + warnings + _common_warnings(image, turn))
 
 
 def _classes_in_alpha(mask: Picture) -> InputError:
@@ -210,16 +120,16 @@ def _without_class_ids(
         changes.append(_COLOURS)
 
     is_unchanged = turn == UPRIGHT and bands == mask.bands and not is_widened
-    warnings = [_DEEP] if mask.bits > 8 or is_widened else []
+    warnings = [DEEP] if mask.bits > 8 or is_widened else []
     if is_unchanged and _can_be_kept(mask, config):
-        data, warnings = _as_it_is(mask)
+        data, warnings = as_it_is(mask)
     elif is_unchanged and isinstance(mask, Png) and mask.bits >= 8:
         data = mask.of_stored_values()
     elif turn == UPRIGHT and isinstance(mask, Png) and _is_large(mask):
         data = png_of_strips(map(labels, mask.strips(_GLANCED_PIXELS)))
     else:
         pixels = labels(mask.stored() if pixels is None else pixels)
-        data, warnings = _as_png(mask, turned(pixels, turn), "mask", config)
+        data, warnings = as_png(mask, turned(pixels, turn), "mask", config.keep_bytes)
     return EncodedMask(data, changes + warnings, survey.is_uniform, {}, survey.result())
 
 
@@ -278,5 +188,5 @@ def encode_mask(
         encoded = _without_class_ids(mask, config, turn, channels)
     if mask.is_lossy:
         encoded.warnings.append(LOSSY)
-    encoded.warnings.extend(_common_warnings(mask, turn))
+    encoded.warnings.extend(common_warnings(mask, turn))
     return encoded

@@ -17,14 +17,18 @@ from recordmill.engine.split_outputs import (
     split_tasks,
 )
 from recordmill.errors import as_text, some_of
+from recordmill.formats import images
 from recordmill.formats.tfrecord.scan import Scanner
 from recordmill.inputs.input import Input
 from recordmill.inputs.listing import link_notes, quick_reject
 from recordmill.inputs.samples import refuse_kept, table_files, with_samples
 from recordmill.inputs.splits.splitting import split_inputs
+from recordmill.inputs.splits.twins import own_files
+from recordmill.jobs.annotated.class_masks import mask_dtype
+from recordmill.jobs.annotated.finding import Annotated, find_annotated, image_file, images_in
+from recordmill.jobs.masks.channels import Channels, common_channels
 from recordmill.jobs.masks.finding import pair_files, with_links
 from recordmill.jobs.masks.pairing import NameFlags
-from recordmill.jobs.pairs.channels import Channels, common_channels
 from recordmill.jobs.pairs.convert import TOO_LARGE
 from recordmill.schemas.example import MAX_RECORD_BYTES
 from recordmill.schemas.manifest import Manifest
@@ -47,7 +51,7 @@ def splits_in_records(destination: Destination, manifest: Manifest) -> dict[str,
     return splits
 
 
-def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Result]:
+def _listed(config: PairsConfig, result: Result) -> tuple[list[Input], list[FileInfo]]:
     mask_dir = config.mask_dir or config.image_dir
     tree = storage.walk(config.image_dir)
     image_files = tree.files
@@ -55,7 +59,6 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Result]:
         tree if mask_dir == config.image_dir else storage.walk(mask_dir), mask_dir
     )
     flags = NameFlags(*(getattr(config, name) for name in NameFlags._fields))
-    result = Result()
     pairing = pair_files(flags, image_files, mask_files, config.max_rejects, result)
     files = [image_files[image] for image in pairing.rejected]
     files += [mask_files[mask] for mask in pairing.orphans]
@@ -79,31 +82,57 @@ def _listed(config: PairsConfig) -> tuple[list[Input], list[FileInfo], Result]:
         result.tables["orphans"] = [
             {"mask without an image": some_of([name])} for name in pairing.orphans[:_MOST_ORPHANS]
         ]
-    return pairs, files, result
+    return pairs, files
+
+
+def _annotated(config: PairsConfig, parent: Parent, result: Result) -> Annotated:
+    is_chosen = "image_suffix" in config.model_dump(exclude_defaults=True)
+    suffixes = [config.image_suffix] if is_chosen else images.SUFFIXES
+    listed = images_in(config.image_dir, suffixes, config.image_glob, result)
+    return find_annotated(listed, config.image_dir, config, parent, result)
 
 
 def find_pairs(config: PairsConfig) -> Plan[PairsConfig]:
-    pairs, files, result = _listed(config)
     parent = Parent(split_destination(config.output_dir, config, ()), splits_in_records)
+    result, layout, memo = Result(), {}, {}
+    if config.annotations:
+        found = _annotated(config, parent, result)
+        pairs, files, layout, memo = found.inputs, found.files, found.layout, found.classes.memo
+        config = found.for_masks(config)
+    else:
+        pairs, files = _listed(config, result)
     refuse_kept(config, Pair._fields)
     files += table_files(config)
     pairs, classes, _ = with_samples(pairs, config.image_dir, config, parent, result)
-    pairs = split_inputs(pairs, config, parent, result, "pairs")
+    content_of = image_file if config.annotations else own_files
+    pairs = split_inputs(
+        pairs, config, parent, result, "pairs", content_of=content_of, layout=layout
+    )
     count = len(pairs) + len(result.rejects)
     splits = dict.fromkeys(each.split for each in pairs)
     series = [Series(split, shards=config.shards) for split in splits]
     destination = split_destination(config.output_dir, config, series)
     workers = sum(map(input_cost, pairs)) // _BYTES_PER_WORKER
-    return Plan(config, destination, files, pairs, count, result, workers=workers, classes=classes)
+    return Plan(
+        config,
+        destination,
+        files,
+        pairs,
+        count,
+        result,
+        workers=workers,
+        classes=classes,
+        memo=memo,
+    )
 
 
 def arrange_pairs(plan: Plan[PairsConfig], stats: Stats) -> None:
     """The estimate takes each file at its present size. Files are decoded only by a run."""
     plan.context = channels = common_channels(stats)
     if channels != Channels():
-        # Which file it was that lacks alpha changes no record.
-        any_file = "*" if channels.image_without_alpha else ""
-        plan.conditions = str(channels._replace(image_without_alpha=any_file))
+        plan.conditions = str(channels.in_records)
+    if plan.config.annotations:
+        plan.conditions += f"outlines as {mask_dtype(plan.config.class_names)}"
     plan.tasks = split_tasks(plan)
     size = sum(each.size + 2 * len(each.name) + _RECORD_OVERHEAD for each in plan.inputs)
     size += sum(len(each.extra) for each in plan.inputs)

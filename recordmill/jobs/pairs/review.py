@@ -36,10 +36,10 @@ def review_pairs(plan: Plan[PairsConfig], run: Run, total: Result) -> None:
     masks, counts, are_uniform = [], Counter[tuple[int, str]](), True
     for each in pairs:
         stats = PairStats(*total.entries[each.name].stats)
-        masks.append((each.files[1].path, MaskValues(*stats.values)))
+        masks.append((each.files[-1].path, MaskValues(*stats.values)))
         counts.update({(label, each.split): count for label, count in stats.pixels})
         are_uniform = are_uniform and stats.is_uniform
-    if not plan.config.class_ids:
+    if not (plan.config.class_ids or plan.config.annotations):
         refuse_unlike_masks(masks, lambda path: all_mask_values(path, plan.config))
 
     details = split_details(plan, pairs, "pairs")

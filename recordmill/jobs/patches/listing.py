@@ -90,6 +90,7 @@ def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
             "sources",
             path_of=lambda each: found.paths.get(each.name, each.name),
             content_of=image_files,
+            layout=found.layout,
         )
     inputs = [
         with_sampling(each, config)._replace(number=number) for number, each in enumerate(inputs)
@@ -100,5 +101,5 @@ def find_patches(config: PatchesConfig) -> Plan[PatchesConfig]:
     plan = Plan(config, destination, files, inputs, len(inputs) + len(result.rejects), result)
     plan.workers, plan.classes = sum(map(input_cost, inputs)) // _BYTES_PER_WORKER, classes
     plan.for_review = Listing(lent or kept_from(parent, inputs, config, result.notes), found.series)
-    plan.is_outdated = config.refit
+    plan.is_outdated, plan.memo = config.refit, found.memo
     return plan

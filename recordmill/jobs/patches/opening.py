@@ -14,6 +14,8 @@ from recordmill.formats.arrays.stored import UNNAMED
 from recordmill.formats.boxes import Box, zyx
 from recordmill.formats.images.orientation import UPRIGHT, Oriented, exif_turns
 from recordmill.inputs.input import Input
+from recordmill.jobs.annotated.class_masks import DrawnMask
+from recordmill.jobs.annotated.placing import Labelled, turn_of
 from recordmill.jobs.patches.finding.inputs import is_sampled, stated_channels, volumes_of
 from recordmill.jobs.patches.sources import Source
 from recordmill.schemas.patches import Method, PatchesConfig
@@ -99,6 +101,20 @@ def _upright(
     return list(images), mask
 
 
+def _with_outlines(
+    each: Input, images: Sequence[Array], config: PatchesConfig
+) -> tuple[list[Array], Array | None]:
+    """Turns the pictures as they were when they were outlined, and adds the mask."""
+    if images[0].shape[0] > 1:
+        reason = f"it has {images[0].shape[0]:,} planes, and outlines are drawn on one."
+        raise InputError(str(images[0]), reason, "Give it a volume of labels as its mask.")
+    labelled = Labelled.of(each)
+    turn = turn_of(_oriented(images[0]), labelled.reference.load(), labelled, config.apply_exif)
+    turned = [image.turned(*EXIF_TURNS[turn]) for image in images]
+    mask = DrawnMask.of(labelled, volumes_of(each)[0], _oriented(turned[0]).size, config)
+    return turned, Array(mask, "yx")
+
+
 def _on_the_grid(other: Array, image: Array, config: PatchesConfig, *, as_labels: bool) -> Array:
     if config.align_masks:
         return on_the_grid(other, image, as_labels=as_labels, may_resample=bool(config.spacing))
@@ -161,7 +177,10 @@ def open_source(each: Input, config: PatchesConfig, segments: Sequence[str] = ()
         if mask.dtype.kind == "c":
             raise InputError(str(mask), f"it holds {mask.dtype}.", "Save it as whole numbers.")
 
-    (first, *others), mask = _upright(images, mask, config)
+    if config.annotations:
+        (first, *others), mask = _with_outlines(each, images, config)
+    else:
+        (first, *others), mask = _upright(images, mask, config)
     images = [first, *(_on_the_grid(other, first, config, as_labels=False) for other in others)]
     channels, channel_names = _picked(images, stated, config)
     source = Source(

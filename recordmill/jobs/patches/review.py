@@ -53,7 +53,7 @@ def review_patches(plan: Plan[PatchesConfig], run: Run, total: Result) -> None:
             "The images hold NaN or infinite values, which the statistics leave out."
         )
     counts = statistics.class_counts(results)
-    if not config.class_ids and "segments" not in total.tables:
+    if not (config.class_ids or config.annotations) and "segments" not in total.tables:
         labels = {label for label, _ in counts} - {config.ignore_label}
         sources = (open_source(each, config) for each in plan.inputs if each.name in total.entries)
         refuse_two_foreground_codes(labels, sources, config)

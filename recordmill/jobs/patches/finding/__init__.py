@@ -15,6 +15,7 @@ from recordmill.jobs.patches.finding import decathlon
 from recordmill.jobs.patches.finding.by_name import ending_of, find_by_name, image_names
 from recordmill.jobs.patches.finding.folders import Files, with_stores
 from recordmill.jobs.patches.finding.inputs import Found, source_input
+from recordmill.jobs.patches.finding.outlined import find_outlined
 from recordmill.jobs.patches.finding.scans import chosen_series, find_scans, is_in_the_glob
 from recordmill.schemas.patches import PatchesConfig
 from recordmill.schemas.volumes import Volume
@@ -84,6 +85,8 @@ def _many_sources(config: PatchesConfig, result: Result) -> Found:
 
 def find_sources(config: PatchesConfig, result: Result) -> Found:
     try:
+        if config.annotations:
+            return find_outlined(config, result)
         found = _many_sources(config, result) if config.image_dir else _only_source(config)
     except InputError as error:
         raise RecordmillError("The input is not usable.", [error.reject]) from error

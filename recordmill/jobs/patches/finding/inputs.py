@@ -12,6 +12,7 @@ from recordmill.formats.arrays.stores import store_files
 from recordmill.formats.files import stat_input
 from recordmill.inputs.input import Input
 from recordmill.inputs.listing import quick_reject
+from recordmill.jobs.annotated.placing import Labelled
 from recordmill.jobs.patches.finding.folders import Files
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.patches import PatchesConfig
@@ -32,6 +33,9 @@ class Found:
     """Further ways in which a samples table may name the sources."""
     series: Sequence[Row] = ()
     """For `--plan` alone, since it has the paths and the descriptions of DICOM series."""
+    layout: Mapping[str, str] = field(default_factory=dict)
+    """By name, the splits that the annotations' layout gives."""
+    memo: dict[str, Any] = field(default_factory=dict)
 
 
 def volumes_of(source: Input) -> tuple[str, list[Volume], Volume | None]:
@@ -56,6 +60,9 @@ def image_files(source: Input) -> list[FileInfo]:
     """Returns those that tell whether two sources are copies, which their masks do not."""
     _, images, mask = volumes_of(source)
     paths = [file.path for file in source.files]
+    labelled = (source.row or {}).get(Labelled.KEY)
+    if labelled:
+        return [file for file in source.files if file.path != labelled.reference.path]
     if mask and mask.path in paths and all(mask.path != each.path for each in images):
         return list(source.files[: paths.index(mask.path)])
     return list(source.files)

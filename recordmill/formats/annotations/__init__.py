@@ -1,0 +1,1 @@
+"""The objects that labelling tools have drawn on images."""

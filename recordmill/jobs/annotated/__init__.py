@@ -1,0 +1,1 @@
+"""Images with annotations, for the jobs that take them."""
