@@ -83,7 +83,7 @@ def write_voc(scene=SCENE, folder="labels", size=(WIDTH, HEIGHT)):
             text += (
                 f"\t<object><name>{label}</name><pose>Unspecified</pose>"
                 f"<difficult>{int(label == 'debris')}</difficult><bndbox><xmin>{left + 1}</xmin>"
-                f"<ymin>{top + 1}</ymin><xmax>{right}</xmax><ymax>{bottom}</ymax></bndbox></object>\n"
+                f"<ymin>{top + 1}</ymin><xmax>{right}</xmax><ymax>{bottom}</ymax></bndbox></object>"
             )
         put(f"{folder}/{name}.xml", text + "</annotation>\n")
 
@@ -161,7 +161,7 @@ def write_table(scene=SCENE, **options):
         for name, objects in scene.items()
         for label, points in objects
     ]
-    rows += [[f"{name}.jpg"] for name, objects in scene.items() if not objects]
+    rows += [[f"{name}.jpg", *[None] * 7] for name, objects in scene.items() if not objects]
     Path("labels").mkdir(exist_ok=True)
     columns = ["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax"]
     pd.DataFrame(rows, columns=columns).to_csv("labels/boxes.csv", index=False, **options)

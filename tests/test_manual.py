@@ -14,8 +14,8 @@ from tests.helpers import JOBS, ROOT
 
 # Their examples need a cluster or a bucket. tests/runners covers the same flags.
 REMOTE = {"flink.md", "dataflow.md", "object-stores.md", "dask.md", "slurm.md"}
-# test_new_job.py installs the package of the one, and test_scans.py makes the scans of the other.
-ELSEWHERE = REMOTE | {"new-job.md", "scans.md"}
+# Their own tests make what these pages need.
+ELSEWHERE = REMOTE | {"new-job.md", "objects.md", "scans.md"}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 
