@@ -129,3 +129,13 @@ def test_a_scratch_file_that_someone_else_wrote_is_not_unpickled(inputs, cli, mo
     monkeypatch.setattr(storage, "write_bytes", forged)
     assert "changed after it was written" in cli(*CASES["pairs"](inputs, "out"), expect=1).err
     assert not os.path.exists("forged")
+
+
+def test_a_file_that_is_kept_open_for_many_uses_closes(tmp_path):
+    files = OpenFiles()
+    with files.in_use():
+        for _ in range(3000):
+            with kept_open(open, tmp_path / "log", "a") as opened:
+                opened.write("x")
+    files.close()
+    assert (tmp_path / "log").stat().st_size == 3000

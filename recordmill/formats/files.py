@@ -154,12 +154,9 @@ def kept_open(
 ) -> Iterator[T]:
     """As `opener(*arguments)`, but on a worker the file stays open unless the block fails."""
     files, key = OpenFiles.current.get(), (opener, arguments)
-    with contextlib.ExitStack() as stack:
-        if files and key in files:
-            closer, opened = files.pop(key)
-            stack.push(closer)
-        else:
-            opened = stack.enter_context(opener(*arguments))
+    kept = files.pop(key, None) if files else None
+    with kept[0] if kept else contextlib.ExitStack() as stack:
+        opened = kept[1] if kept else stack.enter_context(opener(*arguments))
         yield opened
         if files is not None:
             files[key] = stack.pop_all(), opened

@@ -118,9 +118,10 @@ def _fetch(path: str, ranges: Sequence[int]) -> Iterable[bytes]:
         if not neighbours or start - neighbours[-1][-1][1] > _MOST_GAP:
             neighbours.append([])
         neighbours[-1].append((start, stop))
+    read_at = storage.open_at_random(path)
     for some in neighbours:
         first = some[0][0]
-        data = storage.read_bytes(path, first, some[-1][1] - first)
+        data = read_at(some[-1][1] - first, first)
         yield from (data[start - first : stop - first] for start, stop in some)
 
 

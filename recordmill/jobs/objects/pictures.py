@@ -1,7 +1,8 @@
 """Pictures of images with their boxes and outlines, and of the objects of each class."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ _CROPS, _CROP_SIDE, _CROP_MARGIN = 8, 88, 0.15
 _MOST_CLASSES, _MOST_OUTLINES = 30, 300
 
 
-def _colour(number: int) -> str:
-    return COLOURS[(number - 1) % len(COLOURS)]
+def _colours(numbers: Iterable[int]) -> dict[int, str]:
+    """Numbers may have gaps, so the first classes get the colours in turn."""
+    return dict(zip(numbers, itertools.cycle(COLOURS)))
 
 
 def _boxes(record: dict[str, Any], size: tuple[int, int]) -> Any:
@@ -29,27 +31,27 @@ def _boxes(record: dict[str, Any], size: tuple[int, int]) -> Any:
     return np.c_[left, top, right, bottom] * (*size, *size)
 
 
-def _drawn(record: dict[str, Any], image: Image.Image) -> Figure:
+def _drawn(record: dict[str, Any], image: Image.Image, colours: dict[int, str]) -> Figure:
     small, labels = scaled_to(image, _SIDE), record[LABEL].tolist()
     for number, data in zip(labels[:_MOST_OUTLINES], record.get(MASK, ()), strict=False):
         mask = Image.fromarray(decode_pixels(data)[..., 0] * 255).resize(small.size)
         mask = mask.point(lambda value: 255 * (value > 127))
-        small.paste(_colour(number), mask=mask.point(lambda value: value // 4))
-        small.paste(_colour(number), mask=mask.filter(ImageFilter.FIND_EDGES))
+        small.paste(colours[number], mask=mask.point(lambda value: value // 4))
+        small.paste(colours[number], mask=mask.filter(ImageFilter.FIND_EDGES))
     draw = ImageDraw.Draw(small)
     for number, box in zip(labels, _boxes(record, small.size).tolist(), strict=True):
-        draw.rectangle(box, outline=_colour(number), width=1 if MASK in record else 2)
+        draw.rectangle(box, outline=colours[number], width=1 if MASK in record else 2)
     place = " at y {}, x {}".format(*record[ORIGIN]) if ORIGIN in record else ""
     return figure(f"{record[FILENAME]}{place}: {len(labels):,} objects", small, is_photo=True)
 
 
-def _crop(image: Image.Image, box: Any, number: int) -> Figure:
+def _crop(image: Image.Image, box: Any, colour: str) -> Figure:
     margin = _CROP_MARGIN * (box[2:] - box[:2]).max() + 1
     around = np.rint([*(box[:2] - margin).clip(0), *np.minimum(box[2:] + margin, image.size)])
     crop = image.crop(tuple(around.tolist()))
     small = scaled_to(crop, _CROP_SIDE)
     inner = (box - np.tile(around[:2], 2)) * (small.width / crop.width)
-    ImageDraw.Draw(small).rectangle(inner.tolist(), outline=_colour(number))
+    ImageDraw.Draw(small).rectangle(inner.tolist(), outline=colour)
     return figure("{:.0f} x {:.0f}".format(*box[2:] - box[:2]), small, is_photo=True)
 
 
@@ -69,6 +71,7 @@ def _counts(dataset: Dataset, splits: list[str]) -> Section:
 def object_sections(dataset: Dataset) -> Iterator[Section]:
     tables: Any = dataset.details.tables
     names = {row["class"]: row["name"] for row in tables.get("classes", ())}
+    colours = _colours(names)
     by_split, crops = split_files(dataset), defaultdict[int, list[Figure]](list)
     for split, files in by_split.items():
         section, seen = (
@@ -79,12 +82,12 @@ def object_sections(dataset: Dataset) -> Iterator[Section]:
             record = described_arrays(dataset.features or {}, payload)
             image, labels = photo(decode_pixels(record[IMAGE].item())), record[LABEL].tolist()
             if len(section.rows) < _SHOWN:
-                section.rows.append([_drawn(record, image)])
+                section.rows.append([_drawn(record, image, colours)])
                 seen.update(labels)
             for number, box in zip(labels, _boxes(record, image.size), strict=True):
                 if len(crops[number]) < _CROPS:
-                    crops[number].append(_crop(image, box, number))
-        section.legend = [(names[number], _colour(number)) for number in sorted(seen)]
+                    crops[number].append(_crop(image, box, colours[number]))
+        section.legend = [(names[number], colours[number]) for number in sorted(seen)]
         yield section
     if not names:
         return
