@@ -15,7 +15,12 @@ FLINK_LIBRARIES := apache-flink-libraries==2.2.1
 JOB_SERVER := beam-runners-flink-$(FLINK_VERSION)-job-server
 JOB_SERVER_JAR := $(TOOLS)/$(JOB_SERVER)-$(BEAM_VERSION).jar
 
-.PHONY: demo test test-runners flink lint format bench constraints
+# PyTorch comes from conda-forge, whose build for the CPU is a tenth the size of pip's.
+TORCH := .cache/torch
+TORCH_PACKAGES := pytorch-cpu=2.13
+TORCHDATA := torchdata==0.11.0
+
+.PHONY: demo test test-torch test-runners flink lint format bench constraints
 
 demo: $(VENV)/.base  ## Run every job on small made-up inputs.
 	$(BIN)/recordmill demo
@@ -25,6 +30,9 @@ test: $(VENV)/.dev  ## Run the tests.
 
 test-runners: $(RUNNERS_VENV)/.ready $(TOOLS)/prism $(TOOLS)/fake-gcs-server flink  ## Needs root, SLURM, Go, Java and Maven.
 	RECORDMILL_TOOLS=$(abspath $(TOOLS)) $(RUNNERS_VENV)/bin/pytest -n 2 --dist loadgroup tests/runners
+
+test-torch: $(TORCH)/.ready  ## Needs micromamba.
+	$(TORCH)/bin/python -m pytest -n 2 tests/pytorch
 
 lint: $(VENV)/.dev  ## Check style, types and the direction of imports.
 	$(BIN)/ruff check .
@@ -36,13 +44,14 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.dev  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile.
+bench: $(VENV)/.dev $(TORCH)/.ready  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile.
 	$(BIN)/python -m benchmarks.build
 	$(BIN)/python -m benchmarks.rows
 	$(BIN)/python -m benchmarks.coordinates
 	$(BIN)/python -m benchmarks.partitions
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.load
+	$(TORCH)/bin/python -m benchmarks.pytorch
 	$(BIN)/python -m benchmarks.repack
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.pairs
@@ -83,6 +92,15 @@ $(TOOLS)/fake-gcs-server:
 $(RUNNERS_VENV)/.ready: $(PACKAGING)
 	$(PYTHON) -m venv $(RUNNERS_VENV)
 	$(RUNNERS_VENV)/bin/$(INSTALL) -e ".[runner-tests]"
+	touch $@
+
+# It takes all else from the tests' own environment.
+$(TORCH)/.ready: | $(VENV)/.dev
+	micromamba create --quiet --yes --prefix $(abspath $(TORCH)) --channel conda-forge pip \
+		$(TORCH_PACKAGES) python=$$($(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")')
+	$(TORCH)/bin/python -m pip install --quiet --no-deps $(TORCHDATA)
+	echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/python*/site-packages)')" \
+		> $$($(TORCH)/bin/python -c 'import site; print(site.getsitepackages()[0])')/recordmill-tests.pth
 	touch $@
 
 $(BIN)/python:

@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from recordmill.jobs.tiles.locate import tile_at as tile_at
     from recordmill.pipelines.build import make_job as make_job
     from recordmill.pipelines.streams import write as write
+    from recordmill.reading.collating import collate as collate
     from recordmill.reading.loading import load as load
     from recordmill.reading.reader import RecordReader as RecordReader
+    from recordmill.reading.sampler import Sampler as Sampler
     from recordmill.reading.tensors import record_parser as record_parser
     from recordmill.schemas.build import BuildConfig as BuildConfig, DatasetConfig as DatasetConfig
     from recordmill.schemas.coordinates import (
@@ -63,6 +65,8 @@ _MODULES = {
     "schemas.build": ("BuildConfig", "DatasetConfig"),
     "errors": ("RecordmillError", "Reject", "UsageError"),
     "execution": ("plan", "run"),
+    "reading.collating": ("collate",),
+    "reading.sampler": ("Sampler",),
     "reading.reader": ("RecordReader",),
     "schemas.coordinates": ("Coordinate", "CoordinatesConfig"),
     "schemas.objects": ("ObjectsConfig",),

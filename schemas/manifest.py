@@ -10,9 +10,18 @@ FORMAT_VERSION = 3
 OWN_FOLDER = ".recordmill"
 
 # A later run removes the files that a manifest names, so a name must not lead out of its folder.
-FileName = Annotated[str, Field(pattern=r"^([^/.][^/]*/)?[^/]+$")]
+FileName = Annotated[str, Field(pattern=r"^([^/.][^/]*/){0,2}[^/]+$")]
 FileFormat = Literal[
-    "tfrecord", "tfrecord+gzip", "hdf5", "zarr", "npy", "index", "json", "parquet", "text"
+    "tfrecord",
+    "tfrecord+gzip",
+    "hdf5",
+    "zarr",
+    "npy",
+    "index",
+    "json",
+    "parquet",
+    "text",
+    "array_record",
 ]
 Row = dict[str, int | float | str]
 
@@ -172,6 +181,8 @@ class CatalogueHeader(Stored):
     files: list[OutputFile]
     memo: dict[str, Any] = {}
     """What the job wants to know again in its next run."""
+    columns: list[str] = []
+    """The headings of the samples table."""
     classes: list[str] = []
     """This and the next two are only in format version 2, where tiles had no manifest."""
     details: Details = Details()

@@ -155,9 +155,13 @@ class ExportConfig(HeedsManifests):
     path: Annotated[AnyPath, Positional]
     """A dataset's folder, a file, a quoted glob or NAME@N."""
     to: Annotated[Literal["tfds", "croissant"], BeforeValidator(lower_case)]
-    """tfds gives a folder for tfds.builder_from_directory. croissant writes croissant.json."""
+    """tfds gives a data_dir for tfds.load. croissant writes croissant.json."""
     output_dir: AnyPath | None = None
     """Where it goes. croissant.json goes beside the records unless this is given."""
+    file_format: Annotated[Literal["tfrecord", "array_record"], BeforeValidator(lower_case)] = (
+        "tfrecord"
+    )
+    """For TFDS: array_record gives random access, for tfds.data_source and Grain."""
     name: str | None = None
     """The dataset's name, if not that of its folder."""
     description: str = ""
@@ -179,6 +183,8 @@ class ExportConfig(HeedsManifests):
     def _has_a_place(self) -> Self:
         if self.to == "tfds" and not self.output_dir:
             raise ValueError("--to tfds needs --output_dir")
+        if self.to != "tfds" and self.file_format != "tfrecord":
+            raise ValueError("--file_format needs --to tfds")
         for name in ("url", "creator", "creator_organization", "date_published"):
             if self.to == "tfds" and getattr(self, name):
                 raise ValueError(f"--{name} needs --to croissant")

@@ -289,3 +289,19 @@ def test_the_real_foreign_files(cli):
             ):
                 assert present(its) == present(read)
         validated(cli, path)
+
+
+@pytest.mark.parametrize("kind", ["tfrecord", "array_record"])
+def test_tfds_finds_an_export_by_its_name(kind, demo, cli):
+    flags = "--to=tfds", "--output_dir=data", "--name=smears", f"--file_format={kind}"
+    for _ in range(2):
+        cli("export", demo / "objects", *flags)
+    cli("verify", "data")
+    if kind == "tfrecord":
+        theirs = tfds.as_numpy(tfds.load("smears", split="val", data_dir="data"))
+    else:
+        theirs = tfds.data_source("smears", split="val", data_dir="data")
+    ours = recordmill.RecordReader(demo / "objects", split="val", decode="schema")
+    for one, other in zip(ours, theirs, strict=True):
+        for key in "image/object/bbox/xmin", "image/object/class/label", "image/object/mask":
+            assert np.array_equal(one[key], other[key])

@@ -335,7 +335,7 @@ def test_slides_are_balanced_without_a_scan(demo, cli, monkeypatch):
         *("tiles", "--slides", demo / "cohort/slides", "--tile_px=32", "--tile_um=16"),
         *("--samples", demo / "cohort/patients.csv", "--keep_columns=patient", "--output_dir=out"),
     )
-    monkeypatch.setattr("recordmill.reading.balancing.itertools", None)
+    monkeypatch.setattr("recordmill.reading.choice.weights._MOST_VALUES", 0)
     for name in ("slide", "patient"):
         dataset = recordmill.load("out", balance=name)
         seen = Counter(values(dataset, name))

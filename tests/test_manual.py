@@ -15,7 +15,7 @@ from tests.helpers import JOBS, ROOT
 # Their examples need a cluster or a bucket. tests/runners covers the same flags.
 REMOTE = {"flink.md", "dataflow.md", "object-stores.md", "dask.md", "slurm.md"}
 # Their own tests make what these pages need.
-ELSEWHERE = REMOTE | {"new-job.md", "objects.md", "scans.md"}
+ELSEWHERE = REMOTE | {"new-job.md", "objects.md", "pytorch.md", "scans.md"}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
 

@@ -42,6 +42,10 @@ class CatalogueRow(NamedTuple):
     """A digest of the input's bytes alone, by which a renamed one is known. It may be empty."""
     mix: int = 0
     """Where records are shuffled singly: the mix whose files hold them."""
+    label: str = ""
+    """Its class."""
+    cells: Sequence[str] = ()
+    """Its line of the samples table, under the header's `columns`."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.dataset.catalogue import Catalogue, CatalogueRow
+from recordmill.keys import order_of
 from recordmill.schemas.config import is_by_the_sink
 from recordmill.schemas.manifest import Manifest, OutputFile
 
@@ -82,6 +83,13 @@ def windows_of_mix(files: Sequence[OutputFile], split: str, mix: int) -> dict[Ou
 def _rows_of_mix(catalogue: Catalogue, split: str, mix: int) -> list[CatalogueRow]:
     rows = (row for row in catalogue.rows() if row.records and (row.split, row.mix) == (split, mix))
     return [row._replace(stats=None) for row in rows]
+
+
+def owners_of_mix(inputs: Sequence[tuple[str, int]], seed: int) -> NDArray[np.int32]:
+    """From a mix's names and record counts, returns the input of each of its records."""
+    keys = np.concatenate([record_keys(seed, name, count) for name, count in inputs])
+    owners = np.arange(len(inputs), dtype=np.int32).repeat([count for _, count in inputs])
+    return owners[order_of(keys)]
 
 
 def input_of_record(

@@ -51,6 +51,8 @@ LINE = pa.schema(
         "entry": _CATEGORIES,
     }
 )
+CELLS = "cells"
+"""With a samples table, a shard's table has this too: headings and cells in turns, between NULs."""
 NAME_COLUMNS = ("name", "file", "row")
 _CATALOGUE_COLUMNS = ("split", "group", "status", "key", "records")
 _LINES_PER_GROUP = 1 << 22
@@ -95,8 +97,10 @@ def with_columns(table: Any, **columns: NDArray[Any] | Coded | str | int) -> Any
 
 
 def joined(tables: Sequence[Any]) -> Any:
-    """Returns them end to end, with the columns of `LINE`."""
-    return pa.concat_tables([table.select(LINE.names) for table in tables] or [LINE.empty_table()])
+    """Returns them end to end, with the columns of `LINE`, and with cells if all have them."""
+    have_cells = all(CELLS in table.column_names for table in tables)
+    names = [*LINE.names, CELLS] if have_cells else LINE.names
+    return pa.concat_tables([table.select(names) for table in tables] or [LINE.empty_table()])
 
 
 def write_table(table: Any, file: IO[bytes]) -> None:
@@ -217,7 +221,7 @@ class StoredRows(Tables):
         return int(np.count_nonzero(numbers_in(read_table(path, ["number"]), "number") == 0))
 
     def read(self, number: int, columns: Sequence[str] | None) -> Any:
-        table = super().read(number, columns)
+        table = super().read(number, columns or LINE.names)
         if not self.has_later_records[number]:
             return table
         numbers = numbers_in(super().read(number, ["number"]), "number")

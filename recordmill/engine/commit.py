@@ -157,6 +157,8 @@ def _rows(plan: Plan[Any], parent: Parent | None) -> Iterator[CatalogueRow]:
             images=entry.images,
             content=each.content,
             mix=new_mixes.get(each.split, 0) if entry.mix is None else entry.mix,
+            label=each.label,
+            cells=each.cells,
         )
     present, unlisted_rejects = index_of(plan.inputs), set(rejected)
     # An input that comes back, and any new one of its group, belongs where it was.
@@ -175,7 +177,9 @@ def _own_files(plan: Plan[Any], parent: Parent, run: Run) -> dict[str, StagedFil
     destination, catalogue = plan.destination, io.BytesIO()
     remembers_splits = keeps_splits(plan.config) and parent.had_splits
     files = [staged.file for staged in plan.result.files]
-    header = CatalogueHeader(signature=plan.signature, files=files, memo=plan.memo)
+    header = CatalogueHeader(
+        signature=plan.signature, files=files, memo=plan.memo, columns=plan.result.columns
+    )
     write_catalogue(header, _rows(plan, parent if remembers_splits else None), catalogue)
     contents = {destination.catalogue_path: catalogue}
     if plan.result.rejects:

@@ -163,6 +163,7 @@ class Result(InputLog):
         self.rejected += other.rejected
         self.notes += other.notes
         self.digests += other.digests
+        self.columns = self.columns or other.columns
         self.inputs += other.inputs
         self.records += other.records
         self.entries.extend(other.entries)

@@ -47,6 +47,8 @@ class Input(NamedTuple):
     """The size and the digest of its files' bytes. Empty until those have been read."""
     part: str = ""
     """For a file of rows: the group or array that was named with it."""
+    cells: tuple[str, ...] = ()
+    """Its line of the samples table, under the log's `columns`, for the catalogue."""
 
     def fingerprint(self) -> str:
         """Changes with anything of its own that its records may depend on.

@@ -16,6 +16,8 @@ class InputLog:
     """Sentences for the summary."""
     digests: bytearray = field(default_factory=bytearray)
     """Those of the files that this run has read, as `KnownDigests` takes them."""
+    columns: list[str] = field(default_factory=list)
+    """The headings of the inputs' cells."""
 
     def reject(self, name: str, reject: Reject) -> None:
         self.rejects.append(reject)

@@ -301,6 +301,10 @@ def with_columns(
         sorted(set(labels.values()) - {""}, key=class_order), parent.classes, config.classes
     )
     numbers = {name: number for number, name in enumerate(classes)}
+    # The column of names may hold patients' ids, which the inputs' own names hide.
+    headings = samples.headings.cells
+    stored = [at for at, name in enumerate(headings) if name and at != samples.name_column]
+    log.columns = [headings[at] for at in stored]
     for each in inputs:
         name = each.name
         line = samples.lines.get(name)
@@ -328,6 +332,7 @@ def with_columns(
                     label=labels.get(name, ""),
                     split=cells[config.split_column][name] if config.split_column else "",
                     extra=encode_example(kept) if kept else b"",
+                    cells=tuple(samples.value(line, at) for at in stored),
                 )
             )
             continue

@@ -2,42 +2,82 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from recordmill.dataset.outputs import Output
 from recordmill.engine.job import Decoder
 from recordmill.errors import RecordmillError, some_of
+from recordmill.reading.choice.features import needed_features, require_features
 from recordmill.reading.contents import Contents, job_of
-from recordmill.reading.described import decode_described, described_features
+from recordmill.reading.decoders import DescribedDecoder, PickingDecoder, decode_members
+from recordmill.reading.described import described_features
 from recordmill.reading.discord import class_conflicts, refuse_first
 from recordmill.reading.listed_files import ListedFiles
 from recordmill.reading.opening import open_files
 from recordmill.reading.splits import of_splits, wanted_splits
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.config import PathLike, absolute_path
+from recordmill.schemas.description import Members
 from recordmill.schemas.features import decode_features
 from recordmill.schemas.reading import HeedsManifests
 
-Decoding = Literal["schema", "generic"] | Decoder | None
+Decoding = Literal["schema", "generic", "schema or generic"] | Decoder | None
+EITHER: Decoding = "schema or generic"
+
+
+def _are_plain(members: Members, contents: Contents) -> bool:
+    """Tells whether each is one value, that its job decodes as any other would."""
+    forms = contents.stated_images
+    return all(
+        each.key
+        and each.feature.shape == ()
+        and not each.feature.is_sequence
+        and (
+            each.feature.dtype != "image"
+            or (each.key in forms and set(forms[each.key].formats) <= {"PNG", "JPEG"})
+        )
+        for each in members.values()
+    )
 
 
 def _schema_decoder(
-    paths: Sequence[str], near: Mapping[str, Output], check_manifest: bool
-) -> Decoder:
+    contents: Contents, check_manifest: bool, wanted: Sequence[str] | None
+) -> Decoder | None:
     """Returns the decoder that, by their manifests, suits all these files."""
-    owners = {path: near[path] for path in paths if path in near}
-    if len(owners) == len(set(paths)) or not check_manifest:
-        features = described_features(owners.values())
-        if features:
-            return functools.partial(decode_described, features)
-        job = job_of(owners.values())
-        if job and job.decode:
-            return job.decode
-    raise RecordmillError(
-        f"{paths[0]}: no manifest gives one schema for these files. Use decode='generic' or a "
-        "function. If recordmill wrote them, copy the .recordmill folder along with them."
-    )
+    owners = [each.owner for each in contents.files if each.owner]
+    if len(owners) < len(contents.files) and check_manifest:
+        return None
+    features = described_features(owners)
+    if features:
+        needed_features(wanted or (), features, contents.name)
+        return DescribedDecoder(features, wanted)
+    job = job_of(owners)
+    if not (job and job.decode):
+        return None
+    declared = contents.declared if wanted else None
+    if wanted and declared:
+        require_features(wanted, declared, contents.name)
+        members = {name: declared[name] for name in wanted}
+        if _are_plain(members, contents):
+            return functools.partial(decode_members, members)
+    return PickingDecoder(job.decode, wanted)
+
+
+def _decoder(
+    decode: Decoding, contents: Contents, check_manifest: bool, wanted: Sequence[str] | None
+) -> Decoder | None:
+    if decode not in ("schema", "generic", EITHER):
+        if wanted:
+            raise ValueError("features cannot be picked from what a function decodes")
+        return decode if callable(decode) else None
+    found = None if decode == "generic" else _schema_decoder(contents, check_manifest, wanted)
+    if decode == "schema" and not found:
+        raise RecordmillError(
+            f"{contents.files[0].path}: no manifest gives one schema for these files. Use "
+            "decode='generic' or a function. If recordmill wrote them, copy the .recordmill folder "
+            "along with them."
+        )
+    return found or (PickingDecoder(decode_features, wanted) if wanted else decode_features)
 
 
 class Chosen(NamedTuple):
@@ -45,6 +85,7 @@ class Chosen(NamedTuple):
     listed_files: ListedFiles
     decode: Decoder | None
     notes: list[str]
+    contents: Contents
 
 
 def choose_files(
@@ -54,8 +95,9 @@ def choose_files(
     version: int | None,
     decode: Decoding,
     check_manifest: bool,
+    features: Sequence[str] | None = None,
 ) -> Chosen:
-    if decode not in (None, "schema", "generic") and not callable(decode):
+    if decode not in (None, "schema", "generic", EITHER) and not callable(decode):
         raise ValueError("decode must be None, 'schema', 'generic' or a function")
     named = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     opened = open_files(
@@ -69,16 +111,13 @@ def choose_files(
     if wanted is not None:
         files = of_splits(files, wanted, listed_files.owners)
     stored, shown = opened.stored(files), some_of(list(map(str, named)))
+    limits = HeedsManifests(check_manifest=check_manifest)
+    contents = Contents.of_stored(shown, stored, listed_files.owners, limits)
     if split or wanted:
-        contents = Contents.of_stored(shown, stored, listed_files.owners, HeedsManifests())
-        stored = [each.stored for each in contents.main().files]
+        contents = contents.main()
     datasets = {output.destination.manifest_path for output in listed_files.outputs}
-    if decode == "schema" and check_manifest and len(datasets) > 1:
-        contents = Contents.of_stored(shown, stored, listed_files.owners, HeedsManifests())
+    if decode in ("schema", EITHER) and check_manifest and len(datasets) > 1:
         refuse_first(contents, class_conflicts(contents))
-    if decode == "schema":
-        names = [each.named.path for each in stored]
-        decode = _schema_decoder(names, listed_files.owners, check_manifest)
-    return Chosen(
-        stored, listed_files, decode_features if decode == "generic" else decode, opened.found.notes
-    )
+    decoder = _decoder(decode, contents, check_manifest, features)
+    stored = [each.stored for each in contents.files]
+    return Chosen(stored, listed_files, decoder, opened.found.notes, contents)

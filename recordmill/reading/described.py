@@ -63,7 +63,9 @@ def _array(feature: Feature, stored: Any, shape: Any = None) -> NDArray[Any]:
     return array
 
 
-def described_arrays(features: Features, payload: bytes) -> dict[str, Any]:
+def described_arrays(
+    features: Features, payload: bytes, only: Features | None = None
+) -> dict[str, Any]:
     """Returns an array per feature, or a list of them. Raises ValueError if the record differs."""
     context, lists = parse_message(payload)
     keys = {name: each.is_sequence for name, each in features.items()}
@@ -71,7 +73,7 @@ def described_arrays(features: Features, payload: bytes) -> dict[str, Any]:
     if keys != dict.fromkeys(context, False) | dict.fromkeys(lists, True):
         raise ValueError(f"it has the features {', '.join(sorted([*context, *lists]))}")
     arrays: dict[str, Any] = {}
-    for name, feature in features.items():
+    for name, feature in (only or features).items():
         try:
             if feature.is_sequence:
                 arrays[name] = [_array(feature, step) for step in lists[name]]
@@ -92,8 +94,14 @@ def _value(feature: Feature, array: Any) -> Any:
     return array if array.ndim else array[()]
 
 
-def decode_described(features: Features, payload: bytes) -> dict[str, Any]:
-    arrays = described_arrays(features, payload)
+def stored_values(feature: Feature, stored: Any) -> Any:
+    return _value(feature, _array(feature, stored))
+
+
+def decode_described(
+    features: Features, payload: bytes, only: Features | None = None
+) -> dict[str, Any]:
+    arrays, features = described_arrays(features, payload, only), only or features
     record = {name: _value(feature, arrays[name]) for name, feature in features.items()}
     for name, feature in features.items():
         if feature.masks_of:

@@ -1,8 +1,11 @@
 """Assertions in TensorFlow's graph that keep a loaded dataset with its version."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from recordmill import storage
 from recordmill.errors import import_tensorflow
@@ -54,8 +57,10 @@ class CheckpointGuard:
     when it is restored. So that element carries a stamp of the files.
     """
 
-    def __init__(self, files: Sequence[StoredFile]) -> None:
+    def __init__(self, files: Sequence[StoredFile], picked: NDArray[Any] | None = None) -> None:
         self._digest = content_digest(files)
+        if picked is not None:
+            self._digest += f" {zlib.crc32(picked.data)}"
         self._way_back = way_back(files).encode(errors="backslashreplace")
 
     def stamped(self, seeds: Any) -> Any:

@@ -23,6 +23,12 @@ class RecordRange(NamedTuple):
     compression: str
     first: int
     records: int
+    start: int
+    """The number of its first record, counted through all files."""
+
+
+Then = Callable[[Any, Any, Any], Any]
+"""From a range's payloads, its `start` and a seed, to other payloads."""
 
 
 def share_of(total: int, worker: int, workers: int) -> range:
@@ -35,7 +41,9 @@ def record_ranges(contents: Contents, share: range) -> Iterator[RecordRange]:
     for file, (records, is_gzip) in zip(contents.files, contents.counts, strict=True):
         own = range(max(start, share.start), min(start + records, share.stop))
         if own:
-            yield RecordRange(file.stored, "GZIP" if is_gzip else "", own.start - start, len(own))
+            yield RecordRange(
+                file.stored, "GZIP" if is_gzip else "", own.start - start, len(own), own.start
+            )
         start += records
 
 
@@ -119,22 +127,36 @@ def seeds_for_each_pass(seed: int) -> Any:
     return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.int64))
 
 
-def in_order(some: Sequence[RecordRange]) -> Any:
-    return _places(some).flat_map(_reader(some))
+def _seeded_reader(some: Sequence[RecordRange], then: Then | None) -> Callable[[Any, Any], Any]:
+    tf, read = import_tensorflow(), _reader(some)
+
+    def seeded(place: Any, seed: Any) -> Any:
+        if then is None:
+            return read(place)
+        return then(
+            read(place), tf.gather(tf.constant([e.start for e in some], tf.int64), place), seed
+        )
+
+    return seeded
+
+
+def in_order(some: Sequence[RecordRange], then: Then | None = None) -> Any:
+    read = _seeded_reader(some, then)
+    return _places(some).flat_map(lambda place: read(place, place))
 
 
 def interleaved(
     some: Sequence[RecordRange],
     seed: Any,
     record_bytes: float,
-    then: Callable[[Any, Any], Any] = lambda payloads, _: payloads,
+    then: Then | None = None,
 ) -> Any:
-    """The files come in a random order. `then` gets each one's payloads, and a seed for it."""
-    tf, read = import_tensorflow(), _reader(some)
+    """The files come in a random order."""
+    tf = import_tensorflow()
     return tf.data.Dataset.zip(
         shuffled(_places(some), len(some), seed), seeds_from(seed)
     ).interleave(
-        lambda place, own_seed: then(read(place), own_seed),
+        _seeded_reader(some, then),
         cycle_length=min(len(some), _OPEN_FILES),
         num_parallel_calls=tf.data.AUTOTUNE if record_bytes > _LEAST_THREADED_BYTES else None,
         deterministic=True if record_bytes > _LEAST_THREADED_BYTES else None,

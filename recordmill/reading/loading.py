@@ -7,7 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from recordmill.errors import RecordmillError, import_tensorflow, some_of
-from recordmill.reading.balancing import balancer
+from recordmill.reading.balancing import balancer, over_all_records, picker
+from recordmill.reading.choice.features import feature_names, needed_features
+from recordmill.reading.choice.table import Table
+from recordmill.reading.choice.weights import Weights, draws_for
+from recordmill.reading.choice.where import Where, picked_numbers
 from recordmill.reading.contents import Contents
 from recordmill.reading.discord import refuse_discord
 from recordmill.reading.guards import CheckpointGuard
@@ -111,10 +115,13 @@ def load(
     seed: int = 0,
     shuffle: bool = True,
     folds: Iterable[int] | int | None = None,
+    where: Where | None = None,
+    features: Iterable[str] | str | None = None,
     batch_size: int | None = None,
     varying: Varying | None = None,
     epochs: int | None = 1,
     balance: str | None = None,
+    weights: Weights | None = None,
     worker_index: int = 0,
     worker_count: int = 1,
     equal_steps: bool = True,
@@ -135,11 +142,16 @@ def load(
     It stays with the dataset's current version, or with `version`, through any update, and its
     attribute `version` says which that is.
 
-    `balance` names a feature, such as "slide" or a class, whose values are then drawn equally
-    often. Workers that pass their own `worker_index` get disjoint shares, and take the same number
-    of steps. Where a step is one record and the shares are uneven, that takes a repeated record,
-    which is refused in evaluation; `equal_steps=False` gives each worker just its share.
-    `shuffle_mb` bounds the records that are held for shuffling.
+    `where` and `features` pick records and features, as in `RecordReader`.
+
+    `balance` names a feature or a column of the version's table, such as "slide", "class" or
+    "group", whose values are then drawn equally often, or as often as `weights` says, such as
+    {"rare": 2}. Without `balance`, `weights` has a number for each record.
+
+    Workers that pass their own `worker_index` get disjoint shares, and take the same number of
+    steps. Where a step is one record and the shares are uneven, that takes a repeated record, which
+    is refused in evaluation; `equal_steps=False` gives each worker just its share. `shuffle_mb`
+    bounds the records that are held for shuffling.
     """
     tf = import_tensorflow()
     rules = {
@@ -150,6 +162,7 @@ def load(
         "varying must be 'padded' or 'ragged'": varying in (None, "padded", "ragged"),
         "epochs must be at least 1, or None for no end": epochs is None or epochs >= 1,
         "balance needs shuffle": shuffle or not balance,
+        "weights need shuffle": shuffle or weights is None,
     }
     for rule in (rule for rule, holds in rules.items() if not holds):
         raise ValueError(rule)
@@ -166,23 +179,31 @@ def load(
             f"{contents.name} has several splits: {names}. Name one, or its files, or '{ALL}'."
         )
     refuse_discord(contents)
-    members = contents.members
+    members, wanted = contents.members, feature_names(features)
+    if wanted:
+        described = {name: each.feature for name, each in members.items()}
+        members = {
+            name: members[name] for name in needed_features(wanted, described, contents.name)
+        }
     _check_members(contents.name, members, None if varying else batch_size)
-    total = sum(each.records for each in contents.counts)
+    stored_total = sum(each.records for each in contents.counts)
+    picked = picked_numbers(where, Table(contents)) if where else None
+    total = stored_total if picked is None else len(picked)
     if total < worker_count:
         raise RecordmillError(
             f"{contents.name}: {worker_count:,} workers cannot share {total:,} records."
         )
     share, record_bytes = (
         share_of(total, worker_index, worker_count),
-        _record_bytes(contents, total),
+        _record_bytes(contents, stored_total),
     )
     if equal_steps:
         own_epoch = Epoch.of(len(share), total, worker_count, batch_size or 1)
     else:
         own_epoch = Epoch.of(len(share), len(share), 1, batch_size or 1)
+    draws = draws_for(contents, picked, total, balance, weights)
     needs_repeats = equal_steps and own_epoch.batch_size == 1 and total % worker_count != 0
-    if needs_repeats and not balance and _is_for_evaluation(contents, shuffle):
+    if needs_repeats and not draws and _is_for_evaluation(contents, shuffle):
         raise RecordmillError(
             f"{contents.name}: {worker_count:,} workers cannot take equally many of {total:,} "
             "records one at a time, and an evaluation must count each once. Give a batch_size of "
@@ -190,14 +211,21 @@ def load(
         )
     served = own_epoch.steps if own_epoch.repeats_one else len(share)
     buffer = max(min(int(shuffle_mb * 10**6 / record_bytes), len(share), _MOST_SHUFFLED), 1)
-    own = list(record_ranges(contents, range(total) if balance else share))
-    balanced = balancer(contents, balance, own, record_bytes, buffer) if balance else None
+    span = share if picked is None else range(int(picked[share[0]]), int(picked[share[-1]]) + 1)
+    own = list(record_ranges(contents, range(stored_total) if draws else span))
+    all_draws = over_all_records(draws, picked, stored_total)
+    balanced = picking = None
+    if all_draws and draws:
+        balanced = balancer(all_draws, own, record_bytes, buffer)
+    elif all_draws:
+        own = [e for e in own if not all_draws.codes[e.start : e.start + e.records].all()]
+        picking = picker(all_draws, record_bytes)
 
     def filled_up(payloads: Any) -> Any:
         return payloads.repeat(2).take(served) if own_epoch.repeats_one else payloads
 
     stored = [each.stored for each in contents.files]
-    guard = CheckpointGuard(stored)
+    guard = CheckpointGuard(stored, picked)
 
     def guarded_epoch(own_seed: Any, stamp: Any) -> Any:
         with tf.control_dependencies([guard.assert_fits(stamp)]):
@@ -208,10 +236,10 @@ def load(
         if balanced:
             payloads = balanced(own_seed).shard(worker_count, worker_index).take(served)
         elif shuffle:
-            mixed = filled_up(interleaved(own, own_seed, record_bytes))
+            mixed = filled_up(interleaved(own, own_seed, record_bytes, picking))
             payloads = shuffled(mixed, buffer, own_seed + 1)
         else:
-            payloads = filled_up(in_order(own))
+            payloads = filled_up(in_order(own, picking))
         return _parsed(payloads, members, own_epoch if batch_size else None, varying, record_bytes)
 
     # A checkpoint forgets the chance of any step that has ended. This one outlasts each epoch.
@@ -219,6 +247,8 @@ def load(
     # Nothing here needs AutoGraph, which would take seconds to rewrite it.
     unconverted = tf.autograph.experimental.do_not_convert(guarded_epoch)
     records = guard.stamped(seeds.take(epochs or -1)).flat_map(unconverted)
+    if wanted:
+        records = records.map(lambda record: {name: record[name] for name in wanted})
     count = own_epoch.steps * epochs if epochs else tf.data.INFINITE_CARDINALITY
     options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     # A strategy would share out by file, which fails where there are fewer files than workers.

@@ -208,3 +208,15 @@ def test_reading_remote_records(bucket, cli, tmp_path):
         assert reader.read([99, 3, 50]) == [local[99], local[3], local[50]]
         cli("index", f"{bucket.url}/records")
     assert cli("verify", f"{bucket.url}/records", "--json").json["records"] == 100
+
+
+def test_a_cache_outlives_the_buckets_shards(bucket, tmp_path):
+    out = f"{bucket.url}/cached"
+    recordmill.write(({"n": at} for at in range(50)), out, shards=5)
+    reader = recordmill.RecordReader(out, features=["n"], cache_dir=tmp_path)
+    assert not list(tmp_path.glob("*/*.shard"))
+    first = [each["n"] for batch in recordmill.Sampler(reader, 5) for each in reader.read(batch)]
+    assert sorted(first) == list(range(50))
+    reader.close()
+    storage.remove_tree(out)
+    assert sorted(each["n"] for each in reader) == list(range(50))

@@ -11,6 +11,7 @@ from recordmill.dataset.catalogue import CONVERTED, REJECTED
 from recordmill.dataset.layout import row_table_path
 from recordmill.dataset.row_history import as_gone
 from recordmill.dataset.row_tables import (
+    CELLS,
     joined,
     taken,
     with_columns,
@@ -83,7 +84,10 @@ class TableWriter:
         self._plan, self._touched, self._run = plan, touched, run
         self._records, self._entries = records, entries
         listing = touched.listing
-        self._listed = listing.tables.in_one_piece(touched.places, listing.stored_columns)
+        columns = (
+            [*listing.stored_columns, CELLS] if plan.config.samples else listing.stored_columns
+        )
+        self._listed = listing.tables.in_one_piece(touched.places, columns)
 
     def _lines(self, rows: Places, numbers: Places | int) -> Any:
         touched, records = self._touched, self._records[rows]

@@ -85,7 +85,7 @@ def decode_pixels(data: bytes, *, as_labels: bool = False) -> NDArray[Any]:
         picture = open_picture(_IN_A_RECORD, data, 1 << 31)
         return picture.stored() if as_labels else picture.shown()
     image = Image.open(io.BytesIO(data))
-    return np.atleast_3d(np.asarray(image.convert("RGB") if image.mode in ("P", "CMYK") else image))
+    return np.atleast_3d(np.array(image.convert("RGB") if image.mode in ("P", "CMYK") else image))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -191,6 +191,7 @@ class Batch:
             "content": as_arrow(contents),
             "group": self.groups,
             "label": labels,
+            "cells": self.samples.joined_cells(self.cells.columns) if self.samples else None,
             "given": self.given_splits(),
             "fault": texts([faults.get(at, "") for at in range(count)]) if faults else None,
         }

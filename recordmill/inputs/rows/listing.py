@@ -22,7 +22,7 @@ from recordmill.inputs.splits.members import numbered
 from recordmill.keys import Keys, Places, order_of, scrambled
 from recordmill.schemas.rows import RowsConfig
 
-_CATEGORIES = ("group", "label", "given", "fault")
+_CATEGORIES = ("group", "label", "cells", "given", "fault")
 
 
 class RowRange(NamedTuple):

@@ -64,6 +64,7 @@ class RowSamples(NamedTuple):
     """By heading. A mark such as NA is empty."""
     keys: Keys
     """The digest of each line."""
+    name_heading: str
 
     @classmethod
     def read(cls, config: RowsConfig, some_names: Any) -> "RowSamples":
@@ -85,7 +86,7 @@ class RowSamples(NamedTuple):
                 raise InputError(path, reason, "Keep one.")
         order = order_of(ids)
         cells = {name: own.take(as_arrow(order)) for name, own in cells.items()}
-        return cls(ids[order], cells, keys[order])
+        return cls(ids[order], cells, keys[order], heading)
 
     def lines_of(self, names: Any) -> Places:
         ids = ids_of(names)
@@ -95,3 +96,13 @@ class RowSamples(NamedTuple):
     def cells_at(self, lines: Places) -> dict[str, Any]:
         indices = as_arrow(lines.clip(min=0))
         return {name: own.take(indices) for name, own in self.cells.items()}
+
+    def joined_cells(self, cells: dict[str, Any]) -> Any:
+        """Returns them as the dataset's tables hold them, without the names."""
+        pieces = [
+            piece
+            for heading, own in cells.items()
+            if heading != self.name_heading
+            for piece in (texts([heading])[0], own.cast(pa.large_string()))
+        ]
+        return pc.binary_join_element_wise(*pieces, texts(["\0"])[0]) if pieces else None

@@ -1,8 +1,10 @@
-"""A folder that `tfds.builder_from_directory` opens."""
+"""A folder that `tfds.load` and `tfds.builder_from_directory` open."""
 
 import contextlib
+import itertools
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +21,7 @@ from recordmill.dataset.layout import Destination
 from recordmill.dataset.manifests import encode_stored
 from recordmill.dataset.place import Place, fingerprint
 from recordmill.dataset.staging import StagedFile, claimed
-from recordmill.errors import InputError, UsageError
+from recordmill.errors import InputError, UsageError, import_extra
 from recordmill.formats.tfrecord.framing import frame_records
 from recordmill.reading.contents import Count, RecordFile, payloads_of
 from recordmill.reading.export import tfds_features
@@ -36,7 +38,15 @@ from recordmill.version import VERSION
 _JOB = "export"
 _INFO, _LABEL = "dataset_info.json", "label"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_GLOBS = ("*.tfrecord-*-of-*", _INFO, "features.json", "metadata.json", "*.labels.txt")
+_GLOBS = (
+    "*.tfrecord-*-of-*",
+    "*.array_record-*-of-*",
+    _INFO,
+    "features.json",
+    "metadata.json",
+    "*.labels.txt",
+)
+_VERSION = "1.0.0"
 _BATCH_BYTES = 1 << 20
 
 
@@ -136,14 +146,29 @@ def _staged(
     return StagedFile.of(path, name, kind, checksum, records)
 
 
-def _frames(file: RecordFile, count: Count, layout: _Layout) -> Iterator[Any]:
+def _batches(file: RecordFile, count: Count, layout: _Layout) -> Iterator[list[bytes]]:
     records = 0
     for payloads in runs_of(layout.payloads(file.path), lambda each: len(each) + 16, _BATCH_BYTES):
         records += len(payloads)
-        yield frame_records(payloads).data
+        yield list(payloads)
     if records != count.records:
         reason = f"it has {records:,} records, but {count.records:,} were expected."
         raise InputError(file.path, reason, REBUILD)
+
+
+def _array_record(batches: Iterator[list[bytes]], folder: str) -> Iterator[bytes]:
+    """Its library writes only to a path on this machine."""
+    module = import_extra("array_record.python.array_record_module", "array_record", "ArrayRecord")
+    with tempfile.NamedTemporaryFile(dir=folder) as draft:
+        # Groups of one are what random access needs.
+        writer = module.ArrayRecordWriter(draft.name, "group_size:1")
+        try:
+            for payload in itertools.chain.from_iterable(batches):
+                writer.write(payload)
+        finally:
+            writer.close()
+        with open(draft.name, "rb") as written:
+            yield from iter(lambda: written.read(_BATCH_BYTES), b"")
 
 
 def _linked(
@@ -167,17 +192,19 @@ def _linked(
     return StagedFile.of(path, name, "tfrecord", checksum_file(path), count.records)
 
 
-def _info(source: Source, config: ExportConfig, splits: dict[str, list[OutputFile]]) -> bytes:
+def _info(
+    source: Source, config: ExportConfig, splits: dict[str, list[OutputFile]], way_up: str = ""
+) -> bytes:
     info = {
         "name": source.identifier,
-        "version": "1.0.0",
+        "version": _VERSION,
         "description": source.description,
-        "fileFormat": "tfrecord",
+        "fileFormat": config.file_format,
         "redistributionInfo": {"license": config.license},
         "splits": [
             {
                 "name": split,
-                "filepathTemplate": _TEMPLATE,
+                "filepathTemplate": way_up + _TEMPLATE,
                 "numBytes": sum(each.bytes for each in files),
                 "shardLengths": [each.records for each in files],
             }
@@ -208,7 +235,8 @@ def _publish(place: Place, staged: list[StagedFile], layout: _Layout, config: Ex
     changes: dict[str, Content] = dict.fromkeys(map(destination.path, old))
     changes |= {destination.path(each.file.name): each for each in staged}
     # TFDS opens nothing without this one, so it goes first and comes last.
-    info = {destination.path(_INFO): changes.pop(destination.path(_INFO))}
+    infos = [destination.path(name) for name in names if name.rpartition("/")[2] == _INFO]
+    info = {path: changes.pop(path) for path in infos}
     journal = Journal(run_id=manifest.run_id, names=sorted(old.union(names)))
     publish(
         FileGroup(
@@ -238,21 +266,30 @@ def export_tfds(source: Source, config: ExportConfig) -> Exported:
     _check_apart(source, folder)
     destination = Destination(folder, _JOB, (), _GLOBS, "")
     Place.of(destination).names_to_replace(_JOB, overwrite=config.overwrite)
-    layout, staging = _Layout.of(source), destination.staging_root
+    layout, staging, kind = _Layout.of(source), destination.staging_root, config.file_format
     done = Exported(folder, {}, notes=[each.note for each in layout.features.values() if each.note])
-    with claimed(destination), contextlib.ExitStack() as clearing:
+    with claimed(destination) as local_folder, contextlib.ExitStack() as clearing:
         clearing.callback(storage.remove_tree, staging)
         staged, splits = [], dict[str, list[OutputFile]]()
         for split, files in source.splits():
             for at, (file, count) in enumerate(files):
-                name = f"{source.identifier}-{split}.tfrecord-{at:05d}-of-{len(files):05d}"
-                link = _linked(file, name, count, layout, staging)
-                frames = _frames(file, count, layout)
-                staged.append(link or _staged(name, "tfrecord", frames, staging, count.records))
+                name = f"{source.identifier}-{split}.{kind}-{at:05d}-of-{len(files):05d}"
+                batches, link = _batches(file, count, layout), None
+                if kind == "tfrecord":
+                    link = _linked(file, name, count, layout, staging)
+                    pieces: Iterator[Any] = (frame_records(each).data for each in batches)
+                else:
+                    pieces = _array_record(batches, local_folder)
+                staged.append(link or _staged(name, kind, pieces, staging, count.records))
                 splits.setdefault(split, []).append(staged[-1].file)
                 done.linked, done.written = done.linked + bool(link), done.written + (not link)
             done.splits[split] = sum(count.records for _, count in files)
         documents = layout.documents() | {_INFO: _info(source, config, splits)}
+        nested = f"{source.identifier}/{_VERSION}"
+        if not (storage.is_url(folder) or folder.endswith(f"/{nested}")):
+            # `tfds.load` looks there, and is sent back up for the records.
+            below = documents | {_INFO: _info(source, config, splits, "../../")}
+            documents |= {f"{nested}/{name}": data for name, data in below.items()}
         staged += (_staged(name, "json", iter([data]), staging) for name, data in documents.items())
         _publish(Place.of(destination), staged, layout, config)
     return done

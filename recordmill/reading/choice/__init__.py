@@ -1,0 +1,1 @@
+"""Choosing among a dataset's records, and among their features."""
