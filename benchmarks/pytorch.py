@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -18,7 +19,31 @@ from PIL import Image
 from benchmarks.measure import benchmark, median_of
 
 # Without their dependencies, which would bring another PyTorch.
-PEERS = ["PEERS_HERE"]
+PEERS = [
+    "boto3==1.45.11",
+    "botocore==1.45.11",
+    "braceexpand==0.1.7",
+    "brotli==1.2.1",
+    "catalogue==2.0.10",
+    "cramjam==2.15.1",
+    "jmespath==1.1.0",
+    "lightning-utilities==0.15.3",
+    "litdata==0.2.78",
+    "mosaicml-streaming==0.13.0",
+    "obstore==0.12.1",
+    "python-snappy==0.7.3",
+    "s3transfer==0.19.5",
+    "webdataset==1.0.2",
+    "zstd==1.5.7.2",
+]
+UNUSED_BY_STREAMING = (
+    *(
+        "transformers",
+        "transformers.feature_extraction_utils",
+        "transformers.tokenization_utils_base",
+    ),
+    *("streaming.multimodal", "streaming.text", "streaming.vision"),
+)
 COUNTS = {"small": 2_000_000, "jpeg": 20_000}
 BATCH_SIZES = {"small": 256, "jpeg": 64}
 SHARDS, SHARD_BYTES, WORKERS = 32, 64 << 20, 2
@@ -132,6 +157,10 @@ WRITERS = {
 
 def step(action: str, library: str, folder: Path, kind: str, count: int) -> None:
     sys.path.append(str(folder / "peers"))
+    if library == "streaming":
+        # It imports these for its ready-made datasets, which are not used here.
+        for name in UNUSED_BY_STREAMING:
+            sys.modules[name] = mock.MagicMock()
     own = folder / kind / library
     if action == "write":
         WRITERS[library](own, kind, count)
@@ -155,7 +184,7 @@ def main() -> None:
             for library in arguments.libraries:
                 command = [sys.executable, "-m", "benchmarks.pytorch"]
                 where = [library, str(folder), kind, str(count)]
-                subprocess.run([*command, "write", *where], check=True, capture_output=True)
+                subprocess.run([*command, "write", *where], check=True, stdout=subprocess.DEVNULL)
                 os.sync()
                 runs = arguments.runs if library == "recordmill" else 1
                 result = median_of(runs, [*command, "read", *where])

@@ -43,12 +43,24 @@ def _describe_messages() -> descriptor_pb2.FileDescriptorProto:
     sequence = file.message_type.add(name="SequenceExample")
     add_submessage(sequence, "context", 1, "Features")
     add_submessage(sequence, "feature_lists", 2, "FeatureLists")
+
+    # An Example without its map and its choice of kinds. Protobuf merges what it reads twice, so
+    # Examples end to end read as one of these, with all their keys and values in four lists.
+    values = file.message_type.add(name="AllValues")
+    for number, kind in enumerate(kinds, start=1):
+        add_submessage(values, f"{kind.lower()}_list", number, f"{kind}List")
+    entries = file.message_type.add(name="AllEntries")
+    entries.field.add(name="keys", number=1, type=_Field.TYPE_BYTES, label=_Field.LABEL_REPEATED)
+    add_submessage(entries, "values", 2, "AllValues")
+    add_submessage(file.message_type.add(name="AllFeatures"), "entries", 1, "AllEntries")
+    add_submessage(file.message_type.add(name="Examples"), "features", 1, "AllFeatures")
     return file
 
 
 _POOL = descriptor_pool.DescriptorPool()
 _POOL.Add(_describe_messages())
 Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("tf.Example"))
+Examples: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("tf.Examples"))
 SequenceExample: Any = message_factory.GetMessageClass(
     _POOL.FindMessageTypeByName("tf.SequenceExample")
 )

@@ -112,6 +112,8 @@ class Manifest(Stored):
     """Each one's `inputs` and `records`."""
     classes: list[str] = []
     """What each class number stands for."""
+    samples_crc32: int | None = None
+    """Of the samples table, whose cells the version keeps."""
     value_names: dict[str, list[str]] = {}
     """For copied records: by feature, what its values stand for, from 0."""
     rejects: int

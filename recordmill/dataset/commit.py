@@ -63,6 +63,7 @@ def _holds_the_same(version: Manifest, parent: Manifest) -> bool:
         version.files == parent.files
         and version.config == parent.config
         and version.classes == parent.classes
+        and version.samples_crc32 == parent.samples_crc32
         and not (changes.new or changes.gone or changes.moved)
     )
 

@@ -72,7 +72,7 @@ class Destination:
     @property
     def subfolders(self) -> set[str]:
         """Those that its globs look into, such as a folder for each split."""
-        return {each.partition("/")[0] for each in self.globs if "/" in each}
+        return {each.rpartition("/")[0] for each in self.globs if "/" in each}
 
     def claims(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, each) for each in self.globs)

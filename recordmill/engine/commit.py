@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from recordmill import storage
 from recordmill.dataset.catalogue import CONVERTED, GONE, REJECTED, CatalogueRow, write_catalogue
+from recordmill.dataset.checksums import checksum_file
 from recordmill.dataset.commit import commit_version
 from recordmill.dataset.damage import clear_damage_mark
 from recordmill.dataset.layout import Series, block_table_path
@@ -273,6 +274,7 @@ def publish(plan: Plan[Any], run: Run, account_of: Callable[[Plan[Any], Parent],
     account = account_of(plan, parent)
     changed, notes = account.comparison
     own_files = _own_files(plan, parent, run) | account.own_files
+    samples = getattr(config, "samples", None)
     manifest = Manifest(
         job=config.job,
         revision=plan.job.revision,
@@ -291,6 +293,7 @@ def publish(plan: Plan[Any], run: Run, account_of: Callable[[Plan[Any], Parent],
         pattern=destination.pattern,
         splits=account.splits,
         classes=list(plan.classes),
+        samples_crc32=checksum_file(samples).crc32 if samples else None,
         value_names=plan.value_names,
         rejects=len(total.rejects),
         details=total.details(),

@@ -37,6 +37,10 @@ _TRAILER_BYTES = len(FINAL_BLOCK) + 8
 _SKIP_BYTES = 1 << 20
 _STALE = "Run 'recordmill verify' on the file. If it is whole, its index is stale: index it again."
 
+# Looked up once, since that is a third of the work of checking a small record.
+_HEADER, _PAYLOAD = slice(HEADER.size), slice(HEADER.size, -FOOTER.size)
+_FOOTER_BYTES, _read_footer = FOOTER.size, FOOTER.unpack_from
+
 Fetch = Callable[[int], bytes]
 
 
@@ -55,10 +59,10 @@ class Access(Protocol):
 
 def checked_payload(frame: bytes, size: int, path: str, record: int, offset: int) -> bytes:
     """Returns the payload of a frame that an index says has `size` bytes."""
-    payload = frame[HEADER.size : -FOOTER.size]
-    if len(frame) != size or not frame.startswith(frame_header(size - OVERHEAD)):
+    payload = frame[_PAYLOAD]
+    if len(frame) != size or frame[_HEADER] != frame_header(size - OVERHEAD):
         raise DamageError(path, record, offset, "no frame of the expected length is there", _STALE)
-    if not frame.endswith(FOOTER.pack(mask_crc(crc32c(payload)))):
+    if _read_footer(frame, size - _FOOTER_BYTES)[0] != mask_crc(crc32c(payload)):
         raise DamageError(path, record, offset, "its payload does not match its checksum")
     return payload
 

@@ -16,7 +16,9 @@ from recordmill.schemas.config import MAX_SHARDS, SHARD_COUNT
 from recordmill.storage import FileInfo
 
 _NOT_DATA = re.compile(
-    r"(\.(index|index\.np[yz]|tfindex|idx|unfinished)|^manifest\.json|-index\.parquet)$", re.I
+    r"(\.(index|index\.np[yz]|tfindex|idx|unfinished|array_record-\d+-of-\d+)"
+    r"|^manifest\.json|-index\.parquet)$",
+    re.I,
 )
 _SHARD_NAME = re.compile(r"(.*-)(\d{5})-of-(\d{5})(.*)")
 _DATA_NAME = re.compile(

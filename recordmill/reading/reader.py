@@ -148,6 +148,7 @@ class RecordReader:
         if check_manifest:
             _refuse_other_counts(self._files, chosen.listed_files.files)
         self._firsts = [0, *itertools.accumulate(map(len, self._files))]
+        self._starts = np.array(self._firsts)
         self._count = self._firsts[-1] if self._picked is None else len(self._picked)
         self._max_open_files = max_open_files
 
@@ -183,15 +184,16 @@ class RecordReader:
     def _fetch(self, numbers: NDArray[np.int64]) -> list[bytes]:
         """Takes their numbers in the files, and goes through those in order."""
         order = numbers.argsort()
-        ascending = numbers[order]
-        edges, payloads = ascending.searchsorted(self._firsts), list[bytes]()
-        for file in np.flatnonzero(np.diff(edges)).tolist():
-            own = ascending[edges[file] : edges[file + 1]] - self._firsts[file]
-            try:
-                payloads += map(self._open.get(file) or self._open_file(file), own.tolist())
-            except FileNotFoundError as error:
-                raise self._stored[file].explain_absence(error) from None
-        return [payloads[at] for at in order.argsort().tolist()]
+        files = self._starts.searchsorted(numbers[order], "right") - 1
+        records, payloads = numbers[order] - self._starts[files], [b""] * len(numbers)
+        try:
+            for place, file, record in zip(
+                order.tolist(), files.tolist(), records.tolist(), strict=True
+            ):
+                payloads[place] = (self._open.get(file) or self._open_file(file))(record)
+        except FileNotFoundError as error:
+            raise self._stored[file].explain_absence(error) from None
+        return payloads
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> Sequence[Any]:
         """As `read`, for PyTorch. `collate` can take the batch without making each record."""

@@ -78,6 +78,7 @@ def length_crc(length: int) -> int:
     return mask_crc(crc32c(length.to_bytes(8, "little")))
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def frame_header(length: int) -> bytes:
     return HEADER.pack(length, length_crc(length))
 

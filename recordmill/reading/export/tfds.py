@@ -247,6 +247,10 @@ def _publish(place: Place, staged: list[StagedFile], layout: _Layout, config: Ex
         )
     )
     storage.remove(destination.journal_path)
+    for name in {each.rpartition("/")[0] for each in old} - {""}:
+        # TFDS would list an empty folder as a dataset.
+        with contextlib.suppress(OSError):
+            os.removedirs(destination.path(name))
 
 
 def _check_apart(source: Source, folder: str) -> None:
@@ -264,7 +268,8 @@ def _check_apart(source: Source, folder: str) -> None:
 def export_tfds(source: Source, config: ExportConfig) -> Exported:
     folder = str(config.output_dir)
     _check_apart(source, folder)
-    destination = Destination(folder, _JOB, (), _GLOBS, "")
+    nested = f"{source.identifier}/{_VERSION}"
+    destination = Destination(folder, _JOB, (), (*_GLOBS, f"{nested}/*"), "")
     Place.of(destination).names_to_replace(_JOB, overwrite=config.overwrite)
     layout, staging, kind = _Layout.of(source), destination.staging_root, config.file_format
     done = Exported(folder, {}, notes=[each.note for each in layout.features.values() if each.note])
@@ -285,7 +290,6 @@ def export_tfds(source: Source, config: ExportConfig) -> Exported:
                 done.linked, done.written = done.linked + bool(link), done.written + (not link)
             done.splits[split] = sum(count.records for _, count in files)
         documents = layout.documents() | {_INFO: _info(source, config, splits)}
-        nested = f"{source.identifier}/{_VERSION}"
         if not (storage.is_url(folder) or folder.endswith(f"/{nested}")):
             # `tfds.load` looks there, and is sent back up for the records.
             below = documents | {_INFO: _info(source, config, splits, "../../")}
