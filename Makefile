@@ -20,7 +20,7 @@ TORCH := .cache/torch
 TORCH_PACKAGES := pytorch-cpu=2.13
 TORCHDATA := torchdata==0.11.0
 
-.PHONY: demo test test-torch test-runners flink lint format bench constraints
+.PHONY: demo docs test test-torch test-runners flink lint format bench constraints
 
 demo: $(VENV)/.base  ## Run every job on small made-up inputs.
 	$(BIN)/recordmill demo
@@ -39,6 +39,9 @@ lint: $(VENV)/.dev  ## Check style, types and the direction of imports.
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p recordmill
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev  ## Build the manual into build/site.
+	$(BIN)/mkdocs build --strict
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet .

@@ -138,3 +138,10 @@ def some_of(names: Sequence[str], most: int = 3, total: int = 0) -> str:
     total = total or len(names)
     more = f" and {total - most:,} more" if total > most else ""
     return as_text(", ".join(names[:most]) + more)
+
+
+def check_arguments(rules: dict[str, bool]) -> None:
+    """Takes each rule in words, with whether it holds."""
+    for rule, holds in rules.items():
+        if not holds:
+            raise ValueError(rule)

@@ -133,6 +133,7 @@ class BuildConfig(DatasetConfig, RowsConfig):
     """Turn your own files, or their rows, into train, val and test shards."""
 
     job = "build"
+    example = "--inputs stains --label_by folder --output_dir out --train_size 0.8"
     placing = RowsConfig.placing
 
     convert: Annotated[

@@ -206,6 +206,8 @@ class JobConfig(Config):
     """One job's settings, which are also its YAML keys and its Python arguments."""
 
     job: ClassVar[str]
+    example: ClassVar[str] = ""
+    """The flags with which its help opens. Those, and the required ones, are listed first."""
     placing: ClassVar[frozenset[str]] = frozenset(
         {"output_dir", "shards", "shard_size", "compression"}
     )

@@ -118,6 +118,7 @@ class CoordinatesConfig(VolumeJobConfig, NamesShards):
     """Turn partition volumes or segmentations into balanced, shuffled FFN training coordinates."""
 
     job = "coordinates"
+    example = "--segmentations cells:cells.h5 --lom_radius 8,8,8 --coordinate_output out/train.gz"
 
     partition_volumes: NamedVolumes = ()
     """The partition volumes, as NAME:PATH[:DATASET][,...]."""

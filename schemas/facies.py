@@ -27,6 +27,7 @@ class FaciesConfig(JobConfig, TextLimit, BlockLimit):
     """Turn facies models into GANSim's training and test sets."""
 
     job = "facies"
+    example = "--models channels.gslib --parameters channels.csv --output_dir out"
 
     models: StackPath
     """GSLIB text with a column for each model, or an array (N, H, W) as PATH[:DATASET]."""

@@ -48,6 +48,7 @@ class ObjectsConfig(OptionalSplits, AnnotationFlags, ImageJobConfig, SizesShards
     """Turn images and their boxes or outlines into records for detection."""
 
     job = "objects"
+    example = "--image_dir outlined --annotations outlined/instances.json --output_dir out --masks"
     placing = OptionalSplits.placing | PLACING
 
     image_dir: AnyPath

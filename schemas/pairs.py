@@ -268,6 +268,10 @@ class PairsConfig(SplitConfig, MaskConfig, _Images, SizesShards):
     """Turn images and their masks into train, val and test shards."""
 
     job = "pairs"
+    example = (
+        "--image_dir micrographs --mask_suffix _mask.png --output_dir out "
+        "--train_size 0.8 --validation_size 0.1"
+    )
     placing = SplitConfig.placing | PLACING | {"class_names"}
 
     image_suffix: str = ".jpg"

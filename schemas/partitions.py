@@ -48,6 +48,10 @@ class PartitionsConfig(VolumeJobConfig, AlignsMasks):
     """Turn a segmentation into an FFN partition volume."""
 
     job = "partitions"
+    example = (
+        "--input_volume cells.h5:stack --output_volume out.h5:af --lom_radius 8,8,8 "
+        "--thresholds 0.1,0.5,0.9"
+    )
 
     input_volume: Volume
     """The segmentation in any format, as PATH, or PATH:DATASET in a file of several arrays."""

@@ -73,6 +73,10 @@ class PatchesConfig(
     """Cut images or volumes, with or without masks, into shuffled records of one size."""
 
     job = "patches"
+    example = (
+        "--image_dir stacks --mask_suffix _mask.tif --patch_size 16,32,32 "
+        "--output_dir out --train_size 0.7"
+    )
     placing = SplitConfig.placing | PLACING | {"class_names"}
     remedy_for_one_input = "Divide it with --split_axis, add sources"
 

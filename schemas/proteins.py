@@ -126,6 +126,7 @@ class ProteinsConfig(OptionalSplits, SizesShards):
     """Turn protein contact maps and structures into detection records."""
 
     job = "proteins"
+    example = "--data_dir chains --output_dir out"
     placing = OptionalSplits.placing | {"names", "clusters", "seed", "fasta"}
 
     data_dir: AnyPath | None = None

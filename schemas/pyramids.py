@@ -118,6 +118,7 @@ class PyramidsConfig(ImageJobConfig, ReadsTables, BlockLimit):
     """Turn images into the multi-resolution files that ProGAN and StyleGAN train on."""
 
     job = "pyramids"
+    example = "--image_dir stains --folder_labels --output_dir out"
     placing = (
         JobConfig.placing
         | {"shuffle", "seed", "folder_labels", "classes"}

@@ -56,6 +56,7 @@ class IndexConfig(JobConfig, HeedsManifests, Prunes):
     """Index TFRecord files for random access, checking every record."""
 
     job = "index"
+    example = "'pairs/train-*' --format dali"
 
     paths: Paths
     """TFRecord files, folders, globs or NAME@N patterns."""

@@ -15,6 +15,7 @@ class RepackConfig(JobConfig, HeedsManifests, NamesShards, NamesAKey):
     """Reshard, merge, compress, shuffle, deduplicate or split any TFRecord files."""
 
     job = "repack"
+    example = "pairs --shuffle --shard_size 200MB --output out/part"
 
     paths: Paths
     """TFRecord files, folders, globs or NAME@N patterns, in the order in which they are merged."""

@@ -122,6 +122,12 @@ class SplitConfig(JobConfig, ReadsTables):
         return bool(self.stratify_column)
 
     @property
+    def cells_as_values(self) -> list[str]:
+        """`--literal_cells`, and whatever `--classes` lists, since that is a class."""
+        classes = self.classes if self.stratify_column else ()
+        return [*self.literal_cells, *(f"{self.stratify_column}={name}" for name in classes)]
+
+    @property
     def named_columns(self) -> list[str]:
         """Those that the flags name."""
         single = self.name_column, self.stratify_column, self.split_column

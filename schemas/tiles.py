@@ -98,6 +98,7 @@ class TilesConfig(OptionalSplits, ImageJobConfig):
     """Cut whole slides into Slideflow's tile records."""
 
     job = "tiles"
+    example = "--slides slides --tile_px 128 --tile_um 96 --output_dir out"
     # A slide's own files and cells are in its fingerprint, and a limit changes no tile.
     placing = (OptionalSplits.placing - {"shuffle"}) | {
         *("slides", "roi_dir", "mpp_column", "max_pixels", "max_tiles", "max_text_mb")

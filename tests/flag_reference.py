@@ -1,17 +1,18 @@
 """`python -m tests.flag_reference` writes docs/flags.md from the commands' configs."""
 
 import argparse
+import re
 
 from recordmill.cli.flags import job_parser, positional_fields, tool_parser
+from recordmill.schemas.tools import TOOL_CONFIGS
 from tests.helpers import JOBS, ROOT
-from tests.public_api import TOOLS
 
 PAGE = ROOT / "docs/flags.md"
 INTRODUCTION = """\
 # Flags
 
 This page is generated from the commands' configs, by `python -m tests.flag_reference`. A job's
-flags are also its keys in a [run config](running.md#run-configs), and its config class's arguments.
+flags are also its keys in a [run config](running.md), and its config class's arguments.
 """
 
 
@@ -28,9 +29,10 @@ def _section(title, about, rows):
     def cell(text):
         return text.replace("|", r"\|")
 
-    lines = (
-        f"| `{cell(flag)}` | {cell(text).replace('*', chr(92) + '*')} |" for flag, text in rows
-    )
+    def escaped(text):
+        return re.sub(r"[*\[]", r"\\\g<0>", cell(text))
+
+    lines = (f"| `{cell(flag)}` | {escaped(text)} |" for flag, text in rows)
     return "\n".join(
         [f"## {title}", "", about, "", "| Flag | Meaning |", "| --- | --- |", *lines, ""]
     )
@@ -38,7 +40,9 @@ def _section(title, about, rows):
 
 def flag_reference():
     rows = {job: _rows(config, job_parser(config, job)) for job, config in JOBS.items()}
-    rows |= {tool: _rows(config, tool_parser(config, tool)) for tool, config in TOOLS.items()}
+    rows |= {
+        tool: _rows(config, tool_parser(config, tool)) for tool, config in TOOL_CONFIGS.items()
+    }
     splitting = [job for job in JOBS if "stratify_column" in JOBS[job].model_fields]
     shared = {
         "Every command": ("`--no-NAME` turns a switch off.", list(rows)),
@@ -50,7 +54,7 @@ def flag_reference():
         common = [row for row in rows[names[0]] if all(row in rows[name] for name in names)]
         rows |= {name: [row for row in rows[name] if row not in common] for name in names}
         sections.append(_section(title, about, common))
-    for name, config in (JOBS | TOOLS).items():
+    for name, config in (JOBS | TOOL_CONFIGS).items():
         sections.append(_section(name, config.__doc__.partition("\n")[0], rows[name]))
     return "\n".join([INTRODUCTION, *sections])
 

@@ -8,16 +8,7 @@ import re
 from pydantic import BaseModel
 
 from recordmill.cli.flags import job_parser, names_of
-from recordmill.schemas.reading import (
-    ExportConfig,
-    InputsConfig,
-    InspectConfig,
-    OverlapConfig,
-    SalvageConfig,
-    VerifyConfig,
-)
-from recordmill.schemas.report import ReportConfig
-from recordmill.schemas.versions import CheckoutConfig, DiffConfig, PruneConfig, VersionsConfig
+from recordmill.schemas.tools import TOOL_CONFIGS
 from recordmill.version import VERSION
 from tests.helpers import JOBS, ROOT
 
@@ -28,25 +19,13 @@ MODULES = (
     "recordmill.tfrecord2idx",
     "recordmill.transforms.sources",
 )
-TOOLS = {
-    "verify": VerifyConfig,
-    "inspect": InspectConfig,
-    "inputs": InputsConfig,
-    "versions": VersionsConfig,
-    "diff": DiffConfig,
-    "checkout": CheckoutConfig,
-    "prune": PruneConfig,
-    "salvage": SalvageConfig,
-    "report": ReportConfig,
-    "overlap": OverlapConfig,
-    "export": ExportConfig,
-}
 
 
 MANUAL = " ".join(
     page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 )
-SHOWN = set(re.findall(r"\w+", MANUAL))
+# What an earlier manual showed stays public.
+SHOWN = set(re.findall(r"\w+", MANUAL)) | set(re.findall(r"^\S+\.(\w+)", PINNED.read_text(), re.M))
 
 
 def _parameters(name, function):
@@ -115,7 +94,7 @@ def public_api():
             )
             + f", and the fields of {config.__name__}"
         )
-    for tool, config in TOOLS.items():
+    for tool, config in TOOL_CONFIGS.items():
         yield from _fields(f"recordmill {tool}", config)
 
 

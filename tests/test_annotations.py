@@ -379,3 +379,48 @@ def test_real_sets(objects):
         own = theirs.imgToAnns[int(record["image/source_id"])]
         assert list(record[LABEL]) == [each["category_id"] for each in own]
         assert all(map(np.array_equal, record[MASK][..., 0], map(theirs.annToMask, own)))
+
+
+def test_labels_that_are_named_like_other_text_are_read(objects):
+    scene = dict(zip(("license_plate_1", "notes_2", "test"), SCENE.values(), strict=False))
+    files.write_images(scene)
+    files.write_yolo(scene)
+    objects("labels")
+    assert {name: len(each[TEXT]) for name, each in by_image().items()} == {
+        name: len(own) for name, own in scene.items()
+    }
+
+
+def test_a_tables_classes_are_not_lost_under_another_heading(objects):
+    files.write_images(["a"])
+    rows = "a.jpg,cat,1,1,9,9,train\na.jpg,dog,2,2,9,9,{}\n"
+    put("labels/boxes.csv", "file,animal,xmin (px),ymin (px),xmax,ymax,split\n" + rows.format(""))
+    assert "'animal' may hold the classes" in reasons(objects("labels", expect=1))
+    put("labels/boxes.csv", "file,species,xmin,ymin,xmax,ymax,split\n" + rows.format("test"))
+    assert "several splits: test, train" in reasons(objects("labels", expect=1))
+
+
+def test_two_exports_do_not_share_source_ids_or_lose_unnamed_keypoints(objects):
+    for name, own in SCENE.items():
+        document = files.coco({name: own})
+        for each in document["annotations"]:
+            each["keypoints"] = [5, 5, 2, 6, 6, 1]
+        put(f"labels/{name}.json", json.dumps(document))
+    files.write_images()
+    objects("labels")
+    found = by_image()
+    assert len({each["image/source_id"] for each in found.values()}) == len(SCENE)
+    for name, own in SCENE.items():
+        assert found[name]["image/object/keypoint/num"].tolist() == [2] * len(own)
+
+
+def test_a_folder_above_the_dataset_gives_no_split(objects, monkeypatch):
+    os.makedirs("train/set")
+    monkeypatch.chdir("train/set")
+    names = dict(zip(("train", "val"), SCENE, strict=False))
+    for split, name in names.items():
+        files.write_images([name], f"{split}/images")
+        files.write_yolo({name: SCENE[name]}, f"{split}/labels")
+    put("data.yaml", f"train: train\nval: val\nnames: {list(files.CLASSES)}\n")
+    objects("data.yaml", images=".")
+    assert [len(by_image(split=split)) for split in names] == [1, 1]

@@ -10,7 +10,9 @@ import pytest
 
 import recordmill
 from recordmill import RecordmillError, RecordReader, Sampler, collate
+from recordmill.dataset import history
 from recordmill.reading import decoders
+from recordmill.reading.choice.where import cell_matches
 
 CONVERTER = """
 import numpy as np
@@ -194,7 +196,7 @@ def test_collate_takes_text_and_varying_lengths():
 
 def test_both_readers_balance_and_weigh_alike(cli):
     build(cli, "--folds=2", "--shards=2")
-    reader = RecordReader("out", where={"site": ["A", "B"]}, features=["number"])
+    reader = RecordReader("out", split="all", where={"site": ["A", "B"]}, features=["number"])
     by_record = [3.0 if each < 4 else 0.0 for each in numbers(reader)]
     for options, share in (
         ({"balance": "class"}, 0.5),
@@ -212,3 +214,58 @@ def test_both_readers_balance_and_weigh_alike(cli):
             assert "C" not in Counter(TABLE.Site[drawn])
     with pytest.raises(RecordmillError, match="It has 'common', 'rare'"):
         Sampler(reader, balance="class", weights={"Rare": 2})
+
+
+def test_the_tables_own_split_and_fold_do_not_stand_for_the_datasets(cli, monkeypatch):
+    monkeypatch.setitem(globals(), "TABLE", TABLE.assign(Fold=0, split="train"))
+    build(cli, "--folds=2")
+    for where, own in ({"fold": 1}, {"folds": 1}), ({"split": "fold0"}, {"folds": 0}):
+        picked = RecordReader("out", where=where, decode="schema")
+        assert numbers(picked) == numbers(RecordReader("out", decode="schema", **own))
+
+
+def test_a_sampler_does_not_mix_splits_unasked(cli):
+    build(cli, "--folds=2")
+    for where in None, {"site": "A"}:
+        with pytest.raises(RecordmillError, match="several splits: fold0, fold1"):
+            Sampler(RecordReader("out", where=where), 4)
+    assert Sampler(RecordReader("out", split="all"), 4).last == "pad"
+    assert Sampler(RecordReader("out", folds=[0, 1]), 4).last == "pad"
+    assert Sampler(RecordReader("out", where={"fold": 1}), 4).last == "exact"
+    with pytest.raises(ValueError, match="Give folds alone"):
+        RecordReader("out", split="all", folds=0)
+
+
+@pytest.mark.parametrize(
+    ("cell", "wanted", "matches"),
+    [("007", 7, True), ("0.10", 0.1, True), ("1_2", 12, False), (str(2**53 + 1), 2**53, False)],
+)
+def test_a_number_matches_only_its_own_spellings(cell, wanted, matches):
+    assert cell_matches(cell, wanted) == matches
+
+
+def test_a_fill_for_no_feature_is_an_error():
+    with pytest.raises(ValueError, match="no 'lable'"):
+        collate(
+            [{"label": np.ones(2)}, {"label": np.ones(1)}], varying="padded", fill={"lable": -1}
+        )
+
+
+def test_diff_shows_a_changed_cell(cli, monkeypatch):
+    build(cli, "--folds=2")
+    monkeypatch.setitem(globals(), "TABLE", TABLE.assign(age=[99, *range(31, 54)]))
+    build(cli, "--folds=2")
+    assert history.compare_versions(history.find_dataset("out"), 1, 2).changed == ["00.txt"]
+
+
+def test_withdrawal_follows_a_renamed_file_and_spares_a_copy(cli):
+    Path("in").mkdir()
+    for name, text in ("old", "private"), ("copy", "private"), ("other", "public"):
+        Path(f"in/{name}.txt").write_text(text)
+    cli("build", "--inputs=in", "--output_dir=out")
+    Path("in/old.txt").rename("in/new.txt")
+    cli("build", "--inputs=in", "--output_dir=out")
+    cli("prune", "out", "--input=new.txt")
+    for version in 1, 2:
+        payloads = list(RecordReader("out", version=version))
+        assert (len(payloads), sum(b"private" in each for each in payloads)) == (2, 1)

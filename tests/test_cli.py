@@ -174,3 +174,14 @@ def test_flink_gets_large_bundles_unless_told_otherwise():
     options = pipeline_options(["--runner=FlinkRunner", "--max_bundle_size=7"])
     passed = options.get_all_options(retain_unknown_options=True)
     assert (passed["max_bundle_size"], passed["max_bundle_time_mills"]) == ("7", "600000")
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("pa", {"pairs", "partitions", "patches"}), ("prune out --k", {"--keep"})],
+)
+def test_the_shell_completes_commands_and_flags(line, offered, tmp_path):
+    line, answer = f"recordmill {line}", tmp_path / "answer"
+    asked = {"COMP_LINE": line, "COMP_POINT": str(len(line)), "_ARGCOMPLETE": "1"}
+    run_process(env=os.environ | asked | {"_ARGCOMPLETE_STDOUT_FILENAME": str(answer)})
+    assert set(answer.read_text().split()) == offered

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from recordmill.cli.flags import job_parser
 from tests import flag_reference
 from tests.helpers import JOBS, ROOT
 
 # Their examples need a cluster or a bucket. tests/runners covers the same flags.
-REMOTE = {"flink.md", "dataflow.md", "object-stores.md", "dask.md", "slurm.md"}
+REMOTE = {"clusters.md", "slurm.md"}
 # Their own tests make what these pages need.
 ELSEWHERE = REMOTE | {"new-job.md", "objects.md", "pytorch.md", "scans.md"}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -87,7 +88,7 @@ def test_each_jobs_run_config(job, work, cli, monkeypatch):
     files = [f"run_configs/{job}.yaml", "run_configs/runners/local.yaml"]
     summary = cli("run", *files, "--force", "--json").json
     assert (summary["job"], summary["status"], summary["rejects"]) == (job, "done", [])
-    assert (ROOT / f"docs/{job}.md").exists()
+    assert any(f"recordmill {job} " in page.read_text() for page in PAGES)
 
 
 @pytest.mark.parametrize(
@@ -98,3 +99,10 @@ def test_each_runner_profile_is_accepted(profile, work, cli, monkeypatch):
     for name in re.findall(r"\$\{(\w+)\}", profile.read_text()):
         monkeypatch.setenv(name, "2")
     assert cli("run", "run_configs/pairs.yaml", profile, "--plan", "--json").json["records"] == 40
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_jobs_help_opens_with_an_example_that_works(job, work, cli):
+    text = job_parser(JOBS[job], f"recordmill {job}").format_help()
+    example = re.search(r"^  recordmill (.*)", text.partition("main flags:")[0], re.M)[1]
+    assert cli(*shlex.split(example), "--plan", "--json").json["status"] == "planned"

@@ -16,7 +16,7 @@ import recordmill
 from tests import array_files as save
 from tests.helpers import REAL_DATA, load_volume, needs_real_data, save_image
 from tests.test_array_specs import reoriented
-from tests.test_patches import at, patches as patches, reason, records
+from tests.test_patches import at, reason, records
 
 BODY = np.random.default_rng(0).integers(0, 200, (4, 6, 8), dtype=np.uint8)
 IDS = BODY % 3

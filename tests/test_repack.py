@@ -231,6 +231,7 @@ def test_every_job_with_shards_takes_a_size():
     for field in ("shards", "shard_size"):
         assert {job for job, each in JOBS.items() if field in each.model_fields} == {
             *SIZED,
+            "objects",
             "repack",
         }
 

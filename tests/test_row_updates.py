@@ -9,6 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from recordmill import RecordmillError
+from recordmill.dataset.history import find_dataset
+from recordmill.dataset.withdrawal import withdraw
 from recordmill.engine import kept_shards
 from tests import test_rows
 from tests.helpers import data_files, flip, run_process
@@ -217,3 +220,29 @@ def test_repack_splits_rows_by_their_groups(build, cli):
     build("t.parquet", "--group_column", "patient")
     cli("repack", "out", "--output", "again/all", *RATIOS, "--direct_num_workers", 1)
     assert len({(uid // 4, split) for uid, split in splits("again").items()}) == 20
+
+
+def test_a_row_that_takes_anothers_number_goes_with_its_own_group(build):
+    flags, rows = ("--group_column", "patient", *RATIOS), table(80)
+    rows.to_parquet("t.parquet")
+    build("t.parquet", *flags)
+    before = splits(by="patient")
+    held_out = next(patient for patient, split in before.items() if split == "test")
+    at = next(at for at in range(80) if before[rows.patient[at]] == "train")
+    rows.loc[at, ["uid", "patient"]] = 1000, held_out
+    rows.to_parquet("t.parquet")
+    build("t.parquet", *flags)
+    assert splits()[1000] == "test"
+    assert splits(by="patient") == before
+
+
+def test_withdrawal_does_not_guess_by_a_rows_number(build, cli):
+    rows = table(8)
+    rows.to_parquet("t.parquet")
+    build("t.parquet")
+    rows.loc[3, ["uid", "patient"]] = 1000, "another"
+    rows.to_parquet("t.parquet")
+    build("t.parquet")
+    with pytest.raises(RecordmillError, match="only its number says"):
+        withdraw(find_dataset("out"), "t.parquet#3", lambda *_: ())
+    assert len(records(version=1)) == len(records(version=2)) == 8

@@ -12,6 +12,7 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from PIL import Image
 
 import recordmill
 from recordmill.formats.arrays import resampled
@@ -493,3 +494,14 @@ def test_real_scans(patches):
     patches(*flags, "--spacing=5,0.35,0.35", "--orientation=RAS", out="spine")
     (found,) = stitched("mask", "spine").values()
     assert dice(found > 0, nibabel.load(mask).get_fdata().T > 0.5) > 0.95
+
+
+def test_a_modality_is_not_sought_in_descriptions_and_a_preview_is_no_slice():
+    values = scans.body()
+    save(slices(values), "both", "CT")
+    other = {"Modality": "PT", "SeriesDescription": "CT corrected"}
+    save(slices(values + 1, SeriesInstanceUID="1.2.3.4", **other), "both", "PT")
+    Image.new("L", (8, 8)).save("both/preview.jpg")
+    save(slices(values), "alone")
+    chosen, alone = (recordmill.open_array(each) for each in ("both:CT", "alone"))
+    np.testing.assert_array_equal(chosen.read(), alone.read())

@@ -20,6 +20,7 @@ from recordmill.schemas.config import (
     Several,
     choices_of,
 )
+from recordmill.schemas.splits import SplitConfig
 from recordmill.schemas.validation import AnyConfig, make_config
 
 _BEAM_HELP = (
@@ -27,6 +28,14 @@ _BEAM_HELP = (
     "machine, on all cores; --direct_num_workers N sets their number. Flags may be written with "
     "hyphens in place of underscores."
 )
+_GROUPS = _MAIN, _OWN, _SPLITS, _OUTPUT, _RUN = (
+    "main flags",
+    "more flags of this job",
+    "splits and the samples table",
+    "shards and their order",
+    "the run and its limits",
+)
+_OUTPUT_FIELDS = ("shards", "shard_size", "compression", "shuffle", "seed")
 
 
 class Parser(argparse.ArgumentParser):
@@ -125,31 +134,55 @@ def _metavar(name: str, field: FieldInfo) -> str:
     )
 
 
+class _KeepingExamples(argparse.HelpFormatter):
+    """Wraps each paragraph by itself, and leaves an indented one on its line, to be copied."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        fill = super()._fill_text
+        paragraphs = text.split("\n\n")
+        return "\n\n".join(e if e.startswith("  ") else fill(e, width, indent) for e in paragraphs)
+
+
+def _group_of(name: str, config: type[JobConfig]) -> str:
+    field = config.model_fields[name]
+    if field.is_required() or f"--{name}" in config.example.split():
+        return _MAIN
+    if Operational in field.metadata or Bound in field.metadata:
+        return _RUN
+    if name in _OUTPUT_FIELDS:
+        return _OUTPUT
+    if issubclass(config, SplitConfig) and name in SplitConfig.__annotations__:
+        return _SPLITS
+    return _OWN
+
+
 def job_parser(config: type[JobConfig], prog: str) -> Parser:
     """Leaves positional arguments, since only Beam knows which of its flags take a value."""
     positional = {
         _metavar(*each): each[1].description for each in positional_fields(config).items()
     }
+    paragraphs = [" ".join((config.__doc__ or "").split())]
+    if config.example:
+        paragraphs.append(f"  {prog} {config.example}")
+    paragraphs += (f"{name}: {meaning}" for name, meaning in positional.items())
     parser = Parser(
         prog=prog,
         usage=" ".join(["%(prog)s", *positional, "[flags]"]),
-        description=" ".join(
-            [config.__doc__ or "", *(": ".join(map(str, each)) for each in positional.items())]
-        ),
+        description="\n\n".join(paragraphs),
         epilog=f"{_BEAM_HELP} --no-NAME turns a switch off.",
+        formatter_class=_KeepingExamples,
+        add_help=False,
     )
-    job = parser.add_argument_group("the job")
-    run = parser.add_argument_group("the run and its limits")
-    run.add_argument(
+    groups = {title: parser.add_argument_group(title) for title in _GROUPS}
+    groups[_RUN].add_argument(
         "--plan", action="store_true", help="Check the inputs and print what to expect."
     )
     fields, own = config.model_fields, config.__annotations__
     for name in sorted(fields, key=lambda name: (not fields[name].is_required(), name not in own)):
-        field = fields[name]
-        if Positional not in field.metadata:
-            steers_the_run = Operational in field.metadata or Bound in field.metadata
-            _add_field(run if steers_the_run else job, parser, name, field)
+        if Positional not in fields[name].metadata:
+            _add_field(groups[_group_of(name, config)], parser, name, fields[name])
     add_display_flags(parser)
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     return parser
 
 

@@ -38,6 +38,18 @@ _TOOLS = {
     "export": "datasets.run_export",
     "demo": "jobs.run_demo",
 }
+# All other jobs make a dataset.
+_PURPOSES = {
+    "look at a dataset": ["report", "inspect", "inputs", "verify", "overlap"],
+    "keep its versions": ["versions", "diff", "checkout", "prune"],
+    "work on any TFRecords": ["repack", "index", "export", "salvage"],
+    "run jobs": ["run", "demo"],
+}
+_ABOUT = "Turn scientific data into TFRecord training sets."
+_MORE_HELP = (
+    "'recordmill COMMAND --help' lists a command's flags.\n"
+    "Exit status: 0 done, 1 bad data or a failed run, 2 wrong usage, 130 interrupted."
+)
 
 
 def _tool(name: str) -> Command:
@@ -46,22 +58,21 @@ def _tool(name: str) -> Command:
     return command
 
 
-def _purpose(job: str) -> str:
+def _purpose(command: str) -> str:
     try:
-        return (load_job(job).config.__doc__ or "").partition("\n")[0]
+        described = _tool(command) if command in _TOOLS else load_job(command).config
     except RecordmillError as error:
         return str(error)
+    return (described.__doc__ or "").partition("\n")[0]
 
 
 def _overview() -> str:
-    jobs = "".join(f"  {name:<12} {_purpose(name)}\n" for name in job_names())
-    tools = "".join(f"  {name:<12} {_tool(name).__doc__}\n" for name in _TOOLS)
-    return (
-        "usage: recordmill COMMAND [flags]\n\nTurn scientific data into TFRecord training sets.\n\n"
-        f"jobs:\n{jobs}\nother commands:\n{tools}\n"
-        "'recordmill COMMAND --help' lists a command's flags.\n"
-        "Exit status: 0 done, 1 bad data or a failed run, 2 wrong usage, 130 interrupted."
-    )
+    grouped = {name for names in _PURPOSES.values() for name in names}
+    groups = {"make a dataset": [name for name in job_names() if name not in grouped]} | _PURPOSES
+    lines = ["usage: recordmill COMMAND [flags]", "", _ABOUT]
+    for title, names in groups.items():
+        lines += ["", f"{title}:", *(f"  {name:<12} {_purpose(name)}" for name in names)]
+    return "\n".join([*lines, "", _MORE_HELP])
 
 
 def _dispatch(words: Sequence[str]) -> int:
@@ -101,6 +112,10 @@ def _set_up_logging(verbose: bool) -> None:
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        from recordmill.cli.completion import complete
+
+        complete([*job_names(), *_TOOLS])
     words = sys.argv[1:] if words is None else words
     verbose, as_json = "--verbose" in words, "--json" in words
     _set_up_logging(verbose)

@@ -19,13 +19,6 @@ from recordmill.schemas.versions import CheckoutConfig, DiffConfig, PruneConfig,
 _MOST_LINES = 200
 
 
-def _what_changed(version: dict[str, Any]) -> str:
-    counts = [f"{count:,} {kind}" for kind, count in version["changes"].items() if count]
-    if version["restores"]:
-        counts.insert(0, f"checkout of {version['restores']}")
-    return ", ".join(counts) or ("settings" if version["version"] > 1 else "")
-
-
 def run_versions(words: Sequence[str]) -> int:
     """List a dataset's versions, with their counts, their disk and what changed."""
     config, as_json = parse_tool(VersionsConfig, "versions", words)
@@ -40,7 +33,7 @@ def run_versions(words: Sequence[str]) -> int:
             "time (UTC)": each["created"].replace("T", " ")[: len("2000-01-01 00:00")],
             "records": each["records"],
             "own disk": filesize.decimal(each["own_bytes"]),
-            "inputs": _what_changed(each),
+            "inputs": history.what_changed(each),
         }
         for each in versions
     ]

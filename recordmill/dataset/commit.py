@@ -65,6 +65,8 @@ def _holds_the_same(version: Manifest, parent: Manifest) -> bool:
         and version.classes == parent.classes
         and version.samples_crc32 == parent.samples_crc32
         and not (changes.new or changes.gone or changes.moved)
+        # A row's group or class may have changed, which only its table shows.
+        and not (version.is_of_rows and changes.changed)
     )
 
 

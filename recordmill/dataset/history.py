@@ -3,7 +3,7 @@
 import contextlib
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recordmill import storage
@@ -83,6 +83,14 @@ def describe_versions(destination: Destination) -> list[dict[str, Any]]:
     return rows
 
 
+def what_changed(version: Mapping[str, Any]) -> str:
+    """Takes one of `describe_versions`."""
+    counts = [f"{count:,} {kind}" for kind, count in version["changes"].items() if count]
+    if version["restores"]:
+        counts.insert(0, f"checkout of {version['restores']}")
+    return ", ".join(counts) or ("settings" if version["version"] > 1 else "")
+
+
 def _version_of(output: Output) -> Manifest:
     assert isinstance(output.manifest, Manifest)
     return output.manifest
@@ -98,13 +106,23 @@ def _converted(output: Output) -> Iterator[CatalogueRow]:
     return catalogue.converted_rows()
 
 
+def _has_cells(output: Output) -> bool:
+    catalogue = vouched_catalogue(output)
+    return bool(catalogue and catalogue.header.columns)
+
+
 def _compare_inputs(old: Output, new: Output) -> Difference:
     if _version_of(old).is_of_rows and _version_of(new).is_of_rows:
         from recordmill.dataset.row_history import compare_row_tables
 
         return compare_row_tables(old, new)
     # Without the rest of each row, of which there may be millions.
-    before = {row.name: (row.split, row.fingerprint, row.content) for row in _converted(old)}
+    has_cells = all(_has_cells(each) for each in (old, new))
+
+    def state_of(row: CatalogueRow) -> int:
+        return hash((row.fingerprint, row.label, *row.cells) if has_cells else row.fingerprint)
+
+    before = {row.name: (row.split, state_of(row), row.content) for row in _converted(old)}
     difference, unknown = Difference(), []
 
     def compare_splits(name: str, old_split: str, new_split: str) -> None:
@@ -116,9 +134,9 @@ def _compare_inputs(old: Output, new: Output) -> Difference:
         if row.name not in before:
             unknown.append((row.name, row.split, row.content))
             continue
-        split, fingerprint, _ = before.pop(row.name)
+        split, state, _ = before.pop(row.name)
         compare_splits(row.name, split, row.split)
-        if fingerprint != row.fingerprint:
+        if state != state_of(row):
             difference.changed.append(row.name)
 
     gone_by_content = defaultdict(list)

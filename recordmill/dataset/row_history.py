@@ -21,6 +21,7 @@ from recordmill.dataset.row_tables import (
     taken,
     with_columns,
 )
+from recordmill.errors import RecordmillError
 from recordmill.formats.columns.arrow import Coded, as_numpy
 from recordmill.keys import NOWHERE, Places
 
@@ -66,7 +67,8 @@ def as_gone(stored: StoredRows, places: Places) -> Any:
     """Returns lines that keep these rows' splits, for when they come back."""
     lines = stored.take(places)
     has_a_split = Coded.of(column(lines, "split")).mapped(bool, bool)
-    return with_columns(taken(lines, np.flatnonzero(has_a_split)), status=GONE, records=0, entry="")
+    lines = taken(lines, np.flatnonzero(has_a_split))
+    return with_columns(lines, status=GONE, records=0, entry="")
 
 
 def with_later_rows(wanted: Output, current: Output) -> Any:
@@ -116,9 +118,23 @@ def _held(stored: StoredRows, place: int) -> HeldRow | None:
             held.tables[stored.named_paths[number]] = table
     own = place - int(stored.starts[-2])
     others = taken(others, np.flatnonzero(np.arange(others.num_rows) != own))
-    gone = with_columns(as_gone(stored, np.array([place])), key=0, content=0)
+    gone = with_columns(as_gone(stored, np.array([place])), key=0, content=0, label="")
     held.tables[stored.named_paths[-1]] = joined([others, gone])
     return held
+
+
+def _follow(name: str, place: int, known: StoredRows, other: StoredRows) -> int:
+    """Returns where a row is in another version. A wrong guess would erase someone else's."""
+    found = int(_match(known, other).earlier[place])
+    if found == NOWHERE or known.are_named or not other.are_converted()[found]:
+        return found
+    if known.numbers("content")[place] != other.numbers("content")[found]:
+        raise RecordmillError(
+            f"{name} has other values in another version, and only its number says that it is the "
+            "same row. Nothing was changed. Remove the row, run the job again, and then prune with "
+            "--keep 1. With --name_column, rows are known through any change."
+        )
+    return found
 
 
 def held_rows(name: str, versions: Sequence[Output]) -> list[HeldRow | None]:
@@ -134,7 +150,7 @@ def held_rows(name: str, versions: Sequence[Output]) -> list[HeldRow | None]:
     for others in range(newest - 1, -1, -1), range(newest + 1, len(tables)):
         known = newest
         for at in others:
-            places[at] = int(_match(tables[known], tables[at]).earlier[places[known]])
+            places[at] = _follow(name, places[known], tables[known], tables[at])
             known = known if places[at] == NOWHERE else at
     return [
         None if place == NOWHERE else _held(own, place)

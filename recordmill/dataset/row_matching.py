@@ -61,7 +61,10 @@ def match_rows(now: RowKeys, before: RowKeys, are_named: bool) -> Match:
     ids, earlier_ids = now.ids()[mine], before.ids()[theirs]
     keys, earlier_keys = now.keys()[mine], before.keys()[theirs]
     contents, earlier_contents = now.contents()[mine], before.contents()[theirs]
-    telling = np.where(contents & STANDS_OUT, contents, ~contents) if are_named else contents
+    telling = contents
+    if are_named:
+        # Inverted, common values pair with no row.
+        telling = np.where(contents & STANDS_OUT, contents, ~contents)
     found = np.full(len(mine), NOWHERE, np.int32)
     for own, others in (
         (keys, earlier_keys),

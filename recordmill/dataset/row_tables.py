@@ -265,7 +265,10 @@ class StoredRows(Tables):
                 continue
             lines = read_table(path)
             ids, is_a_shard = numbers_in(lines, "id"), number < len(self.files)
-            firsts = np.flatnonzero(np.diff(ids, prepend=~ids[:1]) if is_a_shard else ids | 1)
+            starts_a_run = np.ones(len(ids), bool)
+            if is_a_shard:
+                starts_a_run[1:] = ids[1:] != ids[:-1]
+            firsts = np.flatnonzero(starts_a_run)
             counts = np.diff(firsts, append=len(ids))
             for start in range(0, len(firsts), _LINES_AT_ONCE):
                 some = slice(start, start + _LINES_AT_ONCE)

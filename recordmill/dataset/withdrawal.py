@@ -120,6 +120,21 @@ def _holders(destination: Destination, name: str) -> list[_Holder]:
     return holders + (_holders_of_a_row(of_rows, name) if of_rows else [])
 
 
+def _other_names(destination: Destination, name: str) -> list[str]:
+    """Returns what the input was called before or after a renaming. A copy beside it is not it."""
+    with_it, without_it, contents = list[Catalogue](), list[Catalogue](), set[str]()
+    for _, _, catalogue in _versions(destination, name):
+        own = [row.content for row in catalogue.converted_rows() if row.name == name]
+        contents.update(filter(None, own))
+        (with_it if own else without_it).append(catalogue)
+
+    def alike(catalogues: Sequence[Catalogue]) -> set[str]:
+        rows = (row for catalogue in catalogues for row in catalogue.converted_rows())
+        return {row.name for row in rows if row.content in contents}
+
+    return sorted(alike(without_it) - alike(with_it)) if contents else []
+
+
 def _no_such_input(destination: Destination, name: str) -> RecordmillError:
     *_, (_, _, catalogue) = _versions(destination, name)
     names = (row.name for row in catalogue.converted_rows())
@@ -229,6 +244,9 @@ class _Rewriter:
             "files": data,
             "own_files": list(files.values())[len(data) :],
         }
+        if version.is_of_rows:
+            # So that the next run looks at the rows, and does not take the files for up to date.
+            changes["fingerprint"] = ""
         return store_files(destination, version.model_copy(update=changes), sources, others)
 
 
@@ -267,7 +285,9 @@ def withdraw(
     records = Counter[int]()
     with changing(destination):
         job = _current(destination).job
-        for each in (*derived_names(job, name), name):
+        # The name itself goes last, so that a repeated call still finds the others by it.
+        names = [*_other_names(destination, name), name]
+        for each in (each for own in names for each in (*derived_names(job, own), own)):
             holders = _holders(destination, each)
             if holders:
                 _rewrite(destination, holders)

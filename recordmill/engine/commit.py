@@ -142,9 +142,8 @@ def _rows(plan: Plan[Any], parent: Parent | None) -> Iterator[CatalogueRow]:
         if entry is None:
             status = REJECTED if each.name in rejected else CONVERTED
             fingerprint = "" if each.name in rejected else each.fingerprint()
-            yield CatalogueRow(
-                each.name, each.split, each.group, status, fingerprint, content=each.content
-            )
+            row = CatalogueRow(each.name, each.split, each.group, status, fingerprint)
+            yield row._replace(content=each.content, label=each.label, cells=each.cells)
             continue
         yield CatalogueRow(
             name=each.name,

@@ -3,7 +3,9 @@
 import fnmatch
 import glob
 import os
+import posixpath
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -41,6 +43,12 @@ def matches_glob(names: Sequence[str], wanted: Sequence[str]) -> bool:
     if not names or not wanted:
         return not names and not wanted
     return fnmatch.fnmatchcase(names[0], wanted[0]) and matches_glob(names[1:], wanted[1:])
+
+
+def matches_in_any_case(name: str, pattern: str) -> bool:
+    """For `--image_glob`. Both are relative to the images' folder."""
+    wanted = posixpath.normpath(unicodedata.normalize("NFC", pattern).lower())
+    return matches_glob(unicodedata.normalize("NFC", name).lower().split("/"), wanted.split("/"))
 
 
 def split_glob(pattern: str) -> tuple[str, list[str]]:

@@ -284,10 +284,7 @@ def with_samples(
 def with_columns(
     inputs: Iterable[Input], samples: Samples, config: SplitConfig, parent: Parent, log: InputLog
 ) -> Labelled:
-    if config.stratify_column and config.classes:
-        # Whatever --classes lists is a class.
-        listed = [f"{config.stratify_column}={name}" for name in config.classes]
-        samples = replace(samples, literal_cells=[*samples.literal_cells, *listed])
+    samples = replace(samples, literal_cells=config.cells_as_values)
     table, usable, features = samples.table, [], kept_features(config)
     cells = {column: samples.cells(column) for column in config.named_columns}
     needed = [*config.group_column, *filter(None, [config.stratify_column])]

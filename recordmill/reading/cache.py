@@ -124,21 +124,31 @@ class CachedAccess:
     """Fetches nothing until a record is asked for. Without a sound copy, it reads the original."""
 
     def __init__(
-        self, file: StoredFile, cache: ShardCache, limits: ReadLimits, access: Access | None
+        self,
+        file: StoredFile,
+        cache: ShardCache,
+        limits: ReadLimits,
+        index_dir: str | None,
+        access: Access | None,
     ) -> None:
         """`access` is None if the manifest tells how many records there are."""
-        self.data, self._file, self._cache, self._limits = file.named, file, cache, limits
-        self._access = access
-        self._records = (
-            file.listed_file.records if access is None and file.listed_file else len(access or ())
-        )
+        self.data, self._file, self._cache = file.named, file, cache
+        self._limits, self._index_dir, self._access = limits, index_dir, access
+        self._reads_a_copy = False
+        if access is None and file.listed_file:
+            self._records = file.listed_file.records
+        else:
+            self._records = len(access or ())
+
+    def has_lost_its_copy(self) -> bool:
+        return self._reads_a_copy and not self._cache.has(self._file)
 
     def __len__(self) -> int:
         return self._records
 
     def _open_at(self, source: str) -> Fetch:
         if self._access is None:
-            access = access_file(self._file._replace(source=source), self._limits)
+            access = access_file(self._file._replace(source=source), self._limits, self._index_dir)
             if len(access) != self._records:
                 reason = f"it has {len(access):,} records, but {self._records:,} are listed."
                 raise InputError(self.data.path, reason, "Run 'recordmill verify' on the dataset.")
@@ -148,6 +158,7 @@ class CachedAccess:
     def open(self, source: str = "") -> Fetch:
         original = functools.cache(lambda: self._open_at(source or self._file.source))
         copy = self._cache.copy_of(self._file)
+        self._reads_a_copy = copy is not None
         try:
             from_the_copy = self._open_at(copy) if copy else original()
         except (InputError, FileNotFoundError):

@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple
 from recordmill.engine.job import Decoder
 from recordmill.errors import RecordmillError, some_of
 from recordmill.reading.choice.features import needed_features, require_features
+from recordmill.reading.conflicts import class_conflicts, refuse_first
 from recordmill.reading.contents import Contents, job_of
 from recordmill.reading.decoders import DescribedDecoder, PickingDecoder, decode_members
 from recordmill.reading.described import described_features
-from recordmill.reading.discord import class_conflicts, refuse_first
 from recordmill.reading.listed_files import ListedFiles
 from recordmill.reading.opening import open_files
-from recordmill.reading.splits import of_splits, wanted_splits
+from recordmill.reading.splits import wanted_splits
 from recordmill.reading.stored import StoredFile
 from recordmill.schemas.config import PathLike, absolute_path
 from recordmill.schemas.description import Members
@@ -106,13 +106,9 @@ def choose_files(
         is_a_list=not isinstance(paths, str | os.PathLike),
         version=version,
     )
-    files, listed_files = opened.found.files, opened.listed_files
-    wanted = wanted_splits(split, folds)
-    if wanted is not None:
-        files = of_splits(files, wanted, listed_files.owners)
-    stored, shown = opened.stored(files), some_of(list(map(str, named)))
+    listed_files, wanted = opened.listed_files, wanted_splits(split, folds)
     limits = HeedsManifests(check_manifest=check_manifest)
-    contents = Contents.of_stored(shown, stored, listed_files.owners, limits)
+    contents = Contents.of_opened(some_of(list(map(str, named))), opened, wanted, limits)
     if split or wanted:
         contents = contents.main()
     datasets = {output.destination.manifest_path for output in listed_files.outputs}

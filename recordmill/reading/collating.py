@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from recordmill.errors import did_you_mean
 from recordmill.reading.decoders import Records
 from recordmill.schemas.description import Varying
 
@@ -54,9 +55,14 @@ def _gathered(values: Sequence[Any], varying: Varying, fill: Any) -> Any:
     first = values[0]
     if isinstance(first, Mapping):
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(first, fill)
+        names = dict.fromkeys(name for each in values for name in each)
+        unknown = fills.keys() - names.keys()
+        if unknown:
+            name = min(unknown)
+            raise ValueError(f"fill: the records have no '{name}'.{did_you_mean(name, names)}")
         return {
             name: _gathered([each.get(name) for each in values], varying, fills.get(name, 0))
-            for name in dict.fromkeys(name for each in values for name in each)
+            for name in names
         }
     if isinstance(first, tuple):
         return tuple(_gathered(own, varying, fill) for own in zip(*values, strict=True))

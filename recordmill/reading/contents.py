@@ -20,9 +20,9 @@ from recordmill.reading.access import access_file
 from recordmill.reading.described import described_features
 from recordmill.reading.inference import inferred_members
 from recordmill.reading.listed_files import UNCHECKED, refuse_broken
-from recordmill.reading.opening import open_files
+from recordmill.reading.opening import Opened, open_files
 from recordmill.reading.paths import shard_problems
-from recordmill.reading.splits import of_splits, split_order, splits_of
+from recordmill.reading.splits import ALL, of_splits, split_order, splits_of
 from recordmill.reading.stored import StoredFile
 from recordmill.registry import job_names
 from recordmill.schemas.description import (
@@ -102,14 +102,23 @@ class Contents:
     ) -> "Contents":
         """It stays with the version that is current now, or with the one asked for."""
         opened = open_files(paths, check_manifest=config.check_manifest, version=version)
-        found, owners = opened.found, opened.listed_files.owners
-        files = found.files if splits is None else of_splits(found.files, splits, owners)
-        stored = opened.stored(list(dict.fromkeys(files)))
-        contents = cls.of_stored(some_of(paths), stored, owners, config)
+        contents = cls.of_opened(some_of(paths), opened, splits, config)
         if config.check_manifest:
             unlisted = (each.path for each in contents.files if not each.owner)
-            refuse_broken(list(shard_problems(unlisted, found)), UNCHECKED)
-        return contents.main()
+            refuse_broken(list(shard_problems(unlisted, opened.found)), UNCHECKED)
+        return contents.only({each.path: each for each in contents.files}.values()).main()
+
+    @classmethod
+    def of_opened(
+        cls, name: str, opened: Opened, splits: Sequence[str] | None, config: HeedsManifests
+    ) -> "Contents":
+        files, owners = opened.found.files, opened.listed_files.owners
+        if splits is None:
+            return cls.of_stored(name, opened.stored(files), owners, config)
+        chosen = of_splits(files, splits, owners)
+        pairs = zip(opened.stored(list(chosen)), chosen.values(), strict=True)
+        own = [RecordFile(each, split, owners.get(each.named.path)) for each, split in pairs]
+        return cls(name, own, config)
 
     @classmethod
     def of_files(cls, name: str, found: Sequence[FileInfo], config: HeedsManifests) -> "Contents":
@@ -185,6 +194,14 @@ class Contents:
     @property
     def splits(self) -> list[str]:
         return sorted({each.split for each in self.files}, key=split_order)
+
+    def require_one_split(self) -> None:
+        """For training on it, when the user has named no split."""
+        if len(self.splits) > 1:
+            names = some_of([each or "files in none" for each in self.splits], 12)
+            raise RecordmillError(
+                f"{self.name} has several splits: {names}. Name one, or its files, or '{ALL}'."
+            )
 
     @functools.cached_property
     def outputs(self) -> list[Output]:

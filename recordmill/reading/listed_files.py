@@ -132,19 +132,6 @@ def heed_manifest(path: str, way_out: str = "pass check_manifest=False") -> None
     refuse_broken(ListedFiles.about(found).broken([path]), way_out)
 
 
-def find_checked(
-    paths: Sequence[str], *, check_manifest: bool, is_a_list: bool = False
-) -> tuple[Found, ListedFiles]:
-    """For reading by name. Raises unless all files are there, and as their manifests say."""
-    found = find_records(paths)
-    found.is_a_list |= is_a_list
-    if found.missing or not found.files:
-        raise RecordmillError(str(next(iter(found.missing), "No path was given.")), found.missing)
-    listed_files = ListedFiles.about(found) if check_manifest else ListedFiles()
-    refuse_broken(listed_files.broken(), UNCHECKED)
-    return found, listed_files
-
-
 def find_usable(
     paths: Sequence[str], config: HeedsManifests, verb: str
 ) -> tuple[Found, list[Reject]]:

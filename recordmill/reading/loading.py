@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from recordmill.errors import RecordmillError, import_tensorflow, some_of
+from recordmill.errors import RecordmillError, check_arguments, import_tensorflow
 from recordmill.reading.balancing import balancer, over_all_records, picker
 from recordmill.reading.choice.features import feature_names, needed_features
 from recordmill.reading.choice.table import Table
 from recordmill.reading.choice.weights import Weights, draws_for
 from recordmill.reading.choice.where import Where, picked_numbers
+from recordmill.reading.conflicts import refuse_conflicts
 from recordmill.reading.contents import Contents
-from recordmill.reading.discord import refuse_discord
 from recordmill.reading.guards import CheckpointGuard
 from recordmill.reading.interleaving import (
     in_order,
@@ -23,7 +23,7 @@ from recordmill.reading.interleaving import (
     share_of,
     shuffled,
 )
-from recordmill.reading.splits import ALL, is_held_out, is_training, wanted_splits
+from recordmill.reading.splits import is_held_out, is_named_train, wanted_splits
 from recordmill.reading.stored import common_version
 from recordmill.reading.tensors import TENSORFLOWS_FORMATS, parser, parses_batches
 from recordmill.reading.workers import Epoch
@@ -104,7 +104,7 @@ def _parsed(
 def _is_for_evaluation(contents: Contents, shuffle: bool) -> bool:
     if all(map(is_held_out, contents.splits)):
         return True
-    return not shuffle and not all(map(is_training, contents.splits))
+    return not shuffle and not all(map(is_named_train, contents.splits))
 
 
 def load(
@@ -154,18 +154,18 @@ def load(
     bounds the records that are held for shuffling.
     """
     tf = import_tensorflow()
-    rules = {
-        "worker_index must be from 0 to worker_count - 1": 0 <= worker_index < worker_count,
-        "seed must be a whole number from 0": isinstance(seed, numbers.Integral) and seed >= 0,
-        "shuffle_mb must be positive. shuffle=False turns shuffling off": shuffle_mb > 0,
-        "batch_size must be at least 1": batch_size is None or batch_size >= 1,
-        "varying must be 'padded' or 'ragged'": varying in (None, "padded", "ragged"),
-        "epochs must be at least 1, or None for no end": epochs is None or epochs >= 1,
-        "balance needs shuffle": shuffle or not balance,
-        "weights need shuffle": shuffle or weights is None,
-    }
-    for rule in (rule for rule, holds in rules.items() if not holds):
-        raise ValueError(rule)
+    check_arguments(
+        {
+            "worker_index must be from 0 to worker_count - 1": 0 <= worker_index < worker_count,
+            "seed must be a whole number from 0": isinstance(seed, numbers.Integral) and seed >= 0,
+            "shuffle_mb must be positive. shuffle=False turns shuffling off": shuffle_mb > 0,
+            "batch_size must be at least 1": batch_size is None or batch_size >= 1,
+            "varying must be 'padded' or 'ragged'": varying in (None, "padded", "ragged"),
+            "epochs must be at least 1, or None for no end": epochs is None or epochs >= 1,
+            "balance needs shuffle": shuffle or not balance,
+            "weights need shuffle": shuffle or weights is None,
+        }
+    )
     named = [path] if isinstance(path, str | os.PathLike) else list(path)
     contents = Contents.of(
         [str(absolute_path(each)) for each in named],
@@ -173,12 +173,9 @@ def load(
         wanted_splits(split, folds),
         version,
     )
-    if split is None and folds is None and len(splits := contents.splits) > 1:
-        names = some_of([each or "files in none" for each in splits], 12)
-        raise RecordmillError(
-            f"{contents.name} has several splits: {names}. Name one, or its files, or '{ALL}'."
-        )
-    refuse_discord(contents)
+    if split is None and folds is None:
+        contents.require_one_split()
+    refuse_conflicts(contents)
     members, wanted = contents.members, feature_names(features)
     if wanted:
         described = {name: each.feature for name, each in members.items()}
@@ -193,10 +190,8 @@ def load(
         raise RecordmillError(
             f"{contents.name}: {worker_count:,} workers cannot share {total:,} records."
         )
-    share, record_bytes = (
-        share_of(total, worker_index, worker_count),
-        _record_bytes(contents, stored_total),
-    )
+    share = share_of(total, worker_index, worker_count)
+    record_bytes = _record_bytes(contents, stored_total)
     if equal_steps:
         own_epoch = Epoch.of(len(share), total, worker_count, batch_size or 1)
     else:

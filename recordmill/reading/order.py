@@ -110,12 +110,21 @@ class EpochOrder:
         length = int(self.edges[number + 1] - self.edges[number])
         return _Window(numbers, length, self._draws, key_of(self._key, number))
 
-    def window_at(self, place: Any) -> Any:
+    def _window_at(self, place: Any) -> Any:
         return self.edges.searchsorted(place, "right") - 1
+
+    def coming_files(self, place: int) -> list[int]:
+        """Returns the next window's once this one is half done.
+
+        By then a loader's workers are done with the window before.
+        """
+        window = int(self._window_at(place))
+        is_half_done = 2 * place >= self.edges[window] + self.edges[window + 1]
+        return self.windows[window + 1] if is_half_done and window + 1 < len(self.windows) else []
 
     def at(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """Returns the records that come at these places of the epoch."""
-        records, windows = np.empty_like(places), self.window_at(places)
+        records, windows = np.empty_like(places), self._window_at(places)
         for number in np.unique(windows).tolist():
             is_own = windows == number
             records[is_own] = self._window(number).at(places[is_own] - self.edges[number])

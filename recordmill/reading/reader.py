@@ -60,6 +60,7 @@ class Source(NamedTuple):
     contents: Contents | None = None
     picked: NDArray[Any] | None = None
     cache: ShardCache | None = None
+    names_its_splits: bool = True
 
 
 class RecordReader:
@@ -121,24 +122,22 @@ class RecordReader:
         self._stored, self._decode, self._transform = chosen.files, chosen.decode, transform
         self._picked = picked_numbers(where, Table(chosen.contents)) if where else None
         self._contents = chosen.contents
+        self._names_its_splits = split is not None or folds is not None
         self._limits = ReadLimits(max_record_mb=max_record_mb, max_expansion=max_expansion)
         self._cache = None
         if cache_dir:
             self._cache = ShardCache.within(str(absolute_path(cache_dir)), int(cache_gb * 1e9))
+        indexes = str(absolute_path(index_dir)) if index_dir else None
         direct = functools.partial(
-            access_file,
-            limits=self._limits,
-            index_dir=(index_dir and str(absolute_path(index_dir))) or None,
-            stat=stat_by_listing(),
+            access_file, limits=self._limits, index_dir=indexes, stat=stat_by_listing()
         )
 
         def access(file: StoredFile) -> Access:
             if not self._cache:
                 return direct(file)
             is_counted = check_manifest and file.listed_file
-            return CachedAccess(
-                file, self._cache, self._limits, None if is_counted else direct(file)
-            )
+            known = None if is_counted else direct(file)
+            return CachedAccess(file, self._cache, self._limits, indexes, known)
 
         is_remote = storage.is_url(self._stored[0].source)
         with ThreadPoolExecutor(
@@ -182,7 +181,9 @@ class RecordReader:
         return record if self._transform is None else self._transform(record)
 
     def _fetch(self, numbers: NDArray[np.int64]) -> list[bytes]:
-        """Takes their numbers in the files, and goes through those in order."""
+        """Takes the reader's own numbers, and goes through the files in order."""
+        if self._picked is not None:
+            numbers = self._picked[numbers].astype(np.int64)
         order = numbers.argsort()
         files = self._starts.searchsorted(numbers[order], "right") - 1
         records, payloads = numbers[order] - self._starts[files], [b""] * len(numbers)
@@ -202,10 +203,7 @@ class RecordReader:
             asked = [
                 each if 0 <= each < self._count else self._from_the_end(each) for each in asked
             ]
-        numbers = np.array(asked, np.int64)
-        payloads = self._fetch(
-            numbers if self._picked is None else self._picked[numbers].astype(np.int64)
-        )
+        payloads = self._fetch(np.array(asked, np.int64))
         records = payloads if self._decode is None else decode_all(self._decode, payloads)
         return records if self._transform is None else list(map(self._transform, records))
 
@@ -228,10 +226,7 @@ class RecordReader:
                 continue
             own = self._numbers_in(file)
             for start in range(own.start, own.stop, _RECORDS_AT_ONCE):
-                numbers = np.arange(start, min(start + _RECORDS_AT_ONCE, own.stop))
-                yield from self._fetch(
-                    numbers if self._picked is None else self._picked[numbers].astype(np.int64)
-                )
+                yield from self._fetch(np.arange(start, min(start + _RECORDS_AT_ONCE, own.stop)))
 
     def _numbers_in(self, file: int) -> range:
         """Returns the reader's own numbers of a file's records."""
@@ -241,7 +236,15 @@ class RecordReader:
     def source(self) -> Source:
         """Returns what a `Sampler` needs to know."""
         numbers = list(map(self._numbers_in, range(len(self._stored))))
-        return Source(repr(self), self._stored, numbers, self._contents, self._picked, self._cache)
+        return Source(
+            repr(self),
+            self._stored,
+            numbers,
+            self._contents,
+            self._picked,
+            self._cache,
+            self._names_its_splits,
+        )
 
     def _payloads(self, stored: StoredFile, expected: int) -> Iterator[bytes]:
         path = stored.named.path
@@ -268,8 +271,9 @@ class RecordReader:
         for oldest in list(self._open)[: max(len(self._open) + 1 - self._max_open_files, 0)]:
             self._open.pop(oldest, None)
         # A copy that has left the cache takes its space for as long as it is open.
-        for other in list(self._open) if self._cache else ():
-            if self._cache and not self._cache.has(self._stored[other]):
+        for other in list(self._open):
+            access = self._files[other]
+            if isinstance(access, CachedAccess) and access.has_lost_its_copy():
                 self._open.pop(other, None)
         fetch = self._open[file] = self._files[file].open(self._stored[file].locate())
         return fetch

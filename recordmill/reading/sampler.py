@@ -13,8 +13,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from recordmill.errors import RecordmillError
+from recordmill.errors import RecordmillError, check_arguments
 from recordmill.reading.choice.weights import Weights, draws_for
+from recordmill.reading.conflicts import refuse_conflicts
 from recordmill.reading.order import EpochOrder, key_of
 from recordmill.reading.reader import RecordReader, Source
 from recordmill.reading.splits import is_held_out
@@ -26,7 +27,7 @@ _PLACES_AT_ONCE = 1 << 14
 _MOST_ADVICE = 300
 
 
-def _own_place() -> tuple[int, int]:
+def _rank_and_world_size() -> tuple[int, int]:
     """Returns the rank and the world size. It imports no framework that the program has not."""
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if torch and torch.is_available() and torch.is_initialized():
@@ -37,6 +38,19 @@ def _own_place() -> tuple[int, int]:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return 0, 1
+
+
+def _checked_splits(source: Source) -> list[str]:
+    """Returns those of the records. Refuses what `load` would not train on either."""
+    if not source.contents:
+        return []
+    files = zip(source.contents.files, source.numbers, strict=True)
+    contents = source.contents.only(file for file, numbers in files if numbers)
+    if not source.names_its_splits:
+        contents.require_one_split()
+    if len(contents.datasets()) > 1:
+        refuse_conflicts(contents)
+    return contents.splits
 
 
 class Sampler:
@@ -51,7 +65,7 @@ class Sampler:
 
     `last` says what becomes of a last step that is not full. "pad" fills it with the epoch's first
     records, as many as `padding` says, and "drop" leaves it out. "exact" gives each record once, in
-    shorter batches, and is the default for val and test data, and without `shuffle`.
+    shorter batches, and is the default for val, test, a single fold, and without `shuffle`.
 
     `balance` and `weights` are as in `load`. `live_shards` mixes only so many files at a time, and
     is 4 by default if the reader has a cache. `data` may also be anything else with a length.
@@ -71,26 +85,30 @@ class Sampler:
         weights: Weights | None = None,
         live_shards: int | None = None,
     ) -> None:
-        own_rank, own_size = _own_place()
+        own_rank, own_size = _rank_and_world_size()
         self.world_size = own_size if world_size is None else operator.index(world_size)
         self.rank = operator.index(own_rank if self.world_size > 1 else 0) if rank is None else rank
-        rules = {
-            "batch_size must be at least 1": batch_size >= 1,
-            "rank must be from 0 to world_size - 1": 0 <= self.rank < self.world_size,
-            "with a world_size of your own, give rank too": rank is not None
-            or self.world_size in (1, own_size),
-            "last must be 'pad', 'drop' or 'exact'": last in (None, "pad", "drop", "exact"),
-            "balance and weights need shuffle": shuffle or (not balance and weights is None),
-            "live_shards must be at least 1": live_shards is None or live_shards >= 1,
-        }
-        for rule in (rule for rule, holds in rules.items() if not holds):
-            raise ValueError(rule)
+        gives_both = rank is not None or self.world_size in (1, own_size)
+        check_arguments(
+            {
+                "batch_size must be at least 1": batch_size >= 1,
+                "rank must be from 0 to world_size - 1": 0 <= self.rank < self.world_size,
+                "with a world_size of your own, give rank too": gives_both,
+                "last must be 'pad', 'drop' or 'exact'": last in (None, "pad", "drop", "exact"),
+                "balance and weights need shuffle": shuffle or (not balance and weights is None),
+                "live_shards must be at least 1": live_shards is None or live_shards >= 1,
+            }
+        )
         self.batch_size, self.seed = operator.index(batch_size), operator.index(seed)
         self._records, self._shuffles = len(data), shuffle
-        source = Source(f"{len(data)} records", (), [range(len(data))])
-        self._source = source = data.source() if isinstance(data, RecordReader) else source
+        if isinstance(data, RecordReader):
+            source = data.source()
+        else:
+            source = Source(f"{len(data)} records", (), [range(len(data))])
+        self._source, splits = source, _checked_splits(source)
         self._draws = draws_for(source.contents, source.picked, len(data), balance, weights)
-        is_for_evaluation = source.contents and all(map(is_held_out, source.contents.splits))
+        is_one_fold = len(splits) == 1 and splits[0].startswith("fold")
+        is_for_evaluation = is_one_fold or (splits and all(map(is_held_out, splits)))
         self.last = last or ("exact" if is_for_evaluation or not shuffle else "pad")
         self._live_shards = live_shards or self._fitting_shards(_LIVE_SHARDS) or None
         self._check_steps()
@@ -165,13 +183,7 @@ class Sampler:
             for start, stop in some:
                 coming: list[int] = []
                 if self._source.cache and self._shuffles:
-                    window = int(order.window_at(places[start - first]))
-                    is_half_done = (
-                        2 * places[start - first] >= order.edges[window : window + 2].sum()
-                    )
-                    # By then the loader's workers are done with the window before.
-                    if is_half_done and window + 1 < len(order.windows):
-                        coming = order.windows[window + 1]
+                    coming = order.coming_files(int(places[start - first]))
                 yield numbers[start - first : stop - first], coming
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -204,7 +216,7 @@ class Sampler:
         """A loader may ask for the state at every step."""
         data = hashlib.blake2b(self._source.identity.encode(), digest_size=8).hexdigest()
         advice = way_back(self._source.files)[:_MOST_ADVICE]
-        return self._settings() | {"data": data, "way_back": advice}
+        return self._settings() | {"data": data, "advice": advice}
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """Returns a few plain values, which are the same on every rank.
@@ -222,7 +234,7 @@ class Sampler:
         """The next pass starts at the state's next step. The world size may differ."""
         if state["data"] != self._fixed_state["data"]:
             raise RecordmillError(
-                f"The state is of another version, split or choice of records. {state['way_back']}"
+                f"The state is of another version, split or choice of records. {state['advice']}"
             )
         for name in "seed", "global_batch", "shuffle", "last", "weights":
             if state[name] != self._fixed_state[name]:

@@ -58,7 +58,7 @@ def split_in_name(name: str) -> str:
     return found[1].lower() if found else ""
 
 
-def is_training(split: str) -> bool:
+def is_named_train(split: str) -> bool:
     return bool(re.fullmatch(_TRAINING, split))
 
 
@@ -134,6 +134,8 @@ def splits_of(paths: Sequence[str], owners: Mapping[str, Output]) -> list[str]:
 
 
 def wanted_splits(split: str | None, folds: Iterable[int] | int | None) -> list[str] | None:
+    if split == ALL and folds is not None:
+        raise ValueError(f"split='{ALL}' has every fold and the test data too. Give folds alone")
     if split == ALL or (split is None and folds is None):
         return None
     numbers = folds if isinstance(folds, Iterable) else () if folds is None else [folds]
@@ -142,7 +144,8 @@ def wanted_splits(split: str | None, folds: Iterable[int] | int | None) -> list[
 
 def of_splits(
     files: Sequence[FileInfo], wanted: Sequence[str], owners: Mapping[str, Output]
-) -> list[FileInfo]:
+) -> dict[FileInfo, str]:
+    """Returns those of the wanted splits, each with its own, which shows only among all."""
     paths = [file.path for file in files]
     splits = splits_of(paths, owners)
     present = set(map(short_spelling, splits))
@@ -153,4 +156,4 @@ def of_splits(
         raise RecordmillError(f"{folder} has no split {name}. It has {others}.")
     chosen = set(map(short_spelling, wanted))
     pairs = zip(files, splits, strict=True)
-    return [file for file, split in pairs if short_spelling(split) in chosen]
+    return {file: split for file, split in pairs if short_spelling(split) in chosen}

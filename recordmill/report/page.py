@@ -5,6 +5,7 @@ from typing import Any
 
 from rich import filesize
 
+from recordmill.dataset.history import what_changed
 from recordmill.engine.job import load_job
 from recordmill.errors import RecordmillError
 from recordmill.reading.listed_files import ListedFiles
@@ -43,9 +44,6 @@ def _files_section(dataset: Dataset) -> Section:
 
 
 def _history_row(version: dict[str, Any]) -> Row:
-    changes = [f"{count:,} {kind}" for kind, count in version["changes"].items() if count]
-    if version["restores"]:
-        changes.insert(0, f"checkout of version {version['restores']}")
     return {
         "version": version["version"],
         "id": version["id"],
@@ -53,7 +51,7 @@ def _history_row(version: dict[str, Any]) -> Row:
         "inputs": version["inputs"],
         "records": version["records"],
         "disk of its own": filesize.decimal(version["own_bytes"]),
-        "changes": ", ".join(changes),
+        "changes": what_changed(version),
     }
 
 

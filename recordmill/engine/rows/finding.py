@@ -11,7 +11,7 @@ from recordmill.engine.result import Result
 from recordmill.engine.run import LISTED, Handoff, Run
 from recordmill.engine.task import Task
 from recordmill.errors import RecordmillError, UsageError
-from recordmill.inputs.rows.facts import Batch
+from recordmill.inputs.rows.facts import JoinedRows
 from recordmill.inputs.rows.listing import RowRange, list_ranges
 from recordmill.inputs.rows.reading import opened, read_rows, reading_of
 from recordmill.inputs.rows.samples import RowSamples
@@ -46,7 +46,7 @@ def _samples(ranges: Sequence[RowRange], config: RowsConfig) -> RowSamples | Non
     for container, part in ranges if config.samples else ():
         with contextlib.closing(read_rows(container, part, reading_of(config))) as batches:
             for rows in batches:
-                names = Batch(container, rows, config, None).own_names
+                names = JoinedRows(container, rows, config, None).own_names
                 if names is None:
                     raise UsageError("--samples joins by name, so give the rows a --name_column.")
                 return RowSamples.read(config, names)

@@ -129,10 +129,11 @@ def _known(plan: Plan[Any], parent: Parent, before: Before, reuse: Reuse) -> tup
     # Other flags may give other groups and classes, although the records stay.
     has_the_same_flags = parent.manifest and plan.config.agrees_with(parent.manifest.config)
     is_as_listed = match.has_same_name & bool(has_the_same_flags)
-    for number in () if is_as_listed[reuse.is_reused].all() else reuse.kept:
-        lines = reuse.lines(number)
-        if not is_as_listed[lines.rows].all():
-            relisted[number] = lines
+    if not is_as_listed[reuse.is_reused].all():
+        for number in reuse.kept:
+            lines = reuse.lines(number)
+            if not is_as_listed[lines.rows].all():
+                relisted[number] = lines
     for lines in (*copied, *relisted.values()):
         is_touched[lines.rows[lines.rows != NOWHERE]] = True
     touched = np.flatnonzero(is_touched).astype(np.int32)

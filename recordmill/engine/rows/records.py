@@ -129,23 +129,21 @@ def _converted(
 ) -> Iterator[tuple[int, KeyedFrames]]:
     config, entry_numbers = run.plan.config, dict[str, int]()
     outcome = Outcome(*np.zeros((2, len(part.series)), np.int32))
-    for picked in Picker(config, run.load_once(SAMPLES), run.load_once(CELL_TYPES)).batches(
-        part.wanted
-    ):
+    picker = Picker(config, run.load_once(SAMPLES), run.load_once(CELL_TYPES))
+    for picked in picker.batches(part.wanted):
         span = picked.span
         own = Outcome(outcome.records[span], outcome.entries[span])
         batch = Converting(picked, part.classes[span], result, own, entry_numbers, key)
         for at, fault in picked.rows.faults.items():
             batch.reject(at, Reject("", fault, _MEND))
         for rows, frames in convert(batch, run):
-            numbers = own.records[rows].repeat(1)
+            # Which of its row's records each one is.
             if isinstance(rows, int):
+                numbers = own.records[rows] + np.arange(len(frames.ends))
                 own.records[rows] += len(frames.ends)
-                rows, numbers = (
-                    np.full(len(frames.ends), rows),
-                    numbers + np.arange(len(frames.ends)),
-                )
+                rows = np.full(len(frames.ends), rows)
             else:
+                numbers = own.records[rows].copy()
                 own.records[rows] += 1
             keys = sort_keys(part.first_keys[span][rows], numbers, config)
             yield from _by_series(part.series[span][rows], KeyedFrames(keys, frames))

@@ -11,7 +11,7 @@ from recordmill.formats.annotations.objects import (
     Annotation,
     Files,
     Format,
-    Listed,
+    ListedImage,
     Listing,
     Object,
     Reference,
@@ -24,7 +24,8 @@ FORMAT = Format("a table of boxes")
 # The headings that each column may have, in lower case and without separators. The first wins.
 _HEADINGS = {
     "image": "filename imagename imagepath filepath image file path imageid img frame",
-    "label": "class classname label labelname category categoryname name classid categoryid",
+    "label": "class classname label labelname category categoryname name classid categoryid "
+    "classes labels tag type species celltype object objecttype objectclass",
     "left": "xmin x1 left xtl bboxx bx x",
     "top": "ymin y1 top ytl bboxy by y",
     "right": "xmax x2 right xbr",
@@ -35,6 +36,7 @@ _HEADINGS = {
     "image height": "imageheight",
     "split": "split subset set",
 }
+_MOST_CLASSES = 100
 # RetinaNet's table has no headings.
 _BARE = {"image": 0, "left": 1, "top": 2, "right": 3, "bottom": 4, "label": 5}
 _MOST_TITLES = 50
@@ -43,7 +45,7 @@ Columns = Mapping[str, int]
 
 def _columns(line: Line) -> Columns:
     """Returns nothing unless the line has the headings of an image and a box."""
-    headings = [re.sub(r"[\W_]|\(.*\)", "", cell).casefold() for cell in line.cells]
+    headings = [re.sub(r"\(.*\)|[\W_]", "", cell).casefold() for cell in line.cells]
     columns = {}
     for role, words in _HEADINGS.items():
         heading = next((word for word in words.split() if word in headings), None)
@@ -114,24 +116,48 @@ def _given(annotation: Annotation) -> Annotation:
     return annotation
 
 
+def _refuse_unknown_classes(table: Table, lines: Sequence[Line], columns: Columns) -> None:
+    """Without a column of classes all boxes are of one, so none may hide under another heading."""
+    headings = next((line for line in table.lines if _columns(line)), None)
+    if "label" in columns or not headings:
+        return
+    for at, heading in enumerate(headings.cells):
+        cells = {line.cell(at) for line in lines}
+        words = {each for each in cells if not is_missing(each) and table.as_number(each) is None}
+        if at not in columns.values() and 1 < len(words) <= _MOST_CLASSES:
+            reason = f"no column is headed 'class', but '{heading}' may hold the classes."
+            raise InputError(table.path, reason, "Head it 'class'. If it does not, delete it.")
+
+
+def _split(table: Table, lines: Sequence[Line], columns: Columns) -> str:
+    cells = {line.cell(columns["split"]).casefold() for line in lines if "split" in columns} - {""}
+    if len(cells) > 1:
+        image = lines[0].cell(columns["image"])
+        reason = f"the rows of {image} are in several splits: {', '.join(sorted(cells))}."
+        raise InputError(table.path, reason, "Give all its boxes one split.")
+    return min(cells, default="")
+
+
 def _list_file(name: str, path: str, max_text_mb: int, listing: Listing) -> None:
     table = Table.read(path, max_text_mb, lambda start: len(_layout(start)[0]))
     columns, lines = _layout(table)
     if not columns:
         reason = "it lacks the headings of boxes: filename, class, xmin, ymin, xmax and ymax."
         raise InputError(path, reason, "Add them above its columns.")
+    _refuse_unknown_classes(table, lines, columns)
     by_image = defaultdict(list)
     for line in lines:
         by_image[line.cell(columns["image"])].append(line)
     for line in by_image.pop("", ()):
         reject = Reject(path, f"line {line.number:,} names no image.", "Fill it in, or delete it.")
         listing.strays.append((f"{name}#{line.number}", reject))
-    annotations = {}
+    annotations, splits = {}, {}
     for image, own in by_image.items():
         try:
+            splits[image] = _split(table, own, columns)
             annotations[image] = _annotation(table, own, columns)
         except InputError as error:
-            listing.images.append(Listed([image], error.reject, shared_file=name))
+            listing.images.append(ListedImage([image], error.reject, shared_file=name))
     boxes = (each.box or () for own in annotations.values() for each in own.objects)
     # No table of pixels has all its boxes within the first two.
     is_relative = all(max(box) < 2 for box in boxes)
@@ -140,8 +166,7 @@ def _list_file(name: str, path: str, max_text_mb: int, listing: Listing) -> None
         digest = digest_of(ascii(annotation).encode())
         reference = Reference(functools.partial(_given, annotation), path, digest)
         labels = tuple({each.label for each in annotation.objects})
-        split = by_image[image][0].cell(columns["split"]) if "split" in columns else ""
-        listing.images.append(Listed([image], reference, labels, None, name, split))
+        listing.images.append(ListedImage([image], reference, labels, None, name, splits[image]))
 
 
 def list_tables(files: Files, max_text_mb: int) -> Listing:

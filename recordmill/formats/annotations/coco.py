@@ -16,7 +16,7 @@ from recordmill.formats.annotations.objects import (
     Annotation,
     Files,
     Format,
-    Listed,
+    ListedImage,
     Listing,
     Object,
     Reference,
@@ -174,8 +174,8 @@ def _list_file(name: str, file: FileInfo, max_text_mb: int, listing: Listing) ->
         parsed = msgspec.json.decode(memoryview(data)[stop:], type=_File)
     labels = _labels(parsed.categories, path)
     _declare(labels, listing)
-    keypoints = (len(each.keypoints or ()) for each in parsed.categories)
-    listing.keypoints = max([listing.keypoints, *keypoints])
+    named_keypoints = max((len(each.keypoints or ()) for each in parsed.categories), default=0)
+    listing.keypoints = max(listing.keypoints, named_keypoints)
 
     ranges: dict[str, array[int]] = defaultdict(lambda: array("q"))
     used: dict[str, dict[str, str]] = defaultdict(dict)
@@ -192,6 +192,9 @@ def _list_file(name: str, file: FileInfo, max_text_mb: int, listing: Listing) ->
             faults[image] = f"the annotation id {head.id} is used twice"
         if head.id is not None:
             ids.add(head.id)
+        if not named_keypoints and head.keypoints is not _NULL:
+            numbers = bytes(head.keypoints).count(b",") + 1
+            listing.keypoints = max(listing.keypoints, numbers // 3)
         start = data.index(raw, stop)
         stop = start + len(raw)
         ranges[image].extend((start, stop))
@@ -207,13 +210,17 @@ def _list_file(name: str, file: FileInfo, max_text_mb: int, listing: Listing) ->
         key = _key(each.id)
         if key in faults:
             reject = Reject(path, f"in {each.file_name}, {faults[key]}.", MEND)
-            listing.images.append(Listed([each.file_name], reject, shared_file=name))
+            listing.images.append(ListedImage([each.file_name], reject, shared_file=name))
             continue
         digest, own_labels = digests.get(key, ""), used.get(key, {})
         load = functools.partial(_load, path, each, ranges.get(key, ()), own_labels, digest)
         reference = Reference(load, path, f"{digest} {key} {each.width} {each.height}")
         names = tuple(own_labels.values())
-        listing.images.append(Listed([each.file_name], reference, names, shared_file=name))
+        listing.images.append(
+            ListedImage(
+                [each.file_name], reference, names, shared_file=name, image_id=_image_id(each)
+            )
+        )
     for key in sorted(ranges.keys() - keys):
         reason = f"the image_id {key} of {len(ranges[key]) // 2:,} annotations is not in 'images'."
         listing.strays.append((f"{name}#{key}", Reject(path, reason, MEND)))

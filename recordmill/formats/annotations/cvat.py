@@ -14,7 +14,7 @@ from recordmill.formats.annotations.objects import (
     Annotation,
     Files,
     Format,
-    Listed,
+    ListedImage,
     Listing,
     Object,
     Reference,
@@ -119,7 +119,7 @@ def _list_file(name: str, path: str, max_text_mb: int, max_pixels: int, listing:
             load = functools.partial(_load, path, zlib.compress(text, 1), max_pixels)
             reference = Reference(load, path, digest_of(text))
         ids.add(id_)
-        listing.images.append(Listed([image], reference, tuple(labels), None, name, split))
+        listing.images.append(ListedImage([image], reference, tuple(labels), None, name, split))
         element.clear()
 
 

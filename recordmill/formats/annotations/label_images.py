@@ -11,7 +11,7 @@ from recordmill.formats.annotations.objects import (
     Annotation,
     Files,
     Format,
-    Listed,
+    ListedImage,
     Listing,
     Object,
     Reference,
@@ -24,7 +24,7 @@ from recordmill.formats.images import open_picture
 FORMAT = Format("label images")
 _ENDING = re.compile(r"(?i)[-_](cp_)?(masks?|labels?|seg|instances?)$")
 _FOLDER = re.compile(r"(?i)(^|/)(masks?|labels?|instances?)/")
-_WHITE = 255
+_WHITES = (1, 255, 65535)
 
 
 def is_named_as_one(name: str) -> bool:
@@ -45,7 +45,8 @@ def _load(path: str, max_pixels: int) -> Annotation:
         raise InputError(path, "it has colours or negative values, and not ids.", remedy)
     ids = np.union1d(pixels[..., 0], np.zeros(1, pixels.dtype))
     places = np.searchsorted(ids, pixels[..., 0])
-    if ids[1:].tolist() == [_WHITE] and ndimage.label(places, np.ones((3, 3)))[1] > 1:
+    is_black_and_white = len(ids) == 2 and ids[1] in _WHITES
+    if is_black_and_white and ndimage.label(places, np.ones((3, 3)))[1] > 1:
         reason = "it is black and white, so nothing tells its objects apart."
         raise InputError(path, reason, f"{remedy} For masks of classes, use 'recordmill pairs'.")
     objects = []
@@ -61,5 +62,7 @@ def list_label_images(files: Files, max_pixels: int) -> Listing:
         stem = name.rpartition(".")[0]
         plain = _ENDING.sub("", stem)
         reference = Reference(functools.partial(_load, file.path, max_pixels), file.path)
-        listing.images.append(Listed([plain, f"{plain}_img", stem], reference, [ANY_OBJECT], file))
+        listing.images.append(
+            ListedImage([plain, f"{plain}_img", stem], reference, [ANY_OBJECT], file)
+        )
     return listing

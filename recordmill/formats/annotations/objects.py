@@ -71,7 +71,7 @@ class Reference:
     """Of this image's part, in a file that has many."""
 
 
-class Listed(NamedTuple):
+class ListedImage(NamedTuple):
     """An image, as the annotations know it."""
 
     names: Sequence[str]
@@ -83,12 +83,13 @@ class Listed(NamedTuple):
     shared_file: str = ""
     """Else the name of the file that has it."""
     split: str = ""
+    image_id: int | None = None
 
 
 @dataclass
 class Listing:
     format: Format
-    images: list[Listed] = field(default_factory=list)
+    images: list[ListedImage] = field(default_factory=list)
     files: list[FileInfo] = field(default_factory=list)
     """Those that are no one image's own."""
     numbers: dict[str, int] = field(default_factory=dict)
@@ -120,17 +121,19 @@ def reading(path: str, subject: str) -> Iterator[None]:
         raise InputError(path, f"{subject} cannot be read: {cause.rstrip('.')}.", MEND) from error
 
 
-def list_own_files(files: Files, loader: Callable[[str], Callable[[], Annotation]]) -> list[Listed]:
+def list_own_files(
+    files: Files, loader: Callable[[str], Callable[[], Annotation]]
+) -> list[ListedImage]:
     """For a format with a file for each image. Each is read here, for its classes."""
 
-    def listed(name: str) -> Listed:
+    def listed(name: str) -> ListedImage:
         file, names = files[name], [name.rpartition(".")[0]]
         load = loader(file.path)
         try:
             labels = {each.label for each in load().objects}
         except InputError as error:
-            return Listed(names, error.reject, own_file=file)
-        return Listed(names, Reference(load, file.path), tuple(labels), file)
+            return ListedImage(names, error.reject, own_file=file)
+        return ListedImage(names, Reference(load, file.path), tuple(labels), file)
 
     is_remote = any(storage.is_url(each.path) for each in files.values())
     return map_inputs(listed, sorted(files), is_remote=is_remote)

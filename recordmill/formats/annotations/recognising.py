@@ -26,9 +26,10 @@ from recordmill.storage import FileInfo
 _START_BYTES = 1 << 16
 # What lies among labels and is none.
 _OTHER_TEXT = re.compile(
-    r"(?i)(^|/)(ImageSets/|(readme|licen[cs]e|notes)[^/]*$|"
-    r"(classes|labels|predefined_classes|labelmap|train|val|valid|test|trainval)\.txt$)"
+    r"(?i)(readme|licen[cs]e|notes).*|"
+    r"(classes|labels|predefined_classes|labelmap|train|val|valid|test|trainval)\.txt"
 )
+_VOC_LISTS = re.compile(r"(?i)(^|/)ImageSets/")
 # What the start of a file has, in the order in which it is tried.
 _SIGNS: dict[str, list[tuple[Format | None, str]]] = {
     ".json": [
@@ -50,13 +51,18 @@ def _suffix(name: str) -> str:
     return "." + name.rpartition(".")[2].lower()
 
 
-def _format_of(name: str, file: FileInfo) -> Format | None:
-    suffix = _suffix(name)
+def _stem(path: str) -> str:
+    return path.rpartition("/")[2].rpartition(".")[0].casefold()
+
+
+def _format_of(name: str, file: FileInfo, image_stems: Collection[str]) -> Format | None:
+    suffix, own_name = _suffix(name), name.rpartition("/")[2]
     if suffix == ".geojson":
         return viewers.FORMAT
-    if suffix not in (".json", ".xml", ".csv", ".tsv", ".txt") or _OTHER_TEXT.search(name):
+    if suffix not in (".json", ".xml", ".csv", ".tsv", ".txt") or _VOC_LISTS.search(name):
         return None
-    if name.rpartition("/")[2].startswith("captions_"):
+    is_other_text = _OTHER_TEXT.fullmatch(own_name) or own_name.startswith("captions_")
+    if is_other_text and _stem(name) not in image_stems:
         return None
     with blaming(file.path):
         data = storage.read_bytes(file.path, 0, _START_BYTES)
@@ -70,10 +76,12 @@ def _format_of(name: str, file: FileInfo) -> Format | None:
     return yolo.FORMAT if suffix == ".txt" else None
 
 
-def _by_format(files: Files) -> dict[Format, dict[str, FileInfo]]:
+def _by_format(files: Files, image_stems: Collection[str]) -> dict[Format, dict[str, FileInfo]]:
     names = sorted(files)
     is_remote = any(storage.is_url(each.path) for each in files.values())
-    kinds = map_inputs(lambda name: _format_of(name, files[name]), names, is_remote=is_remote)
+    kinds = map_inputs(
+        lambda name: _format_of(name, files[name], image_stems), names, is_remote=is_remote
+    )
     found: dict[Format, dict[str, FileInfo]] = defaultdict(dict)
     for name, kind in zip(names, kinds, strict=True):
         if kind:
@@ -90,12 +98,10 @@ def _label_images(files: Files, image_paths: Collection[str]) -> Files:
 
 
 def _without_stray_text(
-    found: Mapping[Format, Files], image_paths: Collection[str]
+    found: Mapping[Format, Files], image_stems: set[str]
 ) -> dict[Format, Files]:
     """Text files are YOLO's only if some are named as images are."""
-    stems = {storage.split(path)[1].rpartition(".")[0].casefold() for path in image_paths}
-    texts = (name.rpartition("/")[2][:-4].casefold() for name in found.get(yolo.FORMAT, ()))
-    has_labels = not stems.isdisjoint(texts)
+    has_labels = not image_stems.isdisjoint(map(_stem, found.get(yolo.FORMAT, ())))
     return {kind: own for kind, own in found.items() if has_labels or kind != yolo.FORMAT}
 
 
@@ -116,9 +122,13 @@ def list_annotations(
     """`files` are those that `--annotations` gives, by their paths below `root`."""
     place, limit = str(config.annotations), config.max_text_mb
     description = storage.stat(place) if _suffix(place) in (".yaml", ".yml") else None
-    found = _without_stray_text(_by_format(files), image_paths)
+    stems = set(map(_stem, image_paths))
+    found = _without_stray_text(_by_format(files, stems), stems)
+    if description and yolo.FORMAT not in found:
+        reason = "no .txt file in or below its folder is named as an image is."
+        raise InputError(place, reason, "Put it into the folder that has labels/.")
     if description:
-        found = {yolo.FORMAT: found.get(yolo.FORMAT, {})}
+        found = {yolo.FORMAT: found[yolo.FORMAT]}
     elif not found and len(files) == 1 and _suffix(place) in (".csv", ".tsv", ".json"):
         # Its reader can tell what is wrong with it.
         found = {coco.FORMAT if _suffix(place) == ".json" else box_tables.FORMAT: files}
@@ -142,12 +152,11 @@ def list_annotations(
     if kind == box_tables.FORMAT:
         return box_tables.list_tables(own, limit)
     # An image's own file that is too damaged to be recognised must not count as missing.
-    stems = {storage.split(path)[1].rpartition(".")[0] for path in image_paths}
     suffixes = set(map(_suffix, own))
     own = dict(own) | {
         name: file
         for name, file in files.items()
-        if _suffix(name) in suffixes and name.rpartition("/")[2].rpartition(".")[0] in stems
+        if _suffix(name) in suffixes and _stem(name) in stems
     }
     if kind == voc.FORMAT:
         return voc.list_voc(own, root, limit)

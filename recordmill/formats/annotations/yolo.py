@@ -136,9 +136,9 @@ def list_yolo(
             raise InputError(folder, reason, "Add one, or give the names as --object_classes.")
         description = describe(found[0]) if found else _Description(dict(enumerate(classes)))
         for file in found:
-            # It has the splits, even where a nearer file has the names.
+            # It has the splits and the keypoints, even where a nearer file has the names.
             if file.path.endswith((".yaml", ".yml")):
-                describe(file)
+                description = description._replace(keypoints=describe(file).keypoints)
                 break
         for index, name in description.names.items():
             listing.numbers.setdefault(name, index + 1)

@@ -76,7 +76,14 @@ def dicom_files(volume: Volume) -> list[FileInfo]:
     if not is_folder(path):
         file = stat_input(path)
         return [file] if not path.lower().endswith(SUFFIXES) and has_dicom([file]) else []
-    if stores.node_at(path) or slice_files(path, _SLICE_SUFFIXES) or stores.arrays_below(path):
+    if stores.node_at(path):
+        return []
+    slices = slice_files(path, _SLICE_SUFFIXES).values()
+    if slices:
+        # A viewer may have left a preview among the DICOM files.
+        others = sorted(set(storage.list_files(path)).difference(slices))
+        return others if len(others) > len(slices) and has_dicom(others) else []
+    if stores.arrays_below(path):
         return []
     files = [file for _, file in sorted(storage.walk(path).files.items())]
     return files if has_dicom(files) else []
@@ -85,12 +92,12 @@ def dicom_files(volume: Volume) -> list[FileInfo]:
 def _open_folder(path: str, name: str, limits: Limits, as_labels: bool) -> Stored:
     if stores.node_at(path):
         return open_chunked(path, name)
+    files = dicom_files(Volume(path=path))
+    if files:
+        return open_dicom(path, files, name)
     if not slice_files(path, _SLICE_SUFFIXES):
         if stores.arrays_below(path):
             return open_chunked(path, name)
-        files = dicom_files(Volume(path=path))
-        if files:
-            return open_dicom(path, files, name)
         _refuse_foreign_series(path)
     open_slice = functools.partial(
         _open_file, name="", limits=limits, as_labels=as_labels, is_slice=True

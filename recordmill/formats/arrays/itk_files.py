@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -74,7 +75,7 @@ class WholeNrrd(Stored):
             return np.asarray(nrrd.read_data(nrrd.read_header(file), file), self.dtype)
 
     def read(self, region: Region) -> NDArray[Any]:
-        return self._values[region]
+        return self._values[region].copy()
 
 
 def _import_nrrd() -> Any:
@@ -98,7 +99,7 @@ def _affine(steps: Any, origin: Any, signs: Sequence[int]) -> NDArray[np.float64
 
 
 def _values_file(header_path: str, stated: str) -> FileInfo:
-    if stated.upper().startswith("LIST") or "%" in stated:
+    if stated.upper().split()[:1] == ["LIST"] or "%" in stated:
         reason = "its values lie in a list of files, which is not read."
         raise InputError(header_path, reason, "Save it as one file.")
     name = stated.replace("\\", "/")
@@ -247,7 +248,7 @@ def open_meta_image(path: str) -> Raw:
         end = re.search(rb"^ElementDataFile *=[^\n]*\n?", start, re.MULTILINE)
         if not end:
             raise InputError(path, "its header is cut off.", COPY_AGAIN)
-        lines = (line.partition("=") for line in start[: end.end()].decode("latin-1").split("\n"))
+        lines = (line.partition("=") for line in os.fsdecode(start[: end.end()]).split("\n"))
         header = {key.strip().lower(): value.strip() for key, _, value in lines}
         true = {key for key, value in header.items() if value.lower() in ("true", "1")}
         is_big_endian = bool(true & {"binarydatabyteordermsb", "elementbyteordermsb"})

@@ -116,7 +116,8 @@ def sweep(
                 ]
             for corner in uses.get(number, ()):
                 cells.drop(corner)
-            if row != (row := (origin[0], origin[1] // height, origin[2] >> 12)):
+            last_row, row = row, (origin[0], origin[1] // height, origin[2] >> 12)
+            if row != last_row:
                 cells.give_back_pages()
             assert box is not None
             yield box

@@ -32,7 +32,7 @@ def decoding(path: str) -> Iterator[None]:
     except NotImplementedError as error:
         raise rare_kind(path, "image", str(error)) from error
     except Exception as error:
-        if isinstance(error, OSError) and error.errno == errno.EIO:
+        if isinstance(error, OSError) and error.errno in (errno.EIO, errno.EACCES):
             raise
         raise InputError(path, f"it is cut off or damaged ({error}).", COPY_AGAIN) from error
 

@@ -47,7 +47,7 @@ def picked(rows: Rows, config: RowsConfig) -> Rows:
 
 
 @dataclass
-class Batch:
+class JoinedRows:
     """Some rows of a container, joined with the samples table."""
 
     container: Input

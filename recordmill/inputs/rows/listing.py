@@ -15,7 +15,7 @@ from recordmill.formats.columns.digests import salt
 from recordmill.formats.columns.rows import CELLS
 from recordmill.formats.columns.types import ColumnType, merged, type_of
 from recordmill.inputs.input import Input
-from recordmill.inputs.rows.facts import Batch, picked
+from recordmill.inputs.rows.facts import JoinedRows, picked
 from recordmill.inputs.rows.reading import name_of_rows, place_of_row, read_rows, reading_of
 from recordmill.inputs.rows.samples import RowSamples
 from recordmill.inputs.splits.members import numbered
@@ -45,7 +45,7 @@ class Listed:
     """Those of the columns that the flags name which some batch has."""
 
 
-def _types_of(batch: Batch, is_for_a_function: bool) -> ColumnType:
+def _types_of(batch: JoinedRows, is_for_a_function: bool) -> ColumnType:
     rows = picked(batch.rows, batch.config)
     rows = rows.taken(rows.sound_places()) if rows.faults else rows
     types = type_of(rows, batch.container.path)
@@ -76,7 +76,7 @@ def list_ranges(
     for container, part in ranges:
         listed.counts.append(0)
         for rows in read_rows(container, part, reading):
-            batch = Batch(container, rows, config, samples)
+            batch = JoinedRows(container, rows, config, samples)
             listed.types = merged(listed.types, _types_of(batch, reading.is_for_a_function))
             facts.append(batch.facts())
             listed.counts[-1] += rows.count

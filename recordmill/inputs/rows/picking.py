@@ -10,7 +10,7 @@ from recordmill.dataset.row_tables import numbered_name
 from recordmill.errors import TRY_AGAIN, InputError
 from recordmill.formats.columns.rows import Rows
 from recordmill.inputs.rows.cell_types import CellTypes
-from recordmill.inputs.rows.facts import Batch, picked
+from recordmill.inputs.rows.facts import JoinedRows, picked
 from recordmill.inputs.rows.listing import Listing, RowRange
 from recordmill.inputs.rows.reading import name_of_rows, place_of_row, read_rows, reading_of
 from recordmill.inputs.rows.samples import RowSamples
@@ -44,7 +44,7 @@ def wanted_rows(listing: Listing, places: Places) -> list[Wanted]:
 class Picked:
     """A batch of rows to convert."""
 
-    source: Batch
+    source: JoinedRows
     rows: Rows
     """The columns that are stored, with the types that they have in the dataset."""
     numbers: Places
@@ -72,7 +72,7 @@ class Picker(NamedTuple):
             for rows in read_rows(container, part, reading_of(self.config)):
                 stop = int(places.searchsorted(first + rows.count))
                 if stop > start:
-                    source = Batch(
+                    source = JoinedRows(
                         container, rows.taken(places[start:stop] - first), self.config, self.samples
                     )
                     typed = self.cell_types.applied(picked(source.rows, self.config))

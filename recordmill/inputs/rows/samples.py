@@ -75,7 +75,7 @@ class RowSamples(NamedTuple):
         ids = ids_of(cells[heading])
         keys = np.zeros(len(ids), np.uint64)
         for name, own in cells.items():
-            marks = marks_in(own.unique().to_pylist(), name, config.literal_cells)
+            marks = marks_in(own.unique().to_pylist(), name, config.cells_as_values)
             if name != heading:
                 cells[name] = pc.if_else(pc.is_in(own, texts(sorted(marks))), texts([""])[0], own)
             keys += scrambled(ids_of(cells[name]) ^ salt(f"sample {name}"))
@@ -94,8 +94,13 @@ class RowSamples(NamedTuple):
         return np.where((self.ids[lines] == ids) & ~nulls_of(names), lines, NOWHERE)
 
     def cells_at(self, lines: Places) -> dict[str, Any]:
-        indices = as_arrow(lines.clip(min=0))
-        return {name: own.take(indices) for name, own in self.cells.items()}
+        """A row without a line gets empty cells."""
+        indices, has_no_line = as_arrow(lines.clip(min=0)), as_arrow(lines == NOWHERE)
+        empty = texts([""])[0]
+        return {
+            name: pc.if_else(has_no_line, empty, own.take(indices))
+            for name, own in self.cells.items()
+        }
 
     def joined_cells(self, cells: dict[str, Any]) -> Any:
         """Returns them as the dataset's tables hold them, without the names."""

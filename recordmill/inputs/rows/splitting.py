@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recordmill.dataset.parent import Parent
 from recordmill.dataset.row_matching import Match, RowKeys, match_rows
@@ -23,7 +24,7 @@ from recordmill.inputs.splits.kept import (
     require_last_splits,
 )
 from recordmill.inputs.splits.members import FREE, Members, Splits
-from recordmill.keys import Keys, Places, repeats_in, scrambled
+from recordmill.keys import NOWHERE, Keys, Places, repeats_in, scrambled
 from recordmill.schemas.rows import RowsConfig
 
 
@@ -87,6 +88,16 @@ def _kept_groups(before: Before | None, config: RowsConfig) -> Mapping[str, str]
     return {plain_group(group, config): names[at] for group, at in pairs if group and at != FREE}
 
 
+def _is_of_another_group(usable: Usable, before: Before) -> NDArray[np.bool_]:
+    """Other values under the same number may be another patient's, and then go with that one."""
+    is_changed = ~before.match.has_same_key & (before.match.earlier != NOWHERE)
+    if is_changed.any():
+        numbers = {group: at for at, group in enumerate(usable.groups.names)}
+        earlier = before.stored.coded("group").mapped(lambda e: numbers.get(e, NOWHERE), np.int32)
+        is_changed &= before.match.look_up(earlier, NOWHERE) != usable.groups.numbers
+    return np.asarray(is_changed)
+
+
 def split_rows(
     listing: Listing, usable: Usable, before: Before | None, parent: Parent, log: InputLog
 ) -> Decision:
@@ -96,11 +107,12 @@ def split_rows(
         before = None
     if before:
         kept = before.match.look_up(before.splits, FREE)
+    if before and config.is_grouped and not listing.are_named:
+        kept[_is_of_another_group(usable, before)] = FREE
     if before and config.freeze:
         frozen = [list(config.shares).index(split) for split in config.freeze]
-        is_frozen = np.isin(kept, frozen) & before.match.look_up(
-            before.stored.are_converted(), False
-        )
+        was_converted = before.match.look_up(before.stored.are_converted(), False)
+        is_frozen = np.isin(kept, frozen) & was_converted
     twins = places[:0], places[:0]
     if config.is_split and config.duplicates != "ignore":
         contents = listing.tables.numbers("content")

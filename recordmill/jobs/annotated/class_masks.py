@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from recordmill.errors import InputError
 from recordmill.formats.annotations.outlines import Size, Window
 from recordmill.formats.arrays.stored import Region, Stored
-from recordmill.jobs.annotated.placing import BoxIndex, Labelled, Placed, place
+from recordmill.jobs.annotated.placing import BoxIndex, ImageAnnotation, Placed, place
 
 # Larger masks are decoded as chunks of this side would be.
 _CHUNK_SIDE = 512
@@ -51,12 +51,12 @@ def draw_classes(
 class DrawnMask(Stored):
     """Each read draws its own region, so the whole mask is never held."""
 
-    labelled: Labelled
+    labelled: ImageAnnotation
     image_name: str
     on_top: str | None
 
     @classmethod
-    def of(cls, labelled: Labelled, name: str, size: Size, config: Any) -> "DrawnMask":
+    def of(cls, labelled: ImageAnnotation, name: str, size: Size, config: Any) -> "DrawnMask":
         return cls(
             path=labelled.reference.path or name,
             shape=size[::-1],

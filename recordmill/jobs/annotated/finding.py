@@ -10,24 +10,37 @@ from typing import Any, TypeVar
 from recordmill import storage
 from recordmill.dataset.parent import Parent
 from recordmill.errors import InputError, RecordmillError, Reject, UsageError, as_text, some_of
-from recordmill.formats.annotations.objects import Annotation, Files, Listed, Listing, Reference
+from recordmill.formats.annotations import label_images
+from recordmill.formats.annotations.objects import (
+    Annotation,
+    Files,
+    ListedImage,
+    Listing,
+    Reference,
+)
 from recordmill.formats.annotations.recognising import list_annotations
 from recordmill.formats.files import is_folder, stat_input
 from recordmill.inputs.input import Input
-from recordmill.inputs.listing import glob_files, link_notes, matches_glob, quick_reject, split_glob
+from recordmill.inputs.listing import (
+    glob_files,
+    link_notes,
+    matches_in_any_case,
+    quick_reject,
+    split_glob,
+)
 from recordmill.inputs.log import InputLog
 from recordmill.inputs.splits.given import layout_gives_splits
 from recordmill.jobs.annotated.classes import Classes, number_classes
 from recordmill.jobs.annotated.layout import layout_splits
 from recordmill.jobs.annotated.matching import ImageNames, Match, split_of_file
-from recordmill.jobs.annotated.placing import Labelled
+from recordmill.jobs.annotated.placing import ImageAnnotation
 from recordmill.schemas.pairs import MaskConfig
 from recordmill.schemas.splits import SPLIT_FOLDERS
 from recordmill.storage import FileInfo
 
 # What VOC and Cellpose keep among the images.
-_NO_IMAGE = re.compile(r"(^|/)Segmentation(Class|Object)/|_(flows|cp_output|outlines)\.\w+$")
-
+_VOC_MASKS = re.compile(r"(^|/)Segmentation(Class|Object)/")
+_CELLPOSE_PICTURES = re.compile(r"_(flows|cp_output|outlines)\.\w+$")
 
 Masked = TypeVar("Masked", bound=MaskConfig)
 
@@ -41,6 +54,8 @@ class Annotated:
     classes: Classes
     layout: dict[str, str] = field(default_factory=dict)
     """Each input's split, if the layout gives them."""
+    image_ids: dict[str, int] = field(default_factory=dict)
+    """Those that the annotations give."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -66,8 +81,7 @@ def images_in(folder: str, suffixes: Collection[str], wanted: str | None, log: I
     return {
         name: file
         for name, file in tree.files.items()
-        if name.lower().endswith(endings)
-        and (not wanted or matches_glob(name.split("/"), wanted.split("/")))
+        if name.lower().endswith(endings) and (not wanted or matches_in_any_case(name, wanted))
     }
 
 
@@ -86,11 +100,11 @@ def _annotation_files(place: str) -> tuple[Files, str]:
     return named or {place: stat_input(place)}, folder
 
 
-def _source(listed: Listed) -> str:
+def _source(listed: ListedImage) -> str:
     return listed.reference.path
 
 
-def _match(listed: Listed, names: ImageNames) -> Match:
+def _match(listed: ListedImage, names: ImageNames) -> Match:
     folder, split = listed.shared_file.rpartition("/")[0], split_of_file(listed.shared_file)
     matches = (
         names.match(f"{folder}/{name}", listed.split.lower() or split) for name in listed.names
@@ -98,7 +112,7 @@ def _match(listed: Listed, names: ImageNames) -> Match:
     return next((each for each in matches if each.images), Match([]))
 
 
-def _without_image(listed: Listed, rivals: Collection[str], log: InputLog) -> None:
+def _without_image(listed: ListedImage, rivals: Collection[str], log: InputLog) -> None:
     name = listed.names[0]
     reason, remedy = f"its image {name} is missing.", "Add it, or check where the images are."
     if rivals:
@@ -110,7 +124,7 @@ def _without_image(listed: Listed, rivals: Collection[str], log: InputLog) -> No
 
 def _matched(
     listing: Listing, names: ImageNames, unpicked: ImageNames, log: InputLog
-) -> dict[str, Listed]:
+) -> dict[str, ListedImage]:
     """Returns each image's annotation, with a reject in it if it has two."""
     claims = defaultdict(list)
     for listed in listing.images:
@@ -141,16 +155,17 @@ def _unlabelled(
     if names and meaning:
         fate = "kept without objects" if meaning == "empty" else "left out"
         log.notes.append(f"Images without an annotation, {len(names):,} {fate}: {some_of(names)}.")
-    for name in () if meaning else names:
+    if not meaning:
         remedy = "Label it. Or pass --unlabelled empty if it has no objects, or --unlabelled skip."
-        log.reject(as_text(name), Reject(images[name].path, "it has no annotation.", remedy))
+        for name in names:
+            log.reject(as_text(name), Reject(images[name].path, "it has no annotation.", remedy))
     return names if meaning == "empty" else []
 
 
 def _input(
-    name: str, image: FileInfo, listed: Listed | None, listing: Listing, classes: Classes
+    name: str, image: FileInfo, listed: ListedImage | None, listing: Listing, classes: Classes
 ) -> Input:
-    listed = listed or Listed([name], Reference(Annotation, ""))
+    listed = listed or ListedImage([name], Reference(Annotation, ""))
     if isinstance(listed.reference, Reject):
         raise InputError.of(listed.reference)
     reject = quick_reject(image)
@@ -163,14 +178,17 @@ def _input(
             reason = f"{name} has the class '{renamed}', which is not among --object_classes."
             raise InputError(_source(listed), reason, "Add it there, or to --drop_classes.")
         own[label] = classes.numbers.get(renamed, 0), renamed
-    labelled = Labelled(listed.reference, own, listing.format.is_upright)
+    labelled = ImageAnnotation(listed.reference, own, listing.format.is_upright)
     files = (image, listed.own_file) if listed.own_file else (image,)
-    return Input(name, files, row={Labelled.KEY: labelled})
+    return Input(name, files, row={ImageAnnotation.KEY: labelled})
 
 
 def _with_layout(
-    annotated: Mapping[str, Listed | None], splits: dict[str, str], listing: Listing, log: InputLog
-) -> dict[str, Listed | None]:
+    annotated: Mapping[str, ListedImage | None],
+    splits: dict[str, str],
+    listing: Listing,
+    log: InputLog,
+) -> dict[str, ListedImage | None]:
     """Where lists give the splits, they also say what the dataset is."""
     unlisted = sorted(name for name, split in splits.items() if listing.split_lists and not split)
     if unlisted:
@@ -199,7 +217,8 @@ def find_annotated(
         raise RecordmillError("The annotations are not usable.", [error.reject]) from error
     own_files = [each.own_file for each in listing.images if each.own_file]
     taken = {each.path for each in own_files}
-    images = {n: e for n, e in images.items() if e.path not in taken and not _NO_IMAGE.search(n)}
+    no_image = _CELLPOSE_PICTURES if listing.format == label_images.FORMAT else _VOC_MASKS
+    images = {n: e for n, e in images.items() if e.path not in taken and not no_image.search(n)}
     if not images:
         raise RecordmillError(f"{folder} holds no image that the flags ask for. Check the path.")
     log.notes.append(f"The annotations were read as {listing.format.name}.")
@@ -210,19 +229,24 @@ def find_annotated(
     is_narrowed = config.image_glob or not getattr(config, "image_dir", None)
     unpicked = storage.walk(folder).files.keys() - images.keys() if is_narrowed else ()
     names = ImageNames(images)
-    annotated: dict[str, Listed | None] = dict(_matched(listing, names, ImageNames(unpicked), log))
-    others = sorted(images.keys() - annotated.keys())
-    annotated |= dict.fromkeys(_unlabelled(others, images, listing, config, log))
+    annotated: dict[str, ListedImage | None] = dict(
+        _matched(listing, names, ImageNames(unpicked), log)
+    )
+    annotated |= dict.fromkeys(images.keys() - annotated.keys())
     found = Annotated([], [*listing.files, *own_files, *images.values()], listing, classes)
     if config.split_folders and not (config.split_by or config.split_column):
         in_two_lists = InputLog()
         splits = layout_splits(annotated, images, listing, names, in_two_lists)
-        if layout_gives_splits(
-            (f"{each}/" for each in set(splits.values())), SPLIT_FOLDERS, parent
-        ):
+        keeps_unlabelled = (config.unlabelled or listing.format.unlabelled) == "empty"
+        own = {split for name, split in splits.items() if annotated[name] or keeps_unlabelled}
+        if layout_gives_splits((f"{each}/" for each in own), SPLIT_FOLDERS, parent):
             annotated, found.layout = _with_layout(annotated, splits, listing, log), splits
             for name, reject in zip(in_two_lists.rejected, in_two_lists.rejects, strict=True):
                 log.reject(name, reject)
+    unlabelled = sorted(name for name, listed in annotated.items() if not listed)
+    for name in set(unlabelled).difference(_unlabelled(unlabelled, images, listing, config, log)):
+        del annotated[name]
+    found.image_ids = {n: e.image_id for n, e in annotated.items() if e and e.image_id is not None}
     for name in sorted(annotated):
         try:
             found.inputs.append(_input(name, images[name], annotated[name], listing, classes))

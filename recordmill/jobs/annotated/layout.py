@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from recordmill.errors import Reject
-from recordmill.formats.annotations.objects import Listed, Listing
+from recordmill.formats.annotations.objects import ListedImage, Listing
 from recordmill.inputs.log import InputLog
 from recordmill.inputs.splits.given import split_named
 from recordmill.jobs.annotated.matching import (
@@ -26,17 +26,21 @@ def _in_lists(listing: Listing, names: ImageNames) -> dict[str, set[str]]:
 
 
 def _of_folder(image: FileInfo, listing: Listing) -> str:
-    """The longest path that fits decides, and of equal ones the first."""
-    fitting = [
-        (len(ending), split)
-        for split, endings in listing.split_folders.items()
-        for ending in endings
-        if f"/{ending}/" in image.path
-    ]
-    return max(fitting, key=lambda each: each[0], default=(0, ""))[1]
+    """The path that ends nearest to the image decides, then the longest, and then the first.
+
+    A folder far above the dataset may well be called train.
+    """
+    best, best_fit = "", (0, 0)
+    for split, endings in listing.split_folders.items():
+        for ending in endings:
+            start = image.path.rfind(f"/{ending}/")
+            fit = start + len(ending), len(ending)
+            if start >= 0 and fit > best_fit:
+                best, best_fit = split, fit
+    return best
 
 
-def _stated(listed: Listed | None) -> str:
+def _stated(listed: ListedImage | None) -> str:
     if not listed:
         return ""
     if listed.split:
@@ -45,7 +49,7 @@ def _stated(listed: Listed | None) -> str:
 
 
 def layout_splits(
-    annotated: Mapping[str, Listed | None],
+    annotated: Mapping[str, ListedImage | None],
     images: Mapping[str, FileInfo],
     listing: Listing,
     names: ImageNames,

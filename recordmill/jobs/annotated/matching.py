@@ -13,7 +13,7 @@ _IMAGE_SUFFIXES = sorted({*images.SUFFIXES, *slide.SUFFIXES, *arrays.SUFFIXES})
 _IMAGE_SUFFIX = re.compile(rf"(\.ome)?({'|'.join(map(re.escape, _IMAGE_SUFFIXES))})$")
 # These folders say what a file is, and not which.
 _KIND = re.compile(r"\.*|(jpeg)?images?|imgs?|labels?|masks?|instances?|annotations?|xmls?|jsons?")
-_SPLIT = r"(train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?:[-_]?\d{4})?"
+_SPLIT = r"(train(?:ing)?|val(?:id|idation)?|dev|test(?:ing)?)(?:[-_]?\d{4})?"
 
 
 def split_of_folder(folder: str) -> str:

@@ -32,7 +32,7 @@ _ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
-class Labelled:
+class ImageAnnotation:
     """What an input's row holds."""
 
     KEY: ClassVar[str] = "annotation"
@@ -42,9 +42,9 @@ class Labelled:
     is_upright: bool | None
 
     @classmethod
-    def of(cls, each: Input) -> "Labelled":
+    def of(cls, each: Input) -> "ImageAnnotation":
         row: Any = each.row
-        labelled: Labelled = row[cls.KEY]
+        labelled: ImageAnnotation = row[cls.KEY]
         return labelled
 
 
@@ -82,7 +82,7 @@ class Scene(NamedTuple):
 
 
 def turn_of(
-    image: Oriented, annotation: Annotation, labelled: Labelled, apply_exif: bool | None
+    image: Oriented, annotation: Annotation, labelled: ImageAnnotation, apply_exif: bool | None
 ) -> int:
     """Returns the EXIF orientation by which to turn the image, so that the annotation fits."""
     is_upright = apply_exif
@@ -143,7 +143,7 @@ def _checked_box(drawn: Object, size: Size) -> Corners | None:
 
 def place(
     annotation: Annotation,
-    labelled: Labelled,
+    labelled: ImageAnnotation,
     name: str,
     size: Size,
     origin: Sequence[int] = (0, 0),

@@ -16,7 +16,9 @@ def told(error: BaseException) -> str:
     ]
     others = [each for each in frames if not each[0].startswith(("recordmill.", "importlib"))]
     text = f"{type(error).__name__}: {str(error)[:_MOST_CHARACTERS]}".rstrip(".: ")
-    for _, path, line, scope in [each for each in others if is_users(*each[:2])][-1:] or others[:1]:
+    users = [each for each in others if is_users(*each[:2])]
+    if others:
+        _, path, line, scope = users[-1] if users else others[0]
         text += f", at {path}, line {line}"
         code = linecache.getline(path, line, scope).strip()[:_MOST_CHARACTERS]
         if code:

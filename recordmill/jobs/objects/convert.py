@@ -18,10 +18,10 @@ from recordmill.formats.images import Picture, encode_png, image_form, open_pict
 from recordmill.formats.images.orientation import UPRIGHT, Oriented
 from recordmill.formats.slide import open_slide
 from recordmill.inputs.input import Input
-from recordmill.jobs.annotated.placing import BoxIndex, Labelled, Placed, place, turn_of
+from recordmill.jobs.annotated.placing import BoxIndex, ImageAnnotation, Placed, place, turn_of
 from recordmill.jobs.masks.image_bytes import encode_image, tile_encoder
 from recordmill.jobs.objects.records import object_values, source_id
-from recordmill.jobs.objects.tiling import Shown, is_a_slide, shown_in, tiles_of
+from recordmill.jobs.objects.tiling import VisibleObject, is_a_slide, shown_in, tiles_of
 from recordmill.schemas.description import ImageForm
 from recordmill.schemas.example import MAX_RECORD_BYTES, encode_lists
 from recordmill.schemas.objects import FILENAME, IMAGE, MASK, ObjectsConfig
@@ -65,7 +65,7 @@ def _opened(
         return
     picture = open_picture(each.path, read_input(each.path), config.max_pixels)
     oriented = Oriented(each.path, picture.size, picture.orientation)
-    turn = turn_of(oriented, annotation, Labelled.of(each), config.apply_exif)
+    turn = turn_of(oriented, annotation, ImageAnnotation.of(each), config.apply_exif)
     size = picture.size if turn == UPRIGHT else picture.upright_size
     if config.tile_size:
         encode, warnings = tile_encoder(picture, turn, plan.context.channels)
@@ -80,10 +80,10 @@ def _opened(
 
 def _views(
     each: Input, objects: Sequence[Placed], size: Size, config: ObjectsConfig, entry: Entry
-) -> Iterator[tuple[Window, list[Shown]]]:
+) -> Iterator[tuple[Window, list[VisibleObject]]]:
     """Yields what each record shows."""
     if not config.tile_size:
-        yield Window(0, 0, *size), [Shown(own, own.box, own.area) for own in objects]
+        yield Window(0, 0, *size), [VisibleObject(own, own.box, own.area) for own in objects]
         return
     index = BoxIndex(objects, [own.box for own in objects])
     unseen = {id(own): own for own in objects}
@@ -97,13 +97,13 @@ def _views(
     entry.warnings += [(_IN_NO_TILE, f"{each.name} ({own.drawn.name})") for own in unseen.values()]
 
 
-def _size_bin(shown: Shown) -> int:
+def _size_bin(shown: VisibleObject) -> int:
     left, top, right, bottom = shown.box
     return max(math.floor(math.log2((right - left) * (bottom - top)) / 2), 0)
 
 
 def convert_image(each: Input, plan: Plan[ObjectsConfig], entry: Entry) -> Iterator[bytes]:
-    config, labelled, features = plan.config, Labelled.of(each), plan.features or {}
+    config, labelled, features = plan.config, ImageAnnotation.of(each), plan.features or {}
     annotation = labelled.reference.load()
     classes, sizes, empty_records = Counter[int](), Counter[int](), 0
     with _opened(each, annotation, plan, entry) as canvas:
@@ -118,7 +118,7 @@ def convert_image(each: Input, plan: Plan[ObjectsConfig], entry: Entry) -> Itera
                 )
             entry.saw_images(forms)
             number = annotation.image_id
-            if number is None or config.tile_size:
+            if number is None or config.tile_size or not plan.context.has_own_ids:
                 number = source_id(each.name, window.top, window.left)
             values: dict[str, Any] = {
                 IMAGE: [data],

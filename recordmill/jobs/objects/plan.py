@@ -38,6 +38,8 @@ _OF_A_SLIDE = Kind("image", 3, False, "8-bit")
 class Context(NamedTuple):
     keypoints: int
     """How many each object has."""
+    has_own_ids: bool
+    """Whether the annotations' ids of images can be the records' `source_id`."""
     channels: Channels = Channels()
 
 
@@ -72,7 +74,10 @@ def find_objects(config: ObjectsConfig) -> Plan[ObjectsConfig]:
     files = [*found.files, *table_files(config)]
     plan = Plan(config, destination, files, inputs, len(inputs) + len(result.rejects), result)
     plan.workers, plan.classes = sum(map(input_cost, inputs)) // _BYTES_PER_WORKER, classes
-    plan.features, plan.context = features | kept_features(config), Context(keypoints)
+    # Each of several exports numbers its images from 1.
+    ids = [(e.split, found.image_ids[e.name]) for e in inputs if e.name in found.image_ids]
+    plan.context = Context(keypoints, has_own_ids=len(set(ids)) == len(ids))
+    plan.features = features | kept_features(config)
     plan.memo, plan.for_review = found.classes.memo, found.classes
     plan.value_names = {LABEL: found.classes.value_names}
     return plan
@@ -100,9 +105,9 @@ def arrange_images(plan: Plan[ObjectsConfig], stats: Stats) -> None:
     config = plan.config
     channels = common_channels({key: e for key, e in stats.items() if isinstance(key, Kind)})
     plan.context = plan.context._replace(channels=channels)
-    plan.conditions = repr(
-        (sorted(plan.features or ()), plan.context.keypoints, channels.in_records)
-    )
+    keypoints, has_own_ids, _ = plan.context
+    keys = sorted(plan.features or ())
+    plan.conditions = repr((keys, keypoints, has_own_ids, channels.in_records))
     records, sizes = 0, dict.fromkeys((each.stem for each in plan.destination.series), 0)
     for each in plan.inputs:
         count, pixels = stats.get(each.name, (1, 0))

@@ -9,7 +9,7 @@ import numpy as np
 from recordmill.errors import InputError
 from recordmill.formats.annotations.outlines import Window
 from recordmill.formats.images import encode_sparse_png
-from recordmill.jobs.objects.tiling import Shown
+from recordmill.jobs.objects.tiling import VisibleObject
 from recordmill.schemas import objects as keys
 from recordmill.schemas.description import Features
 
@@ -20,10 +20,10 @@ _ID_BITS = 53
 def source_id(*facts: object) -> int:
     """Stays the same whatever other images come and go."""
     digest = hashlib.blake2b(ascii(facts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 64 - _ID_BITS
+    return int.from_bytes(digest) >> (64 - _ID_BITS)
 
 
-def _keypoints(shown: Sequence[Shown], window: Window, count: int) -> dict[str, Any]:
+def _keypoints(shown: Sequence[VisibleObject], window: Window, count: int) -> dict[str, Any]:
     """A keypoint that is not labelled, or lies outside a tile, is 0 throughout."""
     points = np.zeros((len(shown), count, 3))
     for own, (placed, *_) in zip(points, shown, strict=True):
@@ -43,7 +43,7 @@ def _keypoints(shown: Sequence[Shown], window: Window, count: int) -> dict[str, 
 
 
 def object_values(
-    shown: Sequence[Shown], window: Window, features: Features, keypoints: int
+    shown: Sequence[VisibleObject], window: Window, features: Features, keypoints: int
 ) -> dict[str, Any]:
     """Returns the list of each feature that describes the window or its objects."""
     height, width = window.shape

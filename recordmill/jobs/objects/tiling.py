@@ -15,7 +15,7 @@ from recordmill.schemas.objects import ObjectsConfig
 _LEAST_SLIDE_PIXELS = 1 << 26
 
 
-class Shown(NamedTuple):
+class VisibleObject(NamedTuple):
     """An object in one record."""
 
     placed: Placed
@@ -59,12 +59,12 @@ def tiles_of(size: Size, config: ObjectsConfig) -> list[Window]:
     return [Window(left, top, right, bottom) for top, bottom in rows for left, right in columns]
 
 
-def shown_in(tile: Window, placed: Placed, min_visible: float) -> Shown | None:
+def shown_in(tile: Window, placed: Placed, min_visible: float) -> VisibleObject | None:
     """An outline that is cut gets the box and the area of its pixels in the tile."""
     left, top, right, bottom = placed.box
     box = max(left, tile.left), max(top, tile.top), min(right, tile.right), min(bottom, tile.bottom)
     if box == placed.box:
-        return Shown(placed, box, placed.area)
+        return VisibleObject(placed, box, placed.area)
     share = (box[2] - box[0]) * (box[3] - box[1]) / ((right - left) * (bottom - top))
     if placed.drawn.outline and placed.mask.area:
         window = tile.shared_with(placed.mask.corners)
@@ -75,4 +75,4 @@ def shown_in(tile: Window, placed: Placed, min_visible: float) -> Shown | None:
         x, y = window[:2]
         box = x + columns[0], y + rows[0], x + columns[-1] + 1, y + rows[-1] + 1
         share = int(np.count_nonzero(pixels)) / placed.mask.area
-    return Shown(placed, box, share * placed.area) if share >= min_visible else None
+    return VisibleObject(placed, box, share * placed.area) if share >= min_visible else None

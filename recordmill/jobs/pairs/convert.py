@@ -24,7 +24,7 @@ from recordmill.formats.images import (
 from recordmill.formats.images.orientation import UPRIGHT, Oriented, exif_turns
 from recordmill.inputs.input import Input
 from recordmill.jobs.annotated.class_masks import draw_classes, mask_dtype
-from recordmill.jobs.annotated.placing import Labelled, place, turn_of
+from recordmill.jobs.annotated.placing import ImageAnnotation, place, turn_of
 from recordmill.jobs.masks.channels import Channels
 from recordmill.jobs.masks.image_bytes import encode_image
 from recordmill.jobs.masks.meanings import MaskSurvey, MaskValues
@@ -103,7 +103,7 @@ def read_pair(
 
 def draw_pair(pair: Input, config: PairsConfig, entry: Entry, channels: Channels) -> Pair:
     """As `read_pair`, with a mask that is drawn from the annotation's outlines."""
-    image, labelled = _opened(pair.path, config), Labelled.of(pair)
+    image, labelled = _opened(pair.path, config), ImageAnnotation.of(pair)
     annotation = labelled.reference.load()
     turn = turn_of(_oriented(image), annotation, labelled, config.apply_exif)
     size = image.size if turn == UPRIGHT else image.upright_size

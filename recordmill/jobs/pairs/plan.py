@@ -86,7 +86,7 @@ def _listed(config: PairsConfig, result: Result) -> tuple[list[Input], list[File
 
 
 def _annotated(config: PairsConfig, parent: Parent, result: Result) -> Annotated:
-    is_chosen = "image_suffix" in config.model_dump(exclude_defaults=True)
+    is_chosen = "image_suffix" in config.model_fields_set
     suffixes = [config.image_suffix] if is_chosen else images.SUFFIXES
     listed = images_in(config.image_dir, suffixes, config.image_glob, result)
     return find_annotated(listed, config.image_dir, config, parent, result)

@@ -45,10 +45,14 @@ def _tile(source: Source, count: int, config: PatchesConfig, most_bytes: float) 
     ):
         both = math.lcm(side, chunk)
         is_aligned = side == 1 or (stride == side and not source.draws(config) and not start % side)
-        steps.append(both if is_aligned and both <= _LEAST_SPAN * (side + chunk) else chunk)
-        least.append(
-            steps[-1] if steps[-1] == both and is_aligned else _LEAST_SPAN * (side + chunk)
-        )
+        # A part that ends where a patch and a chunk both end shares no chunk with the next.
+        shortest = _LEAST_SPAN * (side + chunk)
+        if is_aligned and (both <= shortest or both == chunk):
+            steps.append(both)
+            least.append(both)
+        else:
+            steps.append(chunk)
+            least.append(shortest)
     tile = [
         -(-extent // step) * step for extent, step in zip(source.region.stop, steps, strict=True)
     ]

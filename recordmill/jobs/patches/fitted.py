@@ -96,14 +96,14 @@ def kept_from(
     return kept
 
 
-class Lent(NamedTuple):
+class TrainingSettings(NamedTuple):
     """What `--settings_from` gives."""
 
     manifest: Manifest
     file: FileInfo
 
     @classmethod
-    def read(cls, config: PatchesConfig) -> "Lent":
+    def read(cls, config: PatchesConfig) -> "TrainingSettings":
         destination = split_destination(str(config.settings_from), config, ())
         manifest = Parent(destination).manifest
         if config.settings_from == config.output_dir:
@@ -119,7 +119,7 @@ class Lent(NamedTuple):
         return Fitted.of(self.manifest)._replace(channel_names=names, channels=len(rows))
 
     def _filled_in(self, config: PatchesConfig, stored: Mapping[str, Any]) -> PatchesConfig:
-        given = config.model_dump(exclude_defaults=True)
+        given = config.model_dump(exclude_unset=True)
         try:
             return PatchesConfig.model_validate({**stored, **given})
         except ValidationError as error:

@@ -17,6 +17,7 @@ from recordmill.engine.split_outputs import (
 )
 from recordmill.engine.task import Task
 from recordmill.errors import InputError, RecordmillError
+from recordmill.formats.arrays.segments import segment_key
 from recordmill.formats.arrays.sweep import Origins
 from recordmill.formats.volumes import check_voxel_limit
 from recordmill.inputs.input import Input
@@ -39,7 +40,7 @@ _SPARSE = (
 )
 
 
-class Agreed(NamedTuple):
+class DatasetFacts(NamedTuple):
     """What the inspection of one source must know of all."""
 
     conventions: Conventions
@@ -85,7 +86,9 @@ def agree_on_conventions(plan: Plan[PatchesConfig], surveyed: Stats) -> None:
         [surveyed[number] for number in numbers], training, kept, config
     )
     fits_ct = "ct" in config.normalize and not kept.ct_scales
-    plan.context = Agreed(conventions, foreground_sample_size(len(training)) if fits_ct else 0)
+    plan.context = DatasetFacts(
+        conventions, foreground_sample_size(len(training)) if fits_ct else 0
+    )
     voxels = patches = 0
     for number in numbers:
         each = plan.inputs[number]
@@ -110,6 +113,9 @@ def _warnings(source: Source, config: PatchesConfig) -> Iterator[str]:
         yield LOSSY
     if source.palette is not None and not config.class_ids:
         yield INDICES
+    chosen, own = (set(map(segment_key, e)) for e in (config.segments, source.segment_names))
+    if chosen and own and chosen.isdisjoint(own):
+        yield "Its mask has segments, but none that --segments names, so it is all background."
 
 
 def inspect_sources(task: Task, plan: Plan[PatchesConfig], result: Result) -> None:

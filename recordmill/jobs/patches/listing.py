@@ -18,7 +18,7 @@ from recordmill.inputs.splits.kept import refuse_other_splits
 from recordmill.inputs.splits.splitting import split_inputs
 from recordmill.jobs.patches.finding import find_sources
 from recordmill.jobs.patches.finding.inputs import Found, image_files, with_sampling
-from recordmill.jobs.patches.fitted import Fitted, Lent, kept_from
+from recordmill.jobs.patches.fitted import Fitted, TrainingSettings, kept_from
 from recordmill.jobs.patches.records import NAMES
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.patches import PatchesConfig
@@ -57,7 +57,7 @@ def _find(config: PatchesConfig, result: Result) -> tuple[Found, Fitted | None]:
     """Also returns what `--settings_from` gives."""
     if not config.settings_from:
         return find_sources(config, result), None
-    lent = Lent.read(config)
+    lent = TrainingSettings.read(config)
     found = find_sources(lent.for_images(config), result)
     if found.config.has_masks:
         found.config = lent.for_masks(found.config)

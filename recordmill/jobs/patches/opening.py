@@ -15,7 +15,7 @@ from recordmill.formats.boxes import Box, zyx
 from recordmill.formats.images.orientation import UPRIGHT, Oriented, exif_turns
 from recordmill.inputs.input import Input
 from recordmill.jobs.annotated.class_masks import DrawnMask
-from recordmill.jobs.annotated.placing import Labelled, turn_of
+from recordmill.jobs.annotated.placing import ImageAnnotation, turn_of
 from recordmill.jobs.patches.finding.inputs import is_sampled, stated_channels, volumes_of
 from recordmill.jobs.patches.sources import Source
 from recordmill.schemas.patches import Method, PatchesConfig
@@ -108,7 +108,7 @@ def _with_outlines(
     if images[0].shape[0] > 1:
         reason = f"it has {images[0].shape[0]:,} planes, and outlines are drawn on one."
         raise InputError(str(images[0]), reason, "Give it a volume of labels as its mask.")
-    labelled = Labelled.of(each)
+    labelled = ImageAnnotation.of(each)
     turn = turn_of(_oriented(images[0]), labelled.reference.load(), labelled, config.apply_exif)
     turned = [image.turned(*EXIF_TURNS[turn]) for image in images]
     mask = DrawnMask.of(labelled, volumes_of(each)[0], _oriented(turned[0]).size, config)

@@ -132,9 +132,9 @@ class Source:
             dtype = np.dtype(np.uint8 if dtype.itemsize == 1 else np.uint16)
         elif dtype.kind == "f":
             dtype = np.dtype(np.int32)
-        label = (
-            config.padding_label if config.pad else config.ignore_label if config.class_ids else 0
-        )
+        label = config.ignore_label if config.class_ids else 0
+        if config.pad:
+            label = config.padding_label
         if not label or np.iinfo(dtype).min <= label <= np.iinfo(dtype).max:
             return dtype
         wide = np.result_type(dtype, np.min_scalar_type(label))

@@ -31,6 +31,7 @@ _PERCENTILES = (0.5, 1, 5, 25, 50, 75, 95, 99, 99.5)
 _MOST_CLASSES = 1000
 _OTHERS = "all but 0"
 _SEEN = "seen "
+_PRIME = 65521
 
 
 class Context(NamedTuple):
@@ -67,7 +68,9 @@ class Watcher:
         image = abs(image) if image.dtype.kind == "c" else image
         self._waiting.append([image, *mask])
         self._waiting_voxels += len(image)
-        if self._is_training and (count := int(len(image) * self._share + key % 65521 / 65521)):
+        # The key rounds up or down by chance, so that small patches have their share too.
+        count = int(len(image) * self._share + key % _PRIME / _PRIME)
+        if self._is_training and count:
             places = scrambled(np.arange(count), key) % np.uint64(len(image))
             self._sample += (image if self._share >= 1 else image[places]).tobytes()
         if self._waiting_voxels >= PIECE_VALUES:

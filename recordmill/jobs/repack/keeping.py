@@ -8,8 +8,8 @@ from recordmill import storage
 from recordmill.dataset.catalogue import CONVERTED, input_rows, vouched_catalogue
 from recordmill.dataset.layout import Destination, named_destination
 from recordmill.errors import RecordmillError
+from recordmill.reading.conflicts import refuse_first
 from recordmill.reading.contents import Contents
-from recordmill.reading.discord import refuse_first
 from recordmill.reading.splits import (
     is_a_split_word,
     short_spelling,

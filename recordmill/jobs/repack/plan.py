@@ -34,9 +34,9 @@ from recordmill.jobs.repack.earlier_splits import (
 from recordmill.jobs.repack.groups import Division, divide
 from recordmill.jobs.repack.keeping import destination_for, kept_splits, series_order
 from recordmill.jobs.repack.sources import Sources, find_sources
+from recordmill.reading.conflicts import merged_mask_mapping, refuse_conflicts
 from recordmill.reading.contents import Contents, RecordFile
 from recordmill.reading.described import described_features
-from recordmill.reading.discord import merged_mask_mapping, refuse_discord
 from recordmill.reading.listed_files import UNCHECKED, find_usable, refuse_broken
 from recordmill.reading.paths import Found, shard_problems
 from recordmill.reading.stored import StoredFile
@@ -100,7 +100,7 @@ def _check(contents: Contents, found: Found, rejected: list[str], config: Repack
     paths = [file.path for file in contents.files if not file.owner]
     unlisted = set(rejected) - owners_of(rejected).keys()
     refuse_broken(list(shard_problems([*paths, *sorted(unlisted)], found)), UNCHECKED)
-    refuse_discord(contents, with_tables=True)
+    refuse_conflicts(contents, with_tables=True)
     refusals.refuse_other_tfds_labels(contents)
     refusals.refuse_a_bent_test_set(contents, config)
     refusals.refuse_to_part_from_labels(contents, config)

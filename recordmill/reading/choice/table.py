@@ -65,7 +65,11 @@ def _fold(split: str) -> int | None:
 def _with_derived(
     facts: dict[str, Callable[[], Column]], cells: Mapping[str, Callable[[], Column]], config: Any
 ) -> dict[str, Callable[[], Column]]:
-    """Adds the fold, and the flags' columns. The samples table's own headings win."""
+    """Adds the fold, and the flags' columns.
+
+    The samples table's headings win, except for the split and the fold: its column of that name
+    may be one that the run did not follow, and picking by it would leak.
+    """
     groups, parts = facts["group"], config.get("group_column") or ()
     derived = {
         "fold": lambda: facts["split"]().mapped(_fold),
@@ -77,9 +81,10 @@ def _with_derived(
 
     for at, heading in enumerate(parts):
         derived[heading] = functools.partial(part_of_the_group, at)
-    if config.get("stratify_column"):
+    if config.get("stratify_column") and "class" in facts:
         derived[config["stratify_column"]] = facts["class"]
-    return {name: functools.cache(read) for name, read in (facts | derived | dict(cells)).items()}
+    own = {name: read for name, read in cells.items() if name.casefold() not in ("split", "fold")}
+    return {name: functools.cache(read) for name, read in (facts | derived | own).items()}
 
 
 def _owners(rows: Sequence[CatalogueRow], version: Manifest) -> dict[str, NDArray[np.int32]]:
@@ -117,6 +122,9 @@ def _tables_of_files(output: Output, version: Manifest) -> Callable[[str], FileT
         return Column.of(row.cells[at] if row.cells else "" for row in rows)
 
     fields = {"name": "name", "split": "split", "group": "group", "class": "label"}
+    if version.classes and not any(row.label for row in rows):
+        # Format 2 did not store each input's class.
+        del fields["class"]
     columns = _with_derived(
         {name: functools.partial(fact, field) for name, field in fields.items()},
         {name: functools.partial(cell, at) for at, name in enumerate(catalogue.header.columns)},
@@ -175,10 +183,8 @@ class Table:
                         readers[id(output)] = _tables_of_files(output, output.manifest)
                     table = readers[id(output)](file.path)
             if table is None:
-                self.files, self.fault = (
-                    [],
-                    f"no table says which inputs gave {storage.split(file.path)[1]}",
-                )
+                self.files = []
+                self.fault = f"no table says which inputs gave {storage.split(file.path)[1]}"
                 return
             self.files.append(table)
 

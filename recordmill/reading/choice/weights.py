@@ -11,7 +11,7 @@ from recordmill import storage
 from recordmill.errors import RecordmillError, some_of
 from recordmill.formats.files import map_inputs
 from recordmill.reading.choice.table import Column, Table
-from recordmill.reading.choice.where import listed, means
+from recordmill.reading.choice.where import cell_matches, listed
 from recordmill.reading.contents import Contents, RecordFile
 from recordmill.schemas.description import Member
 from recordmill.schemas.features import feature_values, parse_message
@@ -87,7 +87,7 @@ def _column(contents: Contents, name: str) -> Column:
 def _shares(column: Column, weights: Mapping[Any, float], name: str) -> NDArray[np.float64]:
     shares = np.ones(len(column.values))
     for wanted, weight in weights.items():
-        own = [at for at, value in enumerate(column.values) if means(value, wanted)]
+        own = [at for at, value in enumerate(column.values) if cell_matches(value, wanted)]
         if not own:
             held = listed(column.present())
             raise RecordmillError(f"weights: {name} has no value {wanted!r}. It has {held}.")

@@ -1,7 +1,8 @@
 """Picking records by what the version's table says of their inputs."""
 
-import contextlib
+import re
 from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,16 @@ from recordmill.reading.choice.table import Column, Table
 Row = Mapping[str, Any]
 Where = Mapping[str, Any] | Callable[[Row], object]
 _LISTED = 20
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
-def means(cell: Any, wanted: Any) -> bool:
-    """Cells are text, and 7 means the cells 7, 7.0 and 007."""
+def cell_matches(cell: Any, wanted: Any) -> bool:
+    """Cells are text, and 7 matches the cells 7, 7.0 and 007."""
     if isinstance(wanted, bool | np.bool_):
         return str(cell).casefold() in (str(wanted).casefold(), str(int(wanted)))
     if isinstance(wanted, int | float | np.number) and isinstance(cell, str):
-        with contextlib.suppress(ValueError):
-            return bool(float(cell) == wanted)
-        return False
+        # As decimals, since a float cannot tell long ids apart.
+        return bool(_NUMBER.fullmatch(cell)) and Decimal(cell) == Decimal(str(wanted))
     return bool(cell == wanted) or str(cell) == wanted or (wanted is None and cell == "")
 
 
@@ -46,7 +47,7 @@ def _test_for(wanted: Any) -> Callable[[Any], bool]:
     # A list of names may be as long as the dataset.
     texts = {each for each in values if isinstance(each, str)}
     others = [each for each in values if not isinstance(each, str)]
-    return lambda cell: str(cell) in texts or any(means(cell, each) for each in others)
+    return lambda cell: str(cell) in texts or any(cell_matches(cell, each) for each in others)
 
 
 def _by_values(where: Mapping[str, Any], table: Table) -> NDArray[np.bool_]:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from recordmill import storage
 from recordmill.errors import InputError
 from recordmill.formats.files import NPY_ERRORS
+from recordmill.reading.conflicts import refuse_conflicts
 from recordmill.reading.contents import Contents, Count, RecordFile
-from recordmill.reading.discord import refuse_discord
 from recordmill.reading.listed_files import REBUILD, ListedFiles, heed_manifest, refuse_broken
 from recordmill.schemas.description import Members
 from recordmill.schemas.reading import ExportConfig
@@ -47,7 +47,7 @@ class Source:
         # An export refers to the files by their documented names.
         outputs = [file.owner for file in contents.files if file.owner]
         refuse_broken(ListedFiles(outputs).half_linked()[:1], "use recordmill.load")
-        refuse_discord(contents, with_tables=True)
+        refuse_conflicts(contents, with_tables=True)
         first = contents.files[0].path
         is_a_folder = first.startswith(storage.join(config.path, ""))
         folder = config.path if is_a_folder else storage.split(first)[0]

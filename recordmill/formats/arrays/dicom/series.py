@@ -25,6 +25,7 @@ _LOCALISER_WORDS = re.compile(r"locali[sz]er|scout|survey|topogram", re.IGNORECA
 # A longer series is a volume, whatever its description says.
 _MOST_LOCALISER_SLICES = 30
 _PROBED_FILES = 200
+_MODALITIES = ("ct", "mr", "pt", "nm", "us", "cr", "dx", "mg", "xa")
 _SLIDE = "SM"
 
 
@@ -77,9 +78,12 @@ class Series:
         exact = first.modality, first.series_number, self.name, *self.name.split("/")
         if word in map(str.casefold, exact):
             return True
-        # From the start of a word, or CT would choose a 'Rectum' and 2 every 'T2'.
+        # Or CT would choose a PET series that is described as 'CT corrected'.
+        if word.isdecimal() or word in _MODALITIES:
+            return False
+        # From the start of a word, or T1 would choose 'T10' and ax every 'Thorax'.
         pattern = rf"(?<![a-z0-9]){re.escape(word)}" + ("(?![a-z0-9])" if len(word) < 3 else "")
-        return not word.isdecimal() and bool(re.search(pattern, first.description.casefold()))
+        return bool(re.search(pattern, first.description.casefold()))
 
     def has_mask(self, mask: Header) -> bool:
         if mask.refers_to:

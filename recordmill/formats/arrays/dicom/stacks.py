@@ -53,7 +53,9 @@ class Stack:
         normal = _normal(first)
         frames.sort(key=lambda frame: float(normal @ np.array(frame.position)))
         stack = cls(series.place, series.title, frames)
-        for at in np.flatnonzero(np.diff(stack.heights) < _SAME_PLACE_MM)[:1]:
+        repeats = np.diff(stack.heights) < _SAME_PLACE_MM
+        if repeats.any():
+            at = int(repeats.argmax())
             raise frames[at + 1].pixels.fault(
                 f"repeats the position of {frames[at].pixels.path}",
                 "If the series has several echoes, phases or copies, keep the files of one.",
@@ -135,7 +137,9 @@ class Stack:
         usual = float(np.quantile(steps, 0.5, method="lower"))
         thicknesses = np.array([frame.thickness for frame in self.frames])
         reach = np.maximum(np.maximum(thicknesses[1:], thicknesses[:-1]), usual)
-        for at in np.flatnonzero(steps > (_LONGEST_GAP + _STEP_TOLERANCE) * reach)[:1]:
+        is_too_long = steps > (_LONGEST_GAP + _STEP_TOLERANCE) * reach
+        if is_too_long.any():
+            at = int(is_too_long.argmax())
             reason = (
                 f"{self.title} has a gap of {steps[at]:g} mm, {self._between(at)}, which is too "
                 "long to interpolate across."

@@ -12,7 +12,7 @@ from recordmill.formats.arrays.stores import store_files
 from recordmill.formats.files import stat_input
 from recordmill.inputs.input import Input
 from recordmill.inputs.listing import quick_reject
-from recordmill.jobs.annotated.placing import Labelled
+from recordmill.jobs.annotated.placing import ImageAnnotation
 from recordmill.jobs.patches.finding.folders import Files
 from recordmill.schemas.manifest import Row
 from recordmill.schemas.patches import PatchesConfig
@@ -60,7 +60,7 @@ def image_files(source: Input) -> list[FileInfo]:
     """Returns those that tell whether two sources are copies, which their masks do not."""
     _, images, mask = volumes_of(source)
     paths = [file.path for file in source.files]
-    labelled = (source.row or {}).get(Labelled.KEY)
+    labelled = (source.row or {}).get(ImageAnnotation.KEY)
     if labelled:
         return [file for file in source.files if file.path != labelled.reference.path]
     if mask and mask.path in paths and all(mask.path != each.path for each in images):

@@ -85,6 +85,8 @@ class MaskFinder:
             each for uid in (first.series_uid, first.space) for each in self._drawn.get(uid, ())
         ]
         names_other_files = ending_of(self._config.mask_suffix or "")
+        if self._config.mask_dir:
+            drawn = [e for e in drawn if e.file.path.startswith(f"{self._config.mask_dir}/")]
         if drawn and not names_other_files:
             return drawn_on(series, drawn)
         named = (self._named.get(name.casefold()) for name in self._names(series))

@@ -17,7 +17,7 @@ from recordmill.formats.arrays.dicom.series import (
     read_headers,
     sort_into_series,
 )
-from recordmill.inputs.listing import matches_glob
+from recordmill.inputs.listing import matches_in_any_case
 from recordmill.jobs.patches.finding.folders import Files, folders_above
 from recordmill.jobs.patches.finding.inputs import Found, source_input
 from recordmill.jobs.patches.finding.scan_masks import MaskFinder, drawn_on, relative_place
@@ -54,9 +54,10 @@ def chosen_series(volume: Volume, config: PatchesConfig) -> Scan | None:
 
 def is_in_the_glob(name: str, config: PatchesConfig) -> bool:
     """A file is if the glob matches it or a folder above it."""
-    wanted = posixpath.normpath((config.image_glob or "**").lower()).split("/")
-    paths = (name, *folders_above(name)) if config.image_glob else ()
-    return not paths or any(matches_glob(each.lower().split("/"), wanted) for each in paths)
+    if not config.image_glob:
+        return True
+    paths = name, *folders_above(name)
+    return any(matches_in_any_case(each, config.image_glob) for each in paths)
 
 
 def _why_left_out(series: Series, config: PatchesConfig) -> str:
@@ -72,7 +73,12 @@ def _why_left_out(series: Series, config: PatchesConfig) -> str:
 
 def _refuse_several_modalities(taken: Sequence[Series], config: PatchesConfig) -> None:
     counts = Counter(each.first.modality for each in taken)
-    if len(counts) > 1 and not config.series:
+    # One word may fit series of several modalities by chance.
+    choices = [
+        {each.first.modality for each in taken if each.is_chosen_by(w)} for w in config.series
+    ]
+    is_meant = choices and all(len(each) <= 1 for each in choices)
+    if len(counts) > 1 and not is_meant:
         held = ", ".join(f"{count:,} of {modality}" for modality, count in counts.most_common())
         raise RecordmillError(
             f"{config.image_dir} has series of several modalities: {held}. Choose one, such as "

@@ -177,7 +177,7 @@ def refuse_first(contents: Contents, reasons: Iterator[str]) -> None:
         raise RecordmillError(f"{contents.name}: {reason}. To mix them anyway, {UNCHECKED}.")
 
 
-def refuse_discord(contents: Contents, *, with_tables: bool = False) -> None:
+def refuse_conflicts(contents: Contents, *, with_tables: bool = False) -> None:
     reasons = itertools.chain(
         _odd_records(contents),
         _odd_depths(contents),
