@@ -1,4 +1,4 @@
-# See docs/dataflow.md. The job's inputs and output must be on gs://.
+# See docs/clusters.md. The job's inputs and output must be on gs://.
 runner: DataflowRunner
 project: ${GCP_PROJECT}
 region: ${GCP_REGION}

@@ -1,3 +1,3 @@
-# Flink inside the job server's process, on this machine. See docs/flink.md.
+# Flink inside the job server's process, on this machine. See docs/clusters.md.
 runner: FlinkRunner
 flink_job_server_jar: ${FLINK_JOB_SERVER_JAR}

@@ -1,4 +1,4 @@
-# A Flink cluster with a Python worker pool beside each TaskManager. See docs/flink.md.
+# A Flink cluster with a Python worker pool beside each TaskManager. See docs/clusters.md.
 runner: FlinkRunner
 flink_job_server_jar: ${FLINK_JOB_SERVER_JAR}
 flink_master: ${FLINK_MASTER}
