@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks.measure import RECORDMILL, benchmark, measure
+from benchmarks.measure import RECORDMILL, benchmark, measure, median_of
 
 CONVERTER = """
 def convert(sample):
@@ -34,7 +34,11 @@ def main() -> None:
         command = [*RECORDMILL, *build_flags(folder, folder / "out"), "--json"]
         make_files(folder, range(arguments.files))
         built = measure(command, with_proportional=True)
-        print(f"{arguments.files:,} files: built in {built}; up to date in {measure(command)}")
+        each = built.cpu_seconds / arguments.files * 1000
+        print(f"{arguments.files:,} files: built in {built}; {each:.2f} ms of CPU for each")
+        find = ["sh", "-c", 'find "$0" -printf "%s %T@" > /dev/null', folder / "in"]
+        floor, current = (median_of(arguments.runs, own) for own in (find, command))
+        print(f"up to date in {current}: {current.seconds / floor.seconds:.2f}x find's {floor}")
         make_files(folder, range(arguments.files, arguments.files * 101 // 100))
         updated = measure(command, with_proportional=True)
         share, changes = updated.seconds / built.seconds, json.loads(updated.stdout)["changes"]

@@ -16,6 +16,7 @@ from recordmill.jobs.build.plan import (
     arrange_inputs,
     find_inputs,
     find_with_code,
+    has_the_same_converter,
     review_records,
     trials,
     try_converter,
@@ -60,6 +61,7 @@ JOB = Job(
     before_workers=prepare_processes,
     load_on_worker=load_converter,
     is_stale=is_stale,
+    is_unchanged=has_the_same_converter,
     inspections=trials,
     inspect=try_converter,
     arrange=arrange_inputs,
@@ -88,5 +90,6 @@ def make_job(
         revision=revision,
         find=functools.partial(find_inputs, convert=convert),
         pictures=functools.partial(sections_with, picture),
+        is_unchanged=None,
         demo=None,
     )

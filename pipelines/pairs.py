@@ -26,6 +26,8 @@ JOB = Job(
     revision=3,
     find=plan.find_pairs,
     inspect=channels.inspect_pairs,
+    # Either flag may lead to files outside the folders.
+    is_unchanged=lambda config, _: not (config.annotations or config.mask_pattern),
     arrange=plan.arrange_pairs,
     steps=steps,
     review=review.review_pairs,

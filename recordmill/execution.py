@@ -9,6 +9,7 @@ from typing import Any
 from recordmill.collector import rarely_collecting
 from recordmill.dataset.staging import claimed
 from recordmill.engine.course import DATASET_COURSE, is_up_to_date
+from recordmill.engine.glance import Glance
 from recordmill.engine.job import Course, load_job
 from recordmill.engine.plan import Plan
 from recordmill.engine.progress import ProgressCallback, timed
@@ -81,11 +82,16 @@ def run(
         notes += _notes_of(done)
     with _explained():
         choice = running.choose(beam_args, client)
-        with timed("Listing"):
-            found = find(config)
-        with claimed(found.destination) as temp_folder:
-            run_pipeline = functools.partial(running.execute, found, choice, temp_folder, progress)
-            summary = _course_of(found).run(found, run_pipeline)
+        glance = Glance.take(load_job(config.job), config)
+        summary = glance.summary_if_up_to_date() if glance else None
+        if summary is None:
+            with timed("Listing"):
+                found = find(config)
+            with claimed(found.destination) as temp_folder:
+                execute = functools.partial(running.execute, found, choice, temp_folder, progress)
+                summary = _course_of(found).run(found, execute)
+                if glance and summary.status != "dry run":
+                    glance.remember(found)
     return _timed(_with_notes(summary, notes), started)
 
 

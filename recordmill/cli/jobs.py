@@ -19,7 +19,7 @@ from recordmill.dataset.upgrade import RETIRED_KEYS
 from recordmill.engine.job import load_job
 from recordmill.errors import RecordmillError, UsageError, did_you_mean
 from recordmill.registry import job_names
-from recordmill.runners import running
+from recordmill.runners import quick_beam, running
 from recordmill.runners.launcher import start_launcher_early
 from recordmill.schemas.validation import make_config
 
@@ -53,6 +53,7 @@ def _split_off_positional(words: list[str]) -> tuple[list[str], list[str]]:
 def run_job(name: str, words: Sequence[str], settings: Mapping[str, Setting] | None = None) -> int:
     """Runs a job with the flags in `words`, which override the `settings` from run configs."""
     start_launcher_early(name, words)
+    quick_beam.allow_for(name)
     with rarely_collecting():
         job = load_job(name)
         config_type = job.config

@@ -100,6 +100,8 @@ class Job:
     """The names of any further inputs that it makes of one, and that are withdrawn with it."""
     is_stale: Callable[[Plan[Any], Any], bool] | None = None
     """From an entry's stats, whether something else that its records came from has changed."""
+    is_unchanged: Callable[[Any, Parent], bool] | None = None
+    """For a glance: whether all is as the last version had it, but for what its paths hold."""
     before_workers: Callable[[], object] | None = None
     """Called on a local run before its workers start, to get ready while Beam is imported."""
     copies_records: bool = True

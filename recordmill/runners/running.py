@@ -14,6 +14,7 @@ from recordmill.engine.plan import Plan
 from recordmill.engine.progress import ProgressCallback, following, timed
 from recordmill.engine.run import FAILURE, SUMMARY, Run, forget_handoffs, new_run
 from recordmill.errors import RecordmillError, import_extra
+from recordmill.runners import quick_beam
 from recordmill.runners.dask.settings import DaskSettings
 from recordmill.runners.launcher import drop_launcher, take_launcher
 from recordmill.schemas.summary import Summary
@@ -99,6 +100,8 @@ def execute(
         elif found.job.before_workers:
             found.job.before_workers()
         with lasting_imports():
+            if is_local:
+                quick_beam.import_beam()
             import apache_beam as beam
 
             from recordmill.runners import cluster, local, options, same_code

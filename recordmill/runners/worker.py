@@ -21,6 +21,7 @@ from recordmill.engine.job import load_job
 from recordmill.engine.progress import Events
 from recordmill.errors import explain
 from recordmill.registry import job_entry_points
+from recordmill.runners import quick_beam
 from recordmill.runners.isolation import having_imported_only, stop_servers
 from recordmill.runners.launcher import WorkerRequest
 
@@ -87,6 +88,8 @@ def main(job: str, verbose: str) -> None:
         if before_workers:
             with having_imported_only(job_entry_points()[job].module):
                 before_workers()
+        quick_beam.allow_for(job)
+        quick_beam.import_beam()
         importlib.import_module("apache_beam.runners.worker.sdk_worker")
         for module in ("steps", "shuffle", "write"):
             importlib.import_module(f"recordmill.transforms.{module}")

@@ -47,6 +47,7 @@ _TAIL_BYTES = 68 << 10
 _HEADER_END = 33
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _UP_FILTER = 2
+_GROWTH = 4
 
 
 def _chunk(kind: bytes, body: bytes) -> bytes:
@@ -184,8 +185,11 @@ class Png(Picture):
                 yield data[offset : (pixels_end := end)]
             offset = end
 
-    def _filtered(self, rows_at_once: int) -> Iterator[bytes]:
-        """Yields whole rows as they inflate, each led by the number of its filter."""
+    def _filtered(self, most_rows: int) -> Iterator[bytes]:
+        """Yields whole rows as they inflate, each led by the number of its filter.
+
+        The first strips are short, since a glance at them is often enough.
+        """
         inflater, left = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB), self.size[1]
         bodies = (chunk[_CHUNK.size : -_CRC_BYTES] for chunk in list(self._pixel_chunks()))
         inputs = (
@@ -203,8 +207,9 @@ class Png(Picture):
                 yield piece
                 size -= len(piece)
 
+        rows = most_rows // _GROWTH**2
         while left:
-            rows = min(left, rows_at_once)
+            rows = min(left, most_rows, max(rows, 1) * _GROWTH)
             yield b"".join(inflated(rows * self._row_bytes))
             left -= rows
         if b"".join(inflated(1)):

@@ -156,6 +156,16 @@ def find_with_code(config: BuildConfig) -> Plan[DatasetConfig]:
     return plan
 
 
+def has_the_same_converter(config: BuildConfig, parent: Parent) -> bool:
+    """Also tells that nothing has changed of what it opened and imported."""
+    if not config.inputs or config.rows or not parent.manifest:
+        return False
+    if config.convert and code_of(config)[0].digest != parent.manifest.code:
+        return False
+    checker, last = Checker(""), parent.catalogue
+    return not (shared_changed(last, checker) or own_files_changed(last, checker))
+
+
 def _to_try(plan: Plan[DatasetConfig]) -> dict[str, Input]:
     """By hash, so that an update mostly finds their trials in the catalogue, under these keys."""
     code = plan.digest(plan.config.placing)
