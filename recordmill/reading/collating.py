@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,38 @@ class _Tensors(dict[str, Any]):
 
 def _unpiped(values: dict[str, Any], names: Sequence[str], from_numpy: Any) -> dict[str, Any]:
     return values | {name: from_numpy(values[name]) for name in names}
+
+
+def _is_long_bytes(value: Any) -> bool:
+    is_bytes = isinstance(value, list) and all(isinstance(each, bytes) for each in value)
+    return is_bytes and sum(map(len, value)) > _MOST_PIPED_BYTES
+
+
+def _for_the_loop(batch: _Tensors) -> tuple[Any, ...]:
+    """Long bytes, such as JPEGs, go in a file without a name. A pipe would copy them four times."""
+    names = [name for name, value in batch.items() if _is_long_bytes(value)]
+    if not names:
+        return batch.__reduce__()
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(each for name in names for each in batch[name])
+            file.flush()
+            shared = reduction.DupFd(file.fileno())
+    except OSError:
+        # The temporary folder is full.
+        return batch.__reduce__()
+    sizes = {name: list(map(len, batch[name])) for name in names}
+    return _with_bytes, (_Tensors(batch | dict.fromkeys(names)).__reduce__(), sizes, shared)
+
+
+def _with_bytes(rest: tuple[Any, ...], sizes: Mapping[str, list[int]], shared: Any) -> Any:
+    make, arguments = rest
+    with open(shared.detach(), "rb") as file:
+        file.seek(0)
+        return make(*arguments) | {name: list(map(file.read, own)) for name, own in sizes.items()}
+
+
+reduction.ForkingPickler.register(_Tensors, _for_the_loop)
 
 
 def _padded(arrays: Sequence[Any], fill: Any) -> Any:

@@ -16,6 +16,9 @@ from recordmill.reading.described import decode_described, stored_values
 from recordmill.schemas.description import Features, Members
 from recordmill.schemas.features import parse_message
 
+# Joining larger records takes fresh pages of memory, which costs more than it saves.
+_MOST_JOINED_BYTES = 16 << 10
+
 
 class Records(UserList[dict[str, Any]]):
     """A batch. It is held by column, as `collate` wants it, until a record is asked for."""
@@ -59,7 +62,9 @@ class DescribedDecoder:
         if payloads and self._by_column:
             # One by one, the error says what is wrong.
             with contextlib.suppress(ValueError, DecodeError):
-                return Records.of(self._by_column(payloads))
+                if len(payloads[0]) <= _MOST_JOINED_BYTES:
+                    return Records.of(self._by_column(payloads))
+                return [Records.of(self._by_column([each]))[0] for each in payloads]
         return list(map(self, payloads))
 
 

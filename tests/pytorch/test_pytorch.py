@@ -118,3 +118,17 @@ def test_the_manuals_examples(cli):
         exec(example, names)
     assert names["loss"] < 1.2
     assert names["sampler"].epoch == 3
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_long_bytes_reach_the_loop_whole(start, tmp_path):
+    files = [os.urandom(200_000 + at) for at in range(12)]
+    recordmill.write(({"file": each, "at": at} for at, each in enumerate(files)), tmp_path / "out")
+    reader = recordmill.RecordReader(tmp_path / "out", decode="schema")
+    loader = DataLoader(
+        reader, 5, collate_fn=recordmill.collate, num_workers=2, multiprocessing_context=start
+    )
+    pairs = (
+        pair for each in loader for pair in zip(each["at"].tolist(), each["file"], strict=True)
+    )
+    assert dict(pairs) == dict(enumerate(files))
