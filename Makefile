@@ -48,6 +48,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.dev $(TORCH)/.ready  ## Reproduce docs/benchmarks.md. Run nothing else meanwhile.
+	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.build
 	$(BIN)/python -m benchmarks.rows
 	$(BIN)/python -m benchmarks.coordinates

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 import recordmill
-from benchmarks.measure import benchmark, median_of
+from benchmarks.measure import benchmark, in_turns
 
 # Each gives a number of inputs, of records for each, and the batch size.
 SIZES = {"points": (16, 125_000, 512), "volumes": (16, 250, 8), "photos": (16, 500, 32)}
@@ -75,9 +75,9 @@ def compare(kind: str, folder: Path, runs: int) -> None:
         inputs=inputs, convert=f"{__file__}:{kind}", output_dir=folder / kind, shards=16
     )
     summary = recordmill.run(config)
-    hand, *ours = (
-        median_of(runs, [sys.executable, "-m", __spec__.name, "--read", way, kind, folder / kind])
-        for way in ("hand", "load", "later")
+    command = [sys.executable, "-m", __spec__.name, "--read"]
+    hand, *ours = in_turns(
+        runs, [[*command, way, kind, folder / kind] for way in ("hand", "load", "later")]
     )
     assert {int(each.stdout) for each in (hand, *ours)} == {2 * summary.records}
     print(f"{summary.records:,} {kind}, {summary.bytes / 1e9:.1f} GB, twice: by hand {hand}")

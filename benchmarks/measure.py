@@ -106,6 +106,12 @@ def median_of(runs: int, command: Sequence[object], *, output: Path | None = Non
     return replace(middle, peak_bytes=max(each.peak_bytes for each in results))
 
 
+def in_turns(runs: int, commands: Sequence[Sequence[object]]) -> list[Measurement]:
+    """Returns each command's median. They take turns, since a shared machine's speed drifts."""
+    rounds = [list(map(measure, commands)) for _ in range(runs)]
+    return [sorted(own, key=lambda e: e.seconds)[runs // 2] for own in zip(*rounds, strict=True)]
+
+
 @contextlib.contextmanager
 def benchmark(parser: argparse.ArgumentParser) -> Iterator[tuple[argparse.Namespace, Path]]:
     """Yields the arguments and a folder for inputs and outputs."""

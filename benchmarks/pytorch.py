@@ -44,7 +44,7 @@ UNUSED_BY_STREAMING = (
     ),
     *("streaming.multimodal", "streaming.text", "streaming.vision"),
 )
-COUNTS = {"small": 2_000_000, "jpeg": 20_000}
+COUNTS = {"small": 1_000_000, "jpeg": 20_000}
 BATCH_SIZES = {"small": 256, "jpeg": 64}
 SHARDS, SHARD_BYTES, WORKERS = 32, 64 << 20, 2
 
@@ -175,18 +175,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="of the number of records")
     parser.add_argument("--libraries", nargs="+", default=list(WRITERS))
+    parser.add_argument("--kinds", nargs="+", default=list(COUNTS))
     with benchmark(parser) as (arguments, folder):
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
         subprocess.run([*install, f"--target={folder}/peers", *PEERS], check=True)
-        for kind, count in COUNTS.items():
-            count, ours = int(count * arguments.scale), None
+        for kind in arguments.kinds:
+            count, ours = int(COUNTS[kind] * arguments.scale), None
             (folder / kind).mkdir()
             for library in arguments.libraries:
                 command = [sys.executable, "-m", "benchmarks.pytorch"]
                 where = [library, str(folder), kind, str(count)]
                 subprocess.run([*command, "write", *where], check=True, stdout=subprocess.DEVNULL)
                 os.sync()
-                runs = arguments.runs if library == "recordmill" else 1
+                runs = arguments.runs if library == "recordmill" or kind == "jpeg" else 1
                 result = median_of(runs, [*command, "read", *where])
                 ours, epoch = ours or result, float(result.stdout.split()[-1])
                 print(

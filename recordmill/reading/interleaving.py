@@ -12,7 +12,7 @@ from recordmill.reading.stored import StoredFile
 _OPEN_FILES = 32
 _BUFFER_BYTES = 256 << 10
 # Handing a smaller record from thread to thread costs more than reading it.
-_LEAST_THREADED_BYTES = 4096
+LEAST_THREADED_BYTES = 4096
 # TensorFlow's own values, so that the order is the one that `Dataset.random` gives by default.
 _WITHOUT_A_GLOBAL_SEED = 87654321
 _SEEDS = 2**31 - 1
@@ -25,6 +25,7 @@ class RecordRange(NamedTuple):
     records: int
     start: int
     """The number of its first record, counted through all files."""
+    ends_early: bool = True
 
 
 Then = Callable[[Any, Any, Any], Any]
@@ -41,9 +42,9 @@ def record_ranges(contents: Contents, share: range) -> Iterator[RecordRange]:
     for file, (records, is_gzip) in zip(contents.files, contents.counts, strict=True):
         own = range(max(start, share.start), min(start + records, share.stop))
         if own:
-            yield RecordRange(
-                file.stored, "GZIP" if is_gzip else "", own.start - start, len(own), own.start
-            )
+            compression, first = "GZIP" if is_gzip else "", own.start - start
+            ends_early = own.stop < start + records
+            yield RecordRange(file.stored, compression, first, len(own), own.start, ends_early)
         start += records
 
 
@@ -85,7 +86,10 @@ def _reader(some: Sequence[RecordRange]) -> Callable[[Any], Any]:
         payloads = _payloads_of(path, compression)
         if skips:
             payloads = payloads.skip(number(each.first for each in some))
-        return payloads.take(number(each.records for each in some))
+        # Each step costs a small record a tenth of its time.
+        if any(each.ends_early for each in some):
+            payloads = payloads.take(number(each.records for each in some))
+        return payloads
 
     return read
 
@@ -158,6 +162,6 @@ def interleaved(
     ).interleave(
         _seeded_reader(some, then),
         cycle_length=min(len(some), _OPEN_FILES),
-        num_parallel_calls=tf.data.AUTOTUNE if record_bytes > _LEAST_THREADED_BYTES else None,
-        deterministic=True if record_bytes > _LEAST_THREADED_BYTES else None,
+        num_parallel_calls=tf.data.AUTOTUNE if record_bytes > LEAST_THREADED_BYTES else None,
+        deterministic=True if record_bytes > LEAST_THREADED_BYTES else None,
     )

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from recordmill.cores import usable_cores
 from recordmill.errors import RecordmillError, check_arguments, import_tensorflow
 from recordmill.reading.balancing import balancer, over_all_records, picker
 from recordmill.reading.choice.features import feature_names, needed_features
@@ -16,6 +17,7 @@ from recordmill.reading.conflicts import refuse_conflicts
 from recordmill.reading.contents import Contents
 from recordmill.reading.guards import CheckpointGuard
 from recordmill.reading.interleaving import (
+    LEAST_THREADED_BYTES,
     in_order,
     interleaved,
     record_ranges,
@@ -36,6 +38,7 @@ _MOST_SHUFFLED = 100_000
 _SAMPLED_RECORDS = 8
 _PARSED_BYTES = 256 << 10
 _MOST_PARSED = 512
+_BATCHES_AHEAD = 2
 
 
 def _check_members(where: str, members: Members, batch_size: int | None) -> None:
@@ -90,8 +93,9 @@ def _parsed(
     varying: Varying | None,
     record_bytes: float,
 ) -> Any:
-    tf, parse = import_tensorflow(), parser(members)
-    parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
+    parse = parser(members)
+    # Within an epoch's own dataset, AUTOTUNE would start from one again at each epoch.
+    parallel = {"num_parallel_calls": usable_cores() + 1, "deterministic": True}
     at_once = min(int(_PARSED_BYTES // record_bytes), _MOST_PARSED)
     if parses_batches(members) and batches:
         return _batched(payloads, batches).map(parse, **parallel)
@@ -249,7 +253,12 @@ def load(
     # A strategy would share out by file, which fails where there are fewer files than workers.
     policy = policies.OFF if worker_count > 1 else policies.DATA
     options.experimental_distribute.auto_shard_policy = policy
+    if batch_size and record_bytes <= LEAST_THREADED_BYTES:
+        # It times each step of each record, which is a fifth of a small one's cost.
+        options.autotune.enabled = False
     records = records.apply(tf.data.experimental.assert_cardinality(count))
+    if batch_size:
+        records = records.prefetch(_BATCHES_AHEAD)
     records = records.with_options(options)
     records.version = common_version(stored)
     return records
