@@ -167,11 +167,11 @@ CASES = {
 }
 
 
-def fuzz(data, read, path):
+def fuzz(data, read, path, share=1):
     path.write_bytes(data)
     read(str(path))
     rng, refused = random.Random(0), 0
-    for _ in range(ROUNDS):
+    for _ in range(int(ROUNDS * share)):
         path.write_bytes(damaged := mutated(data, rng))
         try:
             read(str(path))

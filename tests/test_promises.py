@@ -116,3 +116,33 @@ def test_version_2s_cohort_and_loader_state():
     loader = TFRecordDataset(V1 / "pyramid", max_label_size="full", seed=3)
     loader.set_state(saved["state"])
     assert loader.get_minibatch_np(3)[0].sum(axis=(1, 2, 3)).tolist() == saved["next"]
+
+
+@pytest.fixture
+def v3(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/v3", tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+def test_version_3s_history_table_and_sampler_state(v3, cli):
+    verdict = cli("verify", v3, "--json").json
+    assert verdict["files"] == verdict["files_in_manifests"] > 0
+    assert cli("diff", "build", 1, 2, "--json").json["added"] == ["d.txt"]
+    for version, names in (1, ["b.txt"]), (2, ["b.txt", "d.txt"]):
+        options = {"version": version, "where": {"site": "y"}, "decode": "schema"}
+        assert sorted(e["name"] for e in recordmill.RecordReader("build", **options)) == names
+    saved = json.loads((v3 / "sampler_state.json").read_text())
+    sampler = recordmill.Sampler(recordmill.RecordReader("build"), 1, seed=3)
+    sampler.load_state_dict(saved["state"])
+    assert list(sampler) == saved["next"]
+
+
+def test_version_3s_rows_objects_and_scans(v3, cli):
+    rows = recordmill.RecordReader("rows", where={"patient": "2"}, decode="schema")
+    assert sorted((each["id"], each["n"]) for each in rows) == [("r", 2), ("s", 3)]
+    (photo,) = recordmill.RecordReader("objects", decode="schema")
+    assert photo["boxes"].tolist() == [[0.25, 0.25, 0.75, 0.75]]
+    assert photo["image/object/mask"].sum() == 16
+    patches = recordmill.RecordReader("patches", decode="schema")
+    ((_, volume),) = recordmill.stitch(patches, (each["image"] for each in patches))
+    assert np.array_equal(volume[..., 0].T, np.arange(64).reshape(4, 4, 4))
