@@ -49,6 +49,7 @@ WRITERS = {
     "cvat": (files.write_cvat, True),
     "qupath": (files.write_qupath, True),
     "table": (files.write_table, False),
+    "old mac table": (lambda: files.write_table(lineterminator="\r"), False),
     "german table": (lambda: files.write_table(sep=";", decimal=",", encoding="utf-8-sig"), False),
 }
 
@@ -424,3 +425,11 @@ def test_a_folder_above_the_dataset_gives_no_split(objects, monkeypatch):
     put("data.yaml", f"train: train\nval: val\nnames: {list(files.CLASSES)}\n")
     objects("data.yaml", images=".")
     assert [len(by_image(split=split)) for split in names] == [1, 1]
+
+
+def test_a_class_without_a_name_is_not_dropped(objects):
+    document = files.coco()
+    document["categories"][0]["name"] = " "
+    files.write_images()
+    put("labels/instances.json", json.dumps(document))
+    assert "a class has no name" in reasons(objects("labels", expect=1))

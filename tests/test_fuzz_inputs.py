@@ -10,7 +10,7 @@ import SimpleITK as sitk
 
 import recordmill
 from recordmill import execution
-from recordmill.errors import InputError, RecordmillError
+from recordmill.errors import RecordmillError
 from recordmill.formats.files import blaming
 from recordmill.jobs.annotated.placing import ImageAnnotation, place
 from tests import label_files, scan_files
@@ -31,8 +31,9 @@ def as_in_a_run(path):
     try:
         with blaming(path):
             yield
-    except InputError as error:
-        assert "please report" not in error.reject.remedy, error
+    except RecordmillError as error:
+        if error.code == "internal" or "please report" in f"{error} {error.rejects}":
+            raise AssertionError(str(error)) from error
         raise
 
 
@@ -75,12 +76,8 @@ CONTAINERS = {
 @pytest.mark.parametrize("suffix", CONTAINERS)
 def test_containers(suffix):
     def read(path):
-        try:
+        with as_in_a_run(path):
             recordmill.plan(recordmill.BuildConfig(inputs=[path], rows=True, output_dir="out"))
-        except RecordmillError as error:
-            assert error.code != "internal", error
-            assert not any("please report" in each.remedy for each in error.rejects), error.rejects
-            raise
 
     fuzz(CONTAINERS[suffix], read, Path(f"rows.{suffix}"), share=0.3)
 

@@ -67,7 +67,7 @@ def _format_of(name: str, file: FileInfo, image_stems: Collection[str]) -> Forma
     with blaming(file.path):
         data = storage.read_bytes(file.path, 0, _START_BYTES)
     # Without its zeros, UTF-16 is recognised too, and is then refused as what it is.
-    start = data.replace(b"\0", b"").decode("utf-8-sig", "replace")
+    start = data.replace(b"\0", b"").replace(b"\r", b"\n").decode("utf-8-sig", "replace")
     if suffix in _SIGNS:
         return next((kind for kind, sign in _SIGNS[suffix] if re.search(sign, start)), None)
     could_be_yolo = suffix == ".txt" and not re.search(r"(?i)[a-df-z]", start)

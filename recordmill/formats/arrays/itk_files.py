@@ -102,6 +102,8 @@ def _values_file(header_path: str, stated: str) -> FileInfo:
     if stated.upper().split()[:1] == ["LIST"] or "%" in stated:
         reason = "its values lie in a list of files, which is not read."
         raise InputError(header_path, reason, "Save it as one file.")
+    if "\0" in stated:
+        raise InputError(header_path, "its header is damaged.", COPY_AGAIN)
     name = stated.replace("\\", "/")
     if name.startswith("/") or ".." in name.split("/") or ":" in name:
         # A header cannot lead out of its folder.
@@ -201,8 +203,10 @@ def open_nrrd(path: str, painting: Painting | None) -> Stored:
             header.setdefault(key, header.get(key.replace(" ", ""), 0))
         dtype = _dtype(header["type"], _NRRD_TYPES, is_big_endian=header.get("endian") == "big")
         shape, axes = tuple(header["sizes"].tolist()), _nrrd_axes(header)
+        if len(shape) != len(axes):
+            raise ValueError(f"its header has {len(shape)} sizes for {len(axes)} axes")
         more = {"axes": axes, **_nrrd_geometry(header, axes)}
-    encoding, skipped = header["encoding"].lower(), header["byte skip"]
+        encoding, skipped = header["encoding"].lower(), header["byte skip"]
     is_deflated = encoding in ("gz", "gzip")
     stored: Stored
     if (encoding == "raw" or (is_deflated and not skipped)) and not header["line skip"]:

@@ -94,6 +94,9 @@ def number_classes(
     used: Collection[str], declared: Mapping[str, int], config: AnnotationFlags, parent: Parent
 ) -> Classes:
     """`declared` has the numbers that the files give, also of classes that no object has."""
+    if not all(map(str.strip, used)):
+        reason = "a class has no name, so its objects would be lost."
+        raise InputError(str(config.annotations), reason, "Give it one.")
     names = _names({*used, *declared}, config)
     if config.object_classes:
         return Classes(names, {name: at for at, name in enumerate(config.object_classes, 1)}, {})
