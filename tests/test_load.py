@@ -500,3 +500,14 @@ def test_the_global_seed_has_no_say(options, tmp_path):
         tf.random.set_seed(None)
     assert orders[0] == orders[1] == orders[2]
     assert orders[0][0] != orders[0][1]
+
+
+def test_sequences_are_padded_in_their_steps_and_their_values(tmp_path):
+    with tf.io.TFRecordWriter(str(tmp_path / "steps.tfrecord")) as writer:
+        for steps in [[1], [2, 3]], [[4]]:
+            message = tf.train.SequenceExample()
+            for step in steps:
+                message.feature_lists.feature_list["n"].feature.add().int64_list.value.extend(step)
+            writer.write(message.SerializeToString())
+    (batch,) = recordmill.load(tmp_path, shuffle=False, batch_size=2, varying="padded")
+    assert batch["n"].numpy().tolist() == [[[1, 0], [2, 3]], [[4, 0], [0, 0]]]

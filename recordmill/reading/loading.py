@@ -68,10 +68,17 @@ def _record_bytes(contents: Contents, total: int) -> float:
     return max(sum(each.size for each in contents.files) / total, sum(sample) / len(sample))
 
 
+def _with_padded_steps(record: dict[str, Any]) -> dict[str, Any]:
+    ragged = import_tensorflow().RaggedTensor
+    return {name: e.to_tensor() if isinstance(e, ragged) else e for name, e in record.items()}
+
+
 def _batch(records: Any, size: int, varying: Varying | None) -> Any:
     if varying == "ragged":
         return records.ragged_batch(size)
-    return records.padded_batch(size) if varying == "padded" else records.batch(size)
+    if varying == "padded":
+        return records.map(_with_padded_steps).padded_batch(size)
+    return records.batch(size)
 
 
 def _batched(records: Any, own_epoch: Epoch, varying: Varying | None = None) -> Any:
