@@ -20,7 +20,7 @@ TORCH := .cache/torch
 TORCH_PACKAGES := pytorch-cpu=2.13
 TORCHDATA := torchdata==0.11.0
 
-.PHONY: demo docs test test-torch test-runners flink lint format bench constraints
+.PHONY: demo docs test test-torch test-runners set-up-other-tests flink lint format bench constraints
 
 demo: $(VENV)/.base  ## Run every job on small made-up inputs.
 	$(BIN)/recordmill demo
@@ -28,7 +28,10 @@ demo: $(VENV)/.base  ## Run every job on small made-up inputs.
 test: $(VENV)/.dev  ## Run the tests.
 	$(BIN)/pytest -n auto --dist worksteal
 
-test-runners: $(RUNNERS_VENV)/.ready $(TOOLS)/prism $(TOOLS)/fake-gcs-server flink  ## Needs root, SLURM, Go, Java and Maven.
+RUNNER_TOOLS := $(RUNNERS_VENV)/.ready $(TOOLS)/prism $(TOOLS)/fake-gcs-server flink
+set-up-other-tests: $(RUNNER_TOOLS) $(TORCH)/.ready
+
+test-runners: $(RUNNER_TOOLS)  ## Needs root, SLURM, Go, Java and Maven.
 	RECORDMILL_TOOLS=$(abspath $(TOOLS)) $(RUNNERS_VENV)/bin/pytest -n 2 --dist loadgroup tests/runners
 
 test-torch: $(TORCH)/.ready  ## Needs micromamba.
