@@ -109,7 +109,8 @@ def _parsed(
     if parses_batches(members) and at_once > 1:
         return payloads.batch(at_once).map(parse, **parallel).unbatch()
     records = payloads.map(parse, **parallel)
-    return _batched(records, batches, varying) if batches else records
+    # Here, and not after the epochs: a checkpoint cannot follow a buffer past the last one's end.
+    return _batched(records, batches, varying).prefetch(_BATCHES_AHEAD) if batches else records
 
 
 def _is_for_evaluation(contents: Contents, shuffle: bool) -> bool:
@@ -264,8 +265,6 @@ def load(
         # It times each step of each record, which is a fifth of a small one's cost.
         options.autotune.enabled = False
     records = records.apply(tf.data.experimental.assert_cardinality(count))
-    if batch_size:
-        records = records.prefetch(_BATCHES_AHEAD)
     records = records.with_options(options)
     records.version = common_version(stored)
     return records
