@@ -177,6 +177,16 @@ def many_pair_files(monkeypatch, folder, count):
     )
 
 
+def many_boxes(monkeypatch, folder, count):
+    names = [f"{number}.jpg" for number in range(count)]
+    imagine_files(monkeypatch, lambda _: names)
+    rows = "".join(f"{name},cell,1,1,5,5\n" for name in names)
+    (folder / "boxes.csv").write_text(f"filename,class,xmin,ymin,xmax,ymax\n{rows}")
+    return recordmill.ObjectsConfig(
+        image_dir="gs://b/in", annotations=folder / "boxes.csv", output_dir=folder / "out"
+    )
+
+
 def many_protein_files(monkeypatch, folder, count):
     imagine_files(
         monkeypatch, lambda path: [f"p{at}A.{path.rpartition('/')[2]}" for at in range(count // 4)]
@@ -228,6 +238,7 @@ VAST = {
     "proteins": many_protein_files,
     "patches": many_stacks,
     "pairs": many_pair_files,
+    "objects": many_boxes,
     "coordinates": many_volumes,
     "partitions": many_blocks,
     "index": many_record_files,
