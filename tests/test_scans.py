@@ -496,7 +496,8 @@ def test_real_scans(patches):
     assert dice(found > 0, nibabel.load(mask).get_fdata().T > 0.5) > 0.95
 
 
-def test_a_modality_is_not_sought_in_descriptions_and_a_preview_is_no_slice():
+def test_a_modality_is_not_sought_in_descriptions_and_a_preview_is_no_slice(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     values = scans.body()
     save(slices(values), "both", "CT")
     other = {"Modality": "PT", "SeriesDescription": "CT corrected"}
