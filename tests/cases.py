@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import zarr
 
 from benchmarks.made_up import make_tiles
@@ -76,6 +78,10 @@ def _write_inputs(folder, is_small):
     write_classes(folder / "stains", 20, 32)
     write_spectra(folder, 10 if is_small else 24)
     (folder / "windows.py").write_text(WINDOWS)
+    (folder / "tables").mkdir()
+    for name in ("a", "b"):
+        table = pa.table({"patient": rng.integers(0, 20, 90), "x": rng.random(90)})
+        pq.write_table(table, folder / f"tables/{name}.parquet", row_group_size=30)
     np.save(folder / "models.npy", make_channels(12, 32)[0])
     for name in ("slide", "other"):
         write_slide(folder / f"slides/{name}.tif", *((600, 500) if is_small else (1500, 1100)))
@@ -173,6 +179,10 @@ CASES = {
     ),
     "build-auto": lambda inputs, out: build(inputs, out, "--shards=auto"),
     "build-sized": lambda inputs, out: build(inputs, out, "--shard_size=10kB", "--shuffle=records"),
+    "build-rows": lambda inputs, out: [
+        *("build", f"--inputs={inputs}/tables", "--rows", "--group_column=patient"),
+        *("--train_size=0.6", "--shards=2", f"--output_dir={out}"),
+    ],
     "repack": lambda inputs, out: [
         *("repack", f"{inputs}/records", f"--output={out}/all@2.gz", "--shuffle"),
         *("--train_size=0.6", "--key=loc_x"),
@@ -215,6 +225,7 @@ SPOILERS = {
     "tiles-cohort": _cut("cohort/regions/case1.geojson"),
     "build": _cut("spectra/star01_1.npy"),
     "build-sized": _cut("spectra/star01_1.npy"),
+    "build-rows": _cut("tables/b.parquet"),
     "repack": _cut("records/slide.tfrecords"),
     "index": _cut("records/slide.tfrecords"),
 }

@@ -27,6 +27,11 @@ def pytest_xdist_auto_num_workers():
     return usable_cores() + 1
 
 
+def pytest_sessionfinish():
+    """pytest's last collections of garbage would take a quarter of a minute."""
+    gc.freeze()
+
+
 @dataclass
 class Outcome:
     status: int

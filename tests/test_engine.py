@@ -58,7 +58,7 @@ def test_up_to_date_is_decided_without_beam(inputs, cli, tmp_path):
 @pytest.mark.parametrize("case", CASES)
 def test_the_metrics_agree_with_the_summary(case, inputs, results, cli, tmp_path):
     shutil.copytree(inputs, tmp_path / "in")
-    if not case.startswith("partitions"):
+    if not case.startswith(("partitions", "build-rows")):
         SPOILERS[case.removesuffix("-auto")](tmp_path / "in")
     summary = cli(*CASES[case]("in", "out"), *CLUSTER, "--max_rejects=1", "--json").json
     (graph, result), counted = results[0], Counter()

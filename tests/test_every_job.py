@@ -82,7 +82,8 @@ def test_a_bad_input_is_a_reject_and_costs_no_dataset(scene):
     assert reject["remedy"]
     assert {path: path.read_bytes() for path in scene.data()} == before
 
-    if inputs == 1:
+    # Nothing tells how many rows a cut-off container had.
+    if inputs == 1 or scene.case == "build-rows":
         scene.run("--max_rejects=all", expect=1)
     else:
         summary = scene.run("--max_rejects=1")

@@ -29,9 +29,12 @@ import itertools, os, signal, sys
 from recordmill import storage
 from recordmill.cli.main import main
 link, links = storage.link, itertools.count()
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 def link_or_die(source, target):
     if next(links) == int(sys.argv[1]):
-        os.kill(os.getpid(), signal.SIGKILL)
+        # Between making the link and giving it its name.
+        os.replace = die
     link(source, target)
 storage.link = link_or_die
 main(sys.argv[2:])
@@ -73,6 +76,7 @@ class Scene:
             "coords-00000-of-00001.gz"
         ]
         assert not self.leftovers()
+        assert not list((self.folder / "out").rglob(".partial-*"))
 
 
 @pytest.fixture
@@ -85,6 +89,10 @@ def assert_gone(processes):
     while any(process.is_running() for process in processes):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_a_run_leaves_no_temporary_file(scene):
+    assert not list(scene.temp.iterdir())
 
 
 @pytest.mark.parametrize("stage", ["Counting", "Shuffling"])
@@ -137,6 +145,7 @@ def test_sigkill_while_joined_files_wait_or_are_published(links, scene):
     script = [sys.executable, "-c", KILL_WHILE_PUBLISHING, links]
     run_process(*scene.command("--shards=3"), command=script, expect=-signal.SIGKILL)
     if links == 0:
+        assert scene.cli(*scene.command("--json")).json["status"] == "up to date"
         assert scene.published() == scene.before
     else:
         assert ".recordmill/coords.gz.publishing.json" in scene.published()

@@ -155,6 +155,9 @@ def finish_commit(destination: Destination) -> None:
         latest, manifest = read_version(destination, numbers[-1]), read_manifest(destination)
         has_journal = storage.stat(destination.journal_path) is not None
         if has_journal or manifest is None or manifest.run_id != latest.run_id:
+            # A link that was never renamed would keep its shard's records past any `prune`.
+            own = destination.manifest_path, destination.journal_path
+            storage.remove_partials([*destination.files_of(latest), *own])
             old_names = [file.name for file in manifest.files] if manifest else []
             link_names(destination, latest, old_names)
     remove_unused_shards(destination)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -117,6 +118,8 @@ def execute(
         if not is_ours:
             run = same_code.for_the_same_code(run)
         pipeline = beam.Pipeline(options.runner(parsed), parsed)
+        # Beam removes it only in `Pipeline.run`, which our own runners do not call.
+        stack.callback(shutil.rmtree, pipeline.local_tempdir, ignore_errors=True)
         found.job.steps(pipeline, run)
         if is_local:
             with following(run.events, progress):

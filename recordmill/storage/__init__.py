@@ -4,12 +4,13 @@ import contextlib
 import os
 import posixpath
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any, cast
 
 from recordmill.errors import UsageError, import_extra
 from recordmill.schemas.config import is_url
+from recordmill.storage import local
 from recordmill.storage.base import PARALLEL_REQUESTS, FileInfo, ReadAt, Store, Tree
 from recordmill.storage.local import LocalStore, if_supported, sync_descriptor
 from recordmill.storage.objects import AccessDenied
@@ -155,6 +156,11 @@ def move(source: str, target: str) -> None:
 
 def remove(path: str) -> None:
     _store(path).remove(path)
+
+
+def remove_partials(paths: Iterable[str]) -> None:
+    """For the holder of these files' lock. In a bucket, a killed process leaves none."""
+    local.remove_partials(path for path in paths if not is_url(path))
 
 
 def remove_tree(folder: str) -> None:

@@ -9,7 +9,8 @@ import shutil
 import stat
 import uuid
 import weakref
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
@@ -52,8 +53,23 @@ def _sync_path(path: str) -> None:
         os.close(descriptor)
 
 
+def _partial_prefix(path: str) -> str:
+    """Tells whose a partial file is, since other outputs may share the folder."""
+    folder, name = os.path.split(os.path.abspath(path))
+    return os.path.join(folder, f".partial-{zlib.crc32(os.fsencode(name)):08x}")
+
+
 def _partial_beside(path: str) -> str:
-    return os.path.join(os.path.dirname(os.path.abspath(path)), f".partial-{uuid.uuid4().hex}")
+    return f"{_partial_prefix(path)}-{uuid.uuid4().hex}"
+
+
+def remove_partials(paths: Iterable[str]) -> None:
+    """Removes what a killed process left of writing or linking these files."""
+    prefixes = set(map(_partial_prefix, paths))
+    for folder in set(map(os.path.dirname, prefixes)):
+        for entry in _entries(folder):
+            if entry.path.rpartition("-")[0] in prefixes:
+                os.remove(entry.path)
 
 
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:

@@ -2,9 +2,11 @@
 
 import os
 
+import apache_beam as beam
 import psutil
 import pytest
 
+import recordmill
 from tests.cases import CASES, comparable, coordinates, make_inputs
 from tests.helpers import JOBS, changed, run_process, snapshot
 
@@ -65,6 +67,15 @@ def test_a_portable_runner_with_nothing_local(case, prism, s3_bucket, expected, 
         s3_bucket.put(name, data)
     run_process(*CASES[case](s3_bucket.url, f"{s3_bucket.url}/out"), *prism)
     assert comparable(case, s3_bucket.snapshot("out/")) == expected
+
+
+def test_write_dataset_in_a_pipeline_of_ones_own(prism, tmp_path):
+    records = [{"uid": number, "x": number / 2} for number in range(50)]
+    with beam.Pipeline(argv=prism) as pipeline:
+        rows = pipeline | beam.Create(records)
+        rows | recordmill.transforms.WriteDataset(tmp_path / "out", train_size=0.8)
+    stored = recordmill.RecordReader(tmp_path / "out", split="all", decode="schema")
+    assert sorted(stored, key=lambda record: record["uid"]) == records
 
 
 def test_a_workers_error_reaches_the_user_and_nothing_is_left(prism, tmp_path):
