@@ -11,6 +11,8 @@ from tests.cases import CASES, comparable, coordinates, make_inputs
 from tests.helpers import JOBS, changed, run_process, snapshot
 
 ON_FLINK = pytest.mark.xdist_group("flink")
+# One for each client that a fork must not inherit: ours, TensorStore's, and a converter's.
+WITH_FORKED_WORKERS = ("pairs", "partitions-zarr", "build")
 
 
 def label_batched_requests(monkeypatch):
@@ -47,25 +49,32 @@ def test_runners(case, runner, request, tmp_path):
     assert "local path" not in result.stderr
 
 
+def upload_inputs(case, folder, bucket):
+    """Only those that the case reads, since the emulators take their time over each."""
+    words = " ".join(CASES[case]("in", "out"))
+    for name, data in snapshot(folder).items():
+        if f"in/{name.partition('/')[0]}" in words:
+            bucket.put(f"in/{name}", data)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_object_stores(case, bucket, expected, cli, tmp_path, monkeypatch):
-    for name, data in snapshot(tmp_path / "in").items():
-        bucket.put(f"in/{name}", data)
+    upload_inputs(case, tmp_path / "in", bucket)
     command = [*CASES[case](f"{bucket.url}/in", f"{bucket.url}/out"), "--json"]
     if bucket.scheme == "gs" and case.endswith("auto"):
         label_batched_requests(monkeypatch)
-        cli(*command, "--direct_num_workers=1")
-    else:
+    if case in WITH_FORKED_WORKERS:
         run_process(*command, "--direct_num_workers=2")
+    else:
+        cli(*command, "--direct_num_workers=1")
     assert comparable(case, bucket.snapshot("out/")) == expected
     assert cli(*command).json["status"] == "up to date"
 
 
 @pytest.mark.parametrize("case", ["coordinates", "coordinates-auto", "build", "tiles"])
 def test_a_portable_runner_with_nothing_local(case, prism, s3_bucket, expected, tmp_path):
-    for name, data in snapshot(tmp_path / "in").items():
-        s3_bucket.put(name, data)
-    run_process(*CASES[case](s3_bucket.url, f"{s3_bucket.url}/out"), *prism)
+    upload_inputs(case, tmp_path / "in", s3_bucket)
+    run_process(*CASES[case](f"{s3_bucket.url}/in", f"{s3_bucket.url}/out"), *prism)
     assert comparable(case, s3_bucket.snapshot("out/")) == expected
 
 

@@ -49,6 +49,16 @@ def test_conformance(case, dask, expected, tmp_path):
     assert not list((tmp_path / "out/.recordmill").glob("*.staging"))
 
 
+def test_rows_through_a_converter(dask, cli, tmp_path):
+    make_inputs(tmp_path / "in", is_small=True)
+    (tmp_path / "mine.py").write_text("def convert(row):\n    yield {'y': row['x'] * 2}")
+    cli(*CASES["build-rows"]("in", "local"), "--convert=mine.py:convert")
+    command = *CASES["build-rows"]("in", "out"), "--convert=mine.py:convert"
+    dask.login.recordmill(*command, *dask.flags, folder=tmp_path)
+    found, wanted = (comparable("build", snapshot(tmp_path / out)) for out in ("out", "local"))
+    assert found == wanted
+
+
 def test_rejects_progress_and_json_are_those_of_a_local_run(dask, tmp_path):
     make_inputs(tmp_path / "in")
     SPOILERS["pairs"](tmp_path / "in")

@@ -75,10 +75,11 @@ def jobs(monkeypatch, tmp_path):
 @pytest.mark.parametrize("source", ["installed package", "checkout"])
 def test_every_dofn_loads_from_the_staged_code_alone(source, jobs, cli, tmp_path, caplog):
     make_inputs(tmp_path / "in")
-    flags = DRY_RUN
+    flags, cases = DRY_RUN, CASES
     if source == "checkout":
+        cases = {case: CASES[case] for case in ("build", "pairs-auto")}
         flags = [*flags, f"--setup_file={copy_source(tmp_path / 'source', links=True)}/setup.py"]
-    for case, command in CASES.items():
+    for case, command in cases.items():
         assert cli(*command("in", "out"), *flags, "--json").json["status"] == "dry run"
         (tmp_path / f"{case}.pb").write_bytes(jobs[-1].proto_pipeline.SerializeToString())
     assert f"{tmp_path}/out is a local path" in caplog.text
@@ -93,7 +94,7 @@ def test_every_dofn_loads_from_the_staged_code_alone(source, jobs, cli, tmp_path
     run_process("--python", python, "install", "--ignore-installed", *OFFLINE, package, command=PIP)
     graphs = list(tmp_path.glob("*.pb"))
     loaded = run_process("-I", "-c", LOAD_EVERY_DOFN, *graphs, command=[python], cwd=prefix)
-    assert int(loaded.stdout) > 5 * len(CASES)
+    assert int(loaded.stdout) > 5 * len(cases)
 
     with open(next(prefix.glob("lib/*/site-packages/recordmill/cores.py")), "a") as module:
         module.write("# As in an image that was built from other code.\n")
@@ -248,12 +249,12 @@ VAST = {
 @pytest.mark.parametrize("job", JOBS)
 def test_the_graph_does_not_grow_with_the_inputs(job, jobs, monkeypatch, tmp_path):
     sizes = []
-    for count in (1000, 200_000):
+    for count in (1000, 30_000):
         (folder := tmp_path / str(count)).mkdir()
         recordmill.run(VAST[job](monkeypatch, folder, count), DRY_RUN)
         sizes.append(jobs[-1].proto_pipeline.ByteSize() + len(jobs[-1].json()))
     print(f"{job}: {sizes} bytes")
-    assert sizes[1] < sizes[0] + 10_000
+    assert sizes[1] < sizes[0] + 5000
     assert sizes[1] < REQUEST_LIMIT / 50
 
 

@@ -63,12 +63,12 @@ def _place_problem(terms: Terms) -> str | None:
 
 
 def _job_problem(terms: Terms) -> str | None:
-    job = load_job(terms.job)
-    if job.revision != terms.revision:
+    if load_job(terms.job).revision != terms.revision:
         return f"has another revision of the job '{terms.job}'. Install its package there again."
     importlib.import_module("recordmill.transforms.write")
-    if job.load_on_worker:
-        job.load_on_worker(terms.run.listing)
+    listing = terms.run.listing
+    if listing.job.load_on_worker:
+        listing.job.load_on_worker(listing)
     return None
 
 
