@@ -11,6 +11,8 @@ from tests.cases import CASES, comparable, coordinates, make_inputs
 from tests.helpers import JOBS, changed, run_process, snapshot
 
 ON_FLINK = pytest.mark.xdist_group("flink")
+# All jobs share one adapter for Beam's sink, and test_dask.py runs it with each.
+CHOSEN = [case for case in CASES if "auto" not in case] + ["coordinates-auto", "pairs-auto"]
 # One for each client that a fork must not inherit: ours, TensorStore's, and a converter's.
 WITH_FORKED_WORKERS = ("pairs", "partitions-zarr", "build")
 
@@ -35,7 +37,7 @@ def test_every_job_has_a_case():
     assert {command("in", "out")[0] for command in CASES.values()} == set(JOBS)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CHOSEN)
 @pytest.mark.parametrize(
     "runner",
     ["prism", *(pytest.param(name, marks=ON_FLINK) for name in ("flink", "embedded_flink"))],
@@ -57,7 +59,7 @@ def upload_inputs(case, folder, bucket):
             bucket.put(f"in/{name}", data)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CHOSEN)
 def test_object_stores(case, bucket, expected, cli, tmp_path, monkeypatch):
     upload_inputs(case, tmp_path / "in", bucket)
     command = [*CASES[case](f"{bucket.url}/in", f"{bucket.url}/out"), "--json"]
