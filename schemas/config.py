@@ -164,9 +164,7 @@ Shards = Annotated[Annotated[int, Field(le=MAX_SHARDS)] | Literal["auto"], count
 class Config(BaseModel):
     """A command's settings. The fields are its flags, and their docstrings its help."""
 
-    model_config = ConfigDict(
-        defer_build=True, frozen=True, extra="forbid", use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(defer_build=True, frozen=True, extra="forbid")
 
 
 def _is_a_path(kind: Any) -> bool:

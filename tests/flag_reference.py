@@ -3,6 +3,7 @@
 import argparse
 import re
 
+from recordmill.cli.docstrings import description_of
 from recordmill.cli.flags import job_parser, positional_fields, tool_parser
 from recordmill.schemas.tools import TOOL_CONFIGS
 from tests.helpers import JOBS, ROOT
@@ -17,7 +18,7 @@ flags are also its keys in a [run config](running.md), and its config class's ar
 
 
 def _rows(config, parser):
-    rows = [(name.upper(), each.description) for name, each in positional_fields(config).items()]
+    rows = [(name.upper(), description_of(config, name)) for name in positional_fields(config)]
     for action in parser._actions:
         if action.option_strings and action.dest != "help" and action.help != argparse.SUPPRESS:
             value = action.metavar if action.metavar not in (None, "BOOL") else ""

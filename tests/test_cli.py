@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from recordmill.cli.docstrings import description_of
 from recordmill.cli.run_config import read_run_configs
 from recordmill.runners.options import beam_flags, pipeline_options
 from tests.helpers import JOBS, RECORDMILL, changed, coordinates_command, run_process
@@ -39,7 +40,7 @@ def test_help_imports_no_beam():
 
 @pytest.mark.parametrize("config", JOBS.values())
 def test_every_field_has_help_and_a_name_that_beam_does_not_own(config):
-    assert all(field.description for field in config.model_fields.values())
+    assert all(description_of(config, name) for name in config.model_fields)
     assert not {*config.model_fields, "plan", "json", "verbose"} & beam_flags().keys()
 
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
+from recordmill.cli.docstrings import description_of
 from recordmill.errors import UsageError, did_you_mean
 from recordmill.schemas.config import (
     Bound,
@@ -75,8 +76,9 @@ def add_display_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--verbose", action="store_true", help="Show Beam's log and tracebacks.")
 
 
-def _help(field: FieldInfo) -> str:
-    text = " ".join((field.description or "").split()).replace("%", "%%")
+def _help(config: type[Config], name: str) -> str:
+    field = config.model_fields[name]
+    text = " ".join(description_of(config, name).split()).replace("%", "%%")
     if field.is_required():
         return f"{text} Required."
     if field.default_factory or field.default in (None, ()) or field.default is False:
@@ -86,7 +88,8 @@ def _help(field: FieldInfo) -> str:
     return f"{text} Default: {shown:{',' if type(shown) is int else ''}}."
 
 
-def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
+def _add_field(group: Any, hidden: Any, config: type[Config], name: str) -> None:
+    field, meaning = config.model_fields[name], _help(config, name)
     common: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
     grows = Cumulative in field.metadata or typing.get_origin(field.annotation) in (list, set)
     common["action"] = _Joined if grows else _Once
@@ -98,14 +101,12 @@ def _add_field(group: Any, hidden: Any, name: str, field: FieldInfo) -> None:
         words = [
             word for each in typing.get_args(field.annotation) for word in typing.get_args(each)
         ]
-        group.add_argument(
-            f"--{name}", metavar="|".join(["BOOL", *words]), help=_help(field), **common
-        )
+        group.add_argument(f"--{name}", metavar="|".join(["BOOL", *words]), help=meaning, **common)
         for flag in {f"--no{dash}{spelling}" for dash in "-_" for spelling in _spellings(name)}:
             hidden.add_argument(flag, help=argparse.SUPPRESS, **off)
     else:
         metavar = "|".join(choices_of(field.annotation)) or name.rpartition("_")[2].upper()
-        group.add_argument(f"--{name}", metavar=metavar, help=_help(field), **common)
+        group.add_argument(f"--{name}", metavar=metavar, help=meaning, **common)
     for spelling in {each for alias in names_of(name, field) for each in _spellings(alias)} - {
         name
     }:
@@ -159,7 +160,8 @@ def _group_of(name: str, config: type[JobConfig]) -> str:
 def job_parser(config: type[JobConfig], prog: str) -> Parser:
     """Leaves positional arguments, since only Beam knows which of its flags take a value."""
     positional = {
-        _metavar(*each): each[1].description for each in positional_fields(config).items()
+        _metavar(name, field): description_of(config, name)
+        for name, field in positional_fields(config).items()
     }
     paragraphs = [" ".join((config.__doc__ or "").split())]
     if config.example:
@@ -180,7 +182,7 @@ def job_parser(config: type[JobConfig], prog: str) -> Parser:
     fields, own = config.model_fields, config.__annotations__
     for name in sorted(fields, key=lambda name: (not fields[name].is_required(), name not in own)):
         if Positional not in fields[name].metadata:
-            _add_field(groups[_group_of(name, config)], parser, name, fields[name])
+            _add_field(groups[_group_of(name, config)], parser, config, name)
     add_display_flags(parser)
     parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     return parser
@@ -192,9 +194,11 @@ def tool_parser(config: type[Config], command: str) -> Parser:
         if Positional in field.metadata:
             count: Any = None if field.annotation in (str, int) else "+"
             metavar = _metavar(name, field).rstrip(".")
-            parser.add_argument(name, nargs=count, metavar=metavar, help=field.description)
+            parser.add_argument(
+                name, nargs=count, metavar=metavar, help=description_of(config, name)
+            )
         else:
-            _add_field(parser, parser, name, field)
+            _add_field(parser, parser, config, name)
     add_display_flags(parser)
     return parser
 

@@ -12,7 +12,7 @@ from recordmill.reading.stored import StoredFile
 _OPEN_FILES = 32
 _BUFFER_BYTES = 256 << 10
 # Handing a smaller record from thread to thread costs more than reading it.
-LEAST_THREADED_BYTES = 4096
+_LEAST_THREADED_BYTES = 4096
 # TensorFlow's own values, so that the order is the one that `Dataset.random` gives by default.
 _WITHOUT_A_GLOBAL_SEED = 87654321
 _SEEDS = 2**31 - 1
@@ -162,6 +162,6 @@ def interleaved(
     ).interleave(
         _seeded_reader(some, then),
         cycle_length=min(len(some), _OPEN_FILES),
-        num_parallel_calls=tf.data.AUTOTUNE if record_bytes > LEAST_THREADED_BYTES else None,
-        deterministic=True if record_bytes > LEAST_THREADED_BYTES else None,
+        num_parallel_calls=tf.data.AUTOTUNE if record_bytes > _LEAST_THREADED_BYTES else None,
+        deterministic=True if record_bytes > _LEAST_THREADED_BYTES else None,
     )

@@ -17,7 +17,6 @@ from recordmill.reading.conflicts import refuse_conflicts
 from recordmill.reading.contents import Contents
 from recordmill.reading.guards import CheckpointGuard
 from recordmill.reading.interleaving import (
-    LEAST_THREADED_BYTES,
     in_order,
     interleaved,
     record_ranges,
@@ -261,8 +260,8 @@ def load(
     # A strategy would share out by file, which fails where there are fewer files than workers.
     policy = policies.OFF if worker_count > 1 else policies.DATA
     options.experimental_distribute.auto_shard_policy = policy
-    if batch_size and record_bytes <= LEAST_THREADED_BYTES:
-        # It times each step of each record, which is a fifth of a small one's cost.
+    if batch_size:
+        # Tuning is a fifth of a small record's cost, and its thread may take a second to end.
         options.autotune.enabled = False
     records = records.apply(tf.data.experimental.assert_cardinality(count))
     records = records.with_options(options)
