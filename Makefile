@@ -20,13 +20,16 @@ TORCH := .cache/torch
 TORCH_PACKAGES := pytorch-cpu=2.13
 TORCHDATA := torchdata==0.11.0
 
-.PHONY: demo docs test test-torch test-runners set-up-other-tests flink lint format bench constraints
+.PHONY: demo docs test test-slow test-torch test-runners set-up-other-tests flink lint format bench constraints
 
 demo: $(VENV)/.base  ## Run every job on small made-up inputs.
 	$(BIN)/recordmill demo
 
-test: $(VENV)/.dev  ## Run the tests.
-	$(BIN)/pytest -n auto --dist worksteal
+test: $(VENV)/.dev  ## Run the quick tests.
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.dev  ## Run the others: kills, installs, long histories and the manual's examples.
+	$(BIN)/pytest -n auto --dist worksteal -m slow
 
 RUNNER_TOOLS := $(RUNNERS_VENV)/.ready $(TOOLS)/prism $(TOOLS)/fake-gcs-server flink
 set-up-other-tests: $(RUNNER_TOOLS) $(TORCH)/.ready

@@ -364,6 +364,7 @@ def test_a_namesake_in_another_folder_is_another_image(objects):
     assert "may be one/b.jpg or two/b.jpg" in found
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_real_sets(objects):
     blood, coco = REAL_DATA / "objects/blood", REAL_DATA / "objects/coco"

@@ -228,6 +228,7 @@ def test_a_sweep_reads_each_chunk_once(seed, monkeypatch):
     assert len(read) == len(set(read))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["ome-zarr3", "n5", "ome-tiff", "slices", "nii.gz"])
 def test_pyramids_and_facies_take_any_format(form, cli, tmp_path):
     codes = np.random.default_rng(0).integers(0, 3, (6, 16, 16), np.uint8)

@@ -143,6 +143,7 @@ def test_what_a_converter_prints_stays_out_of_the_result(build):
     assert build("print('chatter')\nreturn [{'n': n}]")["records"] == 10
 
 
+@pytest.mark.slow
 def test_files_folders_and_globs(cli, tmp_path):
     for name in (
         "a/1/x.txt",

@@ -50,6 +50,7 @@ def numbers():
     return [each["n"] for each in recordmill.RecordReader("out", decode="schema")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convert", ["mine.py:convert", "mine:convert"])
 def test_a_file_and_what_it_imports(convert, lab, cli):
     def status(*flags):
@@ -89,6 +90,7 @@ def cell(name, blank_lines=0, factor=2, offset=0, extra=0):
     return scope["convert"]
 
 
+@pytest.mark.slow
 def test_a_function_from_a_notebook(lab):
     def run(convert, threads=1):
         settings = {"inputs": "in", "output_dir": "out", "threads": threads, "max_rejects": 1}
@@ -106,6 +108,7 @@ def test_a_function_from_a_notebook(lab):
         run(lambda sample: lock)
 
 
+@pytest.mark.slow
 def test_a_scripts_function_is_up_to_date_in_the_next_process(lab):
     script = CELL.format(factor=2, offset=0, extra=0).replace("scaled(1 //", "scale(") + (
         "import recordmill\nfrom lab_units import scale\n"
@@ -135,6 +138,7 @@ def test_a_converter_that_cannot_be_loaded(convert, text, status, message, lab, 
     assert message in cli(*command, expect=status).err
 
 
+@pytest.mark.slow
 def test_a_function_counts_what_will_really_run(lab):
     """A module that it names runs as it is in memory, and one that it imports as it is on disk."""
     script = """

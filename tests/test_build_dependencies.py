@@ -111,6 +111,7 @@ def convert(s):
         assert values() == [int(linked + named)]
 
 
+@pytest.mark.slow
 def test_randomness_depends_on_the_seed_and_the_name_alone(build):
     source = """
 import random
@@ -146,6 +147,7 @@ def convert(sample):
 """
 
 
+@pytest.mark.slow
 def test_an_exit_a_crash_and_a_hang_are_rejects_that_are_tried_again(build, monkeypatch):
     rejects = build(DIES, "--max_rejects=3", "--max_seconds=1.5")["rejects"]
     reasons = {Path(each["path"]).name: each["reason"] for each in rejects}

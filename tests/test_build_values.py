@@ -200,6 +200,7 @@ def test_the_bytes_are_protobufs(seed):
         assert np.all(decode_described(features, payload)[name] == np.array(value, object))
 
 
+@pytest.mark.slow
 def test_ready_made_messages_are_stored_as_they_are(tmp_path):
     def message(steps):
         example = tf.train.SequenceExample(

@@ -61,6 +61,7 @@ def numbers(records):
     return [int(each["number"]) for each in records]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "flags"),
     [
@@ -100,6 +101,7 @@ def test_where_picks_the_same_in_both_readers(cli, make, flags):
     assert sorted(shares[0] + shares[1]) == sorted(expected)
 
 
+@pytest.mark.slow
 def test_where_reads_no_shard_and_follows_its_version(cli, monkeypatch, tmp_path):
     build(cli, "--train_size=1", "--validation_size=0", "--folds=2")
     table = Path("samples.csv")
@@ -194,6 +196,7 @@ def test_collate_takes_text_and_varying_lengths():
     assert (images.shape, labels.tolist()) == ((2, 2), [1, 0])
 
 
+@pytest.mark.slow
 def test_both_readers_balance_and_weigh_alike(cli):
     build(cli, "--folds=2", "--shards=2")
     reader = RecordReader("out", split="all", where={"site": ["A", "B"]}, features=["number"])
@@ -251,6 +254,7 @@ def test_a_fill_for_no_feature_is_an_error():
         )
 
 
+@pytest.mark.slow
 def test_diff_shows_a_changed_cell(cli, monkeypatch):
     build(cli, "--folds=2")
     monkeypatch.setitem(globals(), "TABLE", TABLE.assign(age=[99, *range(31, 54)]))
@@ -258,6 +262,7 @@ def test_diff_shows_a_changed_cell(cli, monkeypatch):
     assert history.compare_versions(history.find_dataset("out"), 1, 2).changed == ["00.txt"]
 
 
+@pytest.mark.slow
 def test_withdrawal_follows_a_renamed_file_and_spares_a_copy(cli):
     Path("in").mkdir()
     for name, text in ("old", "private"), ("copy", "private"), ("other", "public"):

@@ -29,6 +29,7 @@ for command in [[], *([name] for name in sys.argv[1:])]:
 """
 
 
+@pytest.mark.slow
 def test_help_imports_no_beam():
     python = [sys.executable, "-X", "importtime", "-c", EVERY_HELP]
     result = run_process(*JOBS, *TOOLS, command=python)
@@ -143,6 +144,7 @@ def test_keys_inside_a_value_keep_their_spelling(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_plain_lines_and_no_noise(tmp_path):
     result = run_process(*coordinates_command(tmp_path, "--direct_num_workers=2"))
     stages = [line.split(":")[0] for line in result.stderr.splitlines()]
@@ -151,6 +153,7 @@ def test_a_pipe_gets_plain_lines_and_no_noise(tmp_path):
     assert "repeats" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     command = map(str, coordinates_command(tmp_path, "--per_partition=1e6"))

@@ -92,6 +92,7 @@ def test_each_viewers_regions_give_the_tiles_inside(viewer, rois, cli):
     assert (864, 672) not in expected
 
 
+@pytest.mark.slow
 def test_outside_classes_and_artifacts(rois, cli):
     def cut(*flags):
         cli(*TILES, *flags)
@@ -245,6 +246,7 @@ def test_a_flag_for_a_class_takes_in_those_derived_from_it(rois, cli):
     assert found == dict.fromkeys(inside(TUMOR) - inside(NEST), "tumor")
 
 
+@pytest.mark.slow
 def test_a_cap_is_seeded_nested_and_reads_little(rois, cli, monkeypatch):
     def cut(*flags):
         cli(*PLAIN, *flags)
@@ -390,6 +392,7 @@ def test_the_split_may_come_from_the_folders(cohort, cli):
     assert splits() == {f"case{at}": ("train", "val", "test")[at % 3] for at in range(8)}
 
 
+@pytest.mark.slow
 def test_dicom_slides_are_found_once_each(cli, tmp_path):
     pixels = make_cells(512, 640, 0)[0]
     slide_files.write_dicom_slide(tmp_path / "in/patient.1", pixels)
@@ -438,6 +441,7 @@ def test_the_report_has_a_row_per_slide_with_outliers_first(cohort, cli, tmp_pat
         assert int(kept) + sum(map(int, dropped)) == 12 * 9
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_a_cohort_of_the_real_slides(cli, tmp_path):
     for name in ("in", "rois"):

@@ -48,6 +48,7 @@ def test_any_format_gives_the_same_partitions(form, expected, cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 @needs_real_data
 @pytest.mark.parametrize("form", ["sharded", "precomputed", "ome-tiff", "nii.gz"])
 def test_fib25_in_other_formats(form, cli, tmp_path):
@@ -102,6 +103,7 @@ def test_ignored_ids_give_no_coordinate(expected, cli):
     assert 0 not in attributes["partition_counts"][0]
 
 
+@pytest.mark.slow
 def test_one_command_from_a_segmentation(expected, cli):
     command = (
         "coordinates",

@@ -47,6 +47,7 @@ def results(monkeypatch):
     return ran
 
 
+@pytest.mark.slow
 def test_up_to_date_is_decided_without_beam(inputs, cli, tmp_path):
     commands = [CASES[case](inputs, tmp_path / case) for case in CASES if "auto" not in case]
     for command in commands:

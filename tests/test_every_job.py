@@ -53,6 +53,7 @@ def scene(case, inputs, cli, tmp_path):
     return Scene(case, cli, tmp_path)
 
 
+@pytest.mark.slow
 def test_reruns(scene):
     before, plan = snapshot(scene.inputs), scene.run("--plan")
     assert not scene.out.exists()
@@ -72,6 +73,7 @@ def test_reruns(scene):
     assert snapshot(scene.inputs) == before
 
 
+@pytest.mark.slow
 def test_a_bad_input_is_a_reject_and_costs_no_dataset(scene):
     inputs = scene.run()["inputs"]
     before = {path: path.read_bytes() for path in scene.data()}
@@ -105,6 +107,7 @@ def test_an_input_that_changes_during_the_run_is_not_published(scene, monkeypatc
     assert not scene.data()
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_a_whole_version(scene, tmp_path, monkeypatch):
     """A copy of the folder before each change to it is what a kill at that moment would leave."""
     records = scene.run()["records"]
@@ -136,6 +139,7 @@ def test_a_kill_leaves_a_whole_version(scene, tmp_path, monkeypatch):
         assert not [name for name in snapshot(scene.out) if "staging" in name or "publish" in name]
 
 
+@pytest.mark.slow
 def test_repeated_steps_and_odd_paths_change_nothing(scene, runner, tmp_path):
     scene.run()
     dataset = scene.dataset()

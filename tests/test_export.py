@@ -50,6 +50,7 @@ def validated(cli, path, *flags):
     return done, mlcroissant.Dataset(done["output"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", [*LINKED, "coords.gz", "proteins", "pyramid", "facies"])
 def test_the_demos_datasets(dataset, demo, cli):
     done, builder = opened(cli, demo / dataset)
@@ -133,6 +134,7 @@ def test_steps_that_differ_in_length(cli):
     assert [each["rare"].to_list() for each in read] == [[], [[1, 2], [3, 4]], [], []]
 
 
+@pytest.mark.slow
 def test_steps_of_raw_numbers(cli, tmp_path):
     steps = {"float64": [[0.1, 0.2], [], [0.3]], "uint32": [[2**32 - 1], [1, 2]]}
 
@@ -276,6 +278,7 @@ def test_what_version_1_stored(cli, tmp_path):
         assert len(list(builder.as_dataset(split="all"))) == sum(done["splits"].values()) > 0
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_foreign_files(cli):
     for path in foreign_files():

@@ -281,6 +281,7 @@ def test_windows_of_one_oblong_grid(header, cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 @needs_real_data
 @pytest.mark.parametrize("rule", ["mode", "mean"])
 def test_the_real_training_image(rule, cli, tmp_path):

@@ -95,6 +95,7 @@ def test_a_run_leaves_no_temporary_file(scene):
     assert not list(scene.temp.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["Counting", "Shuffling"])
 def test_sigkill_of_the_driver(stage, scene):
     with running_job(scene.command(LONG), after=stage) as (driver, workers):
@@ -108,6 +109,7 @@ def test_sigkill_of_the_driver(stage, scene):
     scene.assert_next_run_succeeds()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "victim"),
     [("Counting", "worker"), ("Shuffling", "worker"), ("Shuffling", "launcher")],
@@ -124,6 +126,7 @@ def test_sigkill_of_a_worker(stage, victim, scene):
     scene.assert_next_run_succeeds()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "stage"), [(signal.SIGINT, "Counting"), (signal.SIGTERM, "Shuffling")]
 )
@@ -140,6 +143,7 @@ def test_an_interrupt(number, stage, scene):
     scene.assert_next_run_succeeds()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("links", [0, 7, 12])
 def test_sigkill_while_joined_files_wait_or_are_published(links, scene):
     script = [sys.executable, "-c", KILL_WHILE_PUBLISHING, links]
@@ -154,6 +158,7 @@ def test_sigkill_while_joined_files_wait_or_are_published(links, scene):
     scene.assert_next_run_succeeds()
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_while_the_first_lives(scene):
     with running_job(scene.command(LONG)) as (driver, _):
         driver.send_signal(signal.SIGSTOP)
@@ -163,6 +168,7 @@ def test_a_second_run_is_refused_while_the_first_lives(scene):
         assert json.loads(driver.communicate(timeout=120)[0])["records"] == 20_000_000
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_refuses(scene):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
@@ -186,6 +192,7 @@ def small_disk(tmp_path):
     pytest.skip("mounting a small disk needs root on Linux")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--direct_num_workers=2"], ["--direct_num_workers=1"]])
 def test_a_full_disk(flags, small_disk, scene):
     command = scene.command("--per_partition=3e5", *flags)
@@ -212,6 +219,7 @@ def test_an_output_under_a_file(cli, tmp_path):
     assert "Not a directory" in error
 
 
+@pytest.mark.slow
 def test_a_run_that_was_killed_goes_on(scene):
     command = scene.command("--per_partition=1.5e6", "--json")
     with running_job(command, after="Writing") as (driver, workers):

@@ -62,12 +62,14 @@ def test_a_glance_says_what_the_listing_would(built, cli, monkeypatch):
     assert timeless(at_a_glance) == timeless(cli(*BUILD).json)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_glance_misses_no_change(built, cli, change):
     CHANGES[change]()
     assert cli(*BUILD).json["status"] == "done"
 
 
+@pytest.mark.slow
 def test_a_glance_misses_no_flag_and_no_other_version(built, cli):
     for flag in "--force", "--compression=gzip":
         assert cli(*BUILD, flag).json["status"] == "done"

@@ -195,7 +195,7 @@ class Lab(RuleBasedStateMachine):
 
 
 HISTORIES = int(os.environ.get("RECORDMILL_HISTORIES", 3))
-TestLab = pytest.mark.timeout(100 * HISTORIES)(Lab.TestCase)
+TestLab = pytest.mark.slow(pytest.mark.timeout(100 * HISTORIES)(Lab.TestCase))
 TestLab.settings = settings(
     max_examples=HISTORIES,
     stateful_step_count=10,

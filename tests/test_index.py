@@ -105,6 +105,7 @@ def test_collisions_and_plans_write_nothing(cli, tmp_path):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_files_of_seven_other_tools(cli, tmp_path, caplog):
     folder = shutil.copytree(REAL_DATA / "records", tmp_path / "records")

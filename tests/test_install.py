@@ -47,6 +47,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "links"),
     [

@@ -64,6 +64,7 @@ def was_killed(words, changes, chance):
     return driver.exitcode != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(int(os.environ.get("RECORDMILL_KILLS", 3))))
 def test_a_kill_at_a_random_moment(number, inputs, cli, record_property):
     chance, case = random.Random(number), list(CASES)[(number + 4) % len(CASES)]

@@ -213,6 +213,7 @@ def test_what_cannot_be_loaded_says_why(demo, cli, tmp_path):
     assert len(kept) == len(list(kept)) < len(recordmill.load(demo / "mixed"))
 
 
+@pytest.mark.slow
 def test_shuffling_and_batches(tmp_path):
     dataset = recordmill.load(numbered(tmp_path, [300, 0, 500, 201]), "train", seed=3)
     first, second = values(dataset), values(dataset)
@@ -272,6 +273,7 @@ def test_equal_steps_of_records_that_are_parsed_singly(demo):
     assert [[len(each["image"]) for each in share] for share in shares] == [[1, 1], [2, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"batch_size": 1, "shuffle": False}, {"balance": "file"}], ids=str
 )
@@ -307,6 +309,7 @@ def test_folds(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("counts", "label"),
     [
@@ -330,6 +333,7 @@ def test_balance(counts, label, tmp_path):
     assert len(numbers) > 0.93 * sum(counts), "each epoch must draw anew from the large classes"
 
 
+@pytest.mark.slow
 def test_slides_are_balanced_without_a_scan(demo, cli, monkeypatch):
     cli(
         *("tiles", "--slides", demo / "cohort/slides", "--tile_px=32", "--tile_um=16"),
@@ -357,6 +361,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_in_a_new_process(demo, tmp_path):
     small = str(
         numbered(
@@ -417,6 +422,7 @@ def present(record):
     return {key: flat(value) for key, value in record.items() if flat(value)}
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_foreign_files():
     for path in foreign_files():
@@ -443,6 +449,7 @@ def test_a_missing_shard_of_another_tool_is_not_passed_over(cli):
     assert "record twice" in cli("repack", "gap/test-*", "--output=gap/x").out
 
 
+@pytest.mark.slow
 def test_datasets_that_disagree_are_not_mixed(demo, cli, tmp_path):
     for name, classes in {"a": "dwarf,giant", "b": "giant,dwarf", "c": "dwarf,giant,nova"}.items():
         cli(
@@ -487,6 +494,7 @@ def test_one_fold_or_an_array_of_them(tmp_path):
         recordmill.load(tmp_path, "all", seed=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"balance": "file"}, {"balance": "odd"}], ids=str)
 def test_the_global_seed_has_no_say(options, tmp_path):
     numbered(tmp_path, [20, 5], file=lambda n, file: [file], odd=lambda n, file: [n % 2])

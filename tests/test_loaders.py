@@ -123,6 +123,7 @@ def test_mirroring_and_validation(tmp_path):
     assert loader.load_validation_set_np()[0][:, 0, 0, 0].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_no_cap_at_two_to_the_twentieth(tmp_path):
     images = np.zeros((2**20 + 5, 1, 4, 4), np.uint8)
     images[-1] = 9
@@ -282,6 +283,7 @@ def test_gansim(cli, tmp_path):
     assert len(GANSimDataset(folder, check_manifest=False).get_minibatch_np(2)) == 2
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_a_third_partys_mnist():
     loader = TFRecordDataset(REAL_DATA / "pyramids/mnist", max_label_size="full", shuffle_mb=0)

@@ -30,6 +30,7 @@ print("started", file=open({log!r}, "a"))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [3, "auto"])
 def test_any_number_of_workers_gives_the_same_output(shards, cli, tmp_path):
     for workers in (1, 3):
@@ -43,6 +44,7 @@ def test_any_number_of_workers_gives_the_same_output(shards, cli, tmp_path):
         assert [file.read_bytes() for file in one] == [file.read_bytes() for file in three]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [[], ["--runner=DirectRunner"]])
 def test_no_download_no_tensorflow_and_no_proxy(runner, tmp_path):
     log = tmp_path / "log"
@@ -54,6 +56,7 @@ def test_no_download_no_tensorflow_and_no_proxy(runner, tmp_path):
     assert set(log.read_text().splitlines()) == {"started"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temp", ["a%20b?c", "long" * 30])
 def test_no_port_is_open_and_the_sockets_are_private(temp, tmp_path):
     with tempfile.TemporaryDirectory(temp) as folder:
@@ -69,6 +72,7 @@ def test_no_port_is_open_and_the_sockets_are_private(temp, tmp_path):
         assert not any(map(os.path.exists, paths))
 
 
+@pytest.mark.slow
 def test_a_workers_error_arrives_as_it_was_raised(tmp_path):
     flags = ["--per_partition=9", "--max_records=1", "--direct_num_workers=2"]
     last_line = run_process(*coordinates_command(tmp_path, *flags), expect=1).stderr.splitlines()[
@@ -78,6 +82,7 @@ def test_a_workers_error_arrives_as_it_was_raised(tmp_path):
     assert last_line.endswith("raise --max_records.")
 
 
+@pytest.mark.slow
 def test_an_interpreter_path_with_a_space(tmp_path):
     (tmp_path / "my env").symlink_to(sys.prefix)
     python = [tmp_path / "my env/bin/python", "-m", "recordmill"]
@@ -127,6 +132,7 @@ def convert(sample):
 """
 
 
+@pytest.mark.slow
 def test_a_free_worker_takes_the_tasks_that_a_slow_one_would_have_had(cli, tmp_path):
     for name in ("in", "done"):
         (tmp_path / name).mkdir()

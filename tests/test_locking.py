@@ -62,6 +62,7 @@ def refused(lock):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_holder_on_another_node_alive_and_then_dead(lock, disk, tmp_path, caplog):
     with holder(tmp_path, "node7") as process:
         assert f"process {process.pid} on node7 is alive" in refused(lock)
@@ -103,6 +104,7 @@ def test_a_run_that_died_before_it_had_written_its_lease(lock, tmp_path, monkeyp
         assert str(os.getpid()) in lease.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [-600, 600])
 def test_a_holder_whose_clock_is_minutes_away(seconds, lock, tmp_path):
     with holder(tmp_path, "node7"):

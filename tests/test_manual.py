@@ -36,6 +36,7 @@ def examples(page):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if page.name not in ELSEWHERE and any(examples(page))],
@@ -68,6 +69,7 @@ def test_the_flag_reference_is_current():
     assert flag_reference.PAGE.read_text() == current, "run: python -m tests.flag_reference"
 
 
+@pytest.mark.slow
 def test_the_common_errors_are_the_codes_own_words():
     folders = (ROOT / name for name in ("recordmill", "schemas"))
     trees = (ast.parse(path.read_text()) for folder in folders for path in folder.rglob("*.py"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
 
+import pytest
 from pydantic import Field
 
 import recordmill
@@ -19,6 +20,7 @@ from tests.test_install import OFFLINE, PIP
 PAGE = (ROOT / "docs/new-job.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_manuals_job(tmp_path, cli):
     code, project, commands = re.findall(r"^```\w+\n(.*?)^```", PAGE, re.M | re.S)
     assert len(code.splitlines()) < 40
@@ -65,6 +67,7 @@ class Config(recordmill.DatasetConfig):
     table: Path
 
 
+@pytest.mark.slow
 def test_plain_fields_are_flags(cli, tmp_path, monkeypatch):
     def convert(sample, config):
         yield {

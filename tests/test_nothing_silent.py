@@ -39,6 +39,7 @@ STRUCTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STRUCTURES)
 def test_numbering_and_naming_move_no_residue(kind, cli, tmp_path):
     write_protein(tmp_path / "in", "p_A", 110, seed=1)

@@ -154,6 +154,7 @@ def test_tiles_of_a_slide(objects):
     assert found == [(512, 0, 240), (512, 512, 360), (588, 0, 240), (588, 512, 360)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [files.write_coco, files.write_labelme])
 def test_pairs_and_patches_draw_masks_from_outlines(cli, write):
     files.write_images()
@@ -177,6 +178,7 @@ def test_pairs_and_patches_draw_masks_from_outlines(cli, write):
         assert "exclude each other" in cli(*command, "--mask_dir=m", expect=2).err
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run(cli):
     write_outlined("outlined", 12)
     names = {}

@@ -159,6 +159,7 @@ def test_datasets_of_different_jobs(demo, cli):
     assert [e["original"]["record"] for e in found["copies"]] == list(range(24))
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_real_micrographs_and_their_neighbours(cli):
     from benchmarks.real_pictures import COPIES, tiles_of, whole_pictures
@@ -175,6 +176,7 @@ def test_real_micrographs_and_their_neighbours(cli):
     assert named(result) == [("same picture", name, name) for name, _ in whole]
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_foreign_files(cli):
     folder = REAL_DATA / "records"

@@ -224,6 +224,7 @@ def test_wrong_usage(flags, message, cli):
     assert message in cli(*changed(*PAIRS, *SPLIT, *flags), expect=2).err
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_datasets(cli, tmp_path):
     def convert(name, *flags):

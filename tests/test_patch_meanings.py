@@ -268,6 +268,7 @@ def test_limits_hold_for_all_sources_before_memory_is_spent(limit, value):
     assert peak < 50e6
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_a_real_mask_in_another_orientation(patches):
     image, mask = (nibabel.load(REAL_DATA / f"arrays/{name}.nii.gz") for name in ("ct", "ct_mask"))

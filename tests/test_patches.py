@@ -79,6 +79,7 @@ def test_the_grid_covers_every_voxel_and_ends_inside(patches, arrays):
     assert (len(found), found[0]["image"].shape) == (11 * 4, (50, 40, 1))
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_patches(patches, tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "_TASK_BYTES", (1, 1))
     monkeypatch.setattr(cutting, "_LEAST_SPAN", 1)
@@ -158,6 +159,7 @@ def test_channels_from_one_file_or_from_several(patches, tmp_path):
     assert "b_0000.nii.gz is missing" in reason(patches(*flags, "--patch_size=8,32,32", expect=1))
 
 
+@pytest.mark.slow
 def test_masks_within_their_images_files_and_in_folders(patches, tmp_path):
     for folder in ("h5", "ome", "cases/a", "cases/b"):
         os.makedirs(folder)
@@ -230,6 +232,7 @@ def test_axes_are_asked_for_and_never_guessed(patches, arrays):
     assert_cut_from(records(), GREY.T, MASK.T)
 
 
+@pytest.mark.slow
 def test_sampling(patches, arrays):
     def centres(*flags):
         patches(*arrays, "--patch_size=1,1,1", "--patches_per_source=600", *flags)
@@ -255,6 +258,7 @@ def test_sampling(patches, arrays):
     )
 
 
+@pytest.mark.slow
 def test_splits_are_by_source_and_patches_are_mixed_across_sources(patches):
     write_stacks("stacks", 6)
     tables = patches(*STACKS, "--train_size=0.5", "--validation_size=0.2", "--shards=2")["details"][
@@ -288,6 +292,7 @@ def test_splits_are_by_source_and_patches_are_mixed_across_sources(patches):
     assert {len(read_payloads([path], "")) for path in Path("out").glob("train-*")} == {40, 41}
 
 
+@pytest.mark.slow
 def test_percentiles_of_a_large_set_are_near(patches):
     np.save("v.npy", values := np.random.default_rng(0).normal(1e6, 1, (40, 200, 400)))
     (row,) = patches("--image=v.npy", "--patch_size=20,100,100")["details"]["tables"]["channels"]
@@ -317,6 +322,7 @@ def test_regions_share_no_voxel(patches, arrays):
     assert "in its test region, its shape is z, y, x = (4, 50, 70)" in reason(thin)
 
 
+@pytest.mark.slow
 def test_placing_sorting_and_updating_give_the_same_dataset(patches, monkeypatch):
     write_stacks("stacks", 5)
     Path("rows.csv").write_text("file,dose\n" + "".join(f"well{at}.tif,{at}\n" for at in range(7)))
@@ -367,6 +373,7 @@ def chunk_reads(monkeypatch):
     return reads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "most"), [([], 1), (["--stride=8,8,8"], 1.5), (["--patches_per_source=300"], 1.7)]
 )
@@ -392,6 +399,7 @@ def test_a_source_that_fails_in_one_part_is_left_out_of_all(chunk_reads, patches
     assert summary["details"]["tables"] == alone["details"]["tables"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [(placing.Places, "write"), (shuffle, "write_sorted")])
 @pytest.mark.parametrize("harm", [False, True])
 def test_a_failed_run_goes_on_from_the_patches_it_has_cut(
@@ -489,6 +497,7 @@ def test_limits_refuse_at_once(patches):
     )
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_ct_and_the_micrographs_equal_their_sources(patches):
     image, mask = (REAL_DATA / f"arrays/{name}.nii.gz" for name in ("ct", "ct_mask"))
@@ -509,6 +518,7 @@ def test_the_ct_and_the_micrographs_equal_their_sources(patches):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["demo", pytest.param("ct", marks=needs_real_data)])
 def test_the_example_unet_learns(source, patches, request):
     import keras
@@ -522,6 +532,7 @@ def test_the_example_unet_learns(source, patches, request):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["precomputed", "precomputed-gz", "zarr2", "n5"])
 def test_a_lost_chunk_earns_a_note(form, patches, tmp_path):
     path = SAVERS[form](tmp_path / "v", GREY)

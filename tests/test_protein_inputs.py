@@ -149,6 +149,7 @@ def names(request, tmp_path):
     return [path.stem for path in tmp_path.glob("in/fasta/*")]
 
 
+@pytest.mark.slow
 def test_every_form_gives_the_same_records(names, cli, tmp_path):
     cli(*PROTEINS)
     expected = written()
@@ -280,6 +281,7 @@ def test_other_files_in_the_folders_make_no_protein(protein, cli):
     assert cli(*PROTEINS).json["inputs"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 100])
 def test_an_alphafold_models_doubtful_residues_are_unobserved(scale, protein, cli):
     lines = (structure := Path(f"in/pdb/{protein}.pdb")).read_text().splitlines()

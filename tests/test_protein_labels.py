@@ -140,6 +140,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @needs_real_data
 @pytest.mark.parametrize("case", [None, *EDITS])
 def test_the_real_proteins_and_their_edits(case, cli, tmp_path):

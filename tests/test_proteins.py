@@ -156,6 +156,7 @@ def test_boxes_count_towards_the_size_limit(cli, tmp_path):
     assert "over the limit of 1." in cli(*PROTEINS, "--max_record_mb=1", "--shards=1", expect=1).err
 
 
+@pytest.mark.slow
 def test_a_gzip_bomb_is_refused_under_a_memory_cap(files, tmp_path):
     files["fasta"].unlink()
     files["fasta"].with_suffix(".fasta.gz").write_bytes(gzip.compress(b"A" * 2**24) * 400)

@@ -12,6 +12,7 @@ from tests.helpers import changed, data_files
 from tests.lab import Lab, write_pair
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", ["pairs", "pairs-auto", "build", "build-ordered", "build-gzip-auto"]
 )

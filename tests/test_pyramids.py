@@ -55,6 +55,7 @@ def test_frames_are_protobufs(shape, dtype):
         )
 
 
+@pytest.mark.slow
 @needs_real_data
 @pytest.mark.parametrize("name", ["rgb", "gray"])
 @pytest.mark.parametrize(
@@ -76,6 +77,7 @@ def test_upstreams_pixels_and_order(name, order, flag, cli, tmp_path):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_rejects_keep_levels_and_labels_aligned(cli, tmp_path):
     for number in range(40):
         save_image(
@@ -309,6 +311,7 @@ def test_a_stack_is_shown_as_its_pictures_would_be(cli):
     assert np.array_equal(read_levels("out/out-r03.tfrecords")[:, 0], (GREYS > 99) * 255)
 
 
+@pytest.mark.slow
 def test_a_pixel_bomb_is_refused_under_a_memory_cap(tmp_path):
     save_image(tmp_path / "in/a.png", Image.new("1", (40_000, 40_000)))
     assert (
@@ -387,6 +390,7 @@ def test_pnm_values_are_never_rescaled(cli, tmp_path):
     assert "would rescale" in cli(*PYRAMIDS, expect=1).err
 
 
+@pytest.mark.slow
 def test_writing_imports_no_tensorflow(tmp_path):
     save_image(tmp_path / "in/a.png", RGB)
     python = [sys.executable, "-X", "importtime", "-m", "recordmill"]

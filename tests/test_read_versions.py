@@ -41,6 +41,7 @@ def numbers(records):
     return sorted(int(each["n"]) for each in records)
 
 
+@pytest.mark.slow
 def test_readers_keep_their_version_until_it_is_pruned(cli, grow):
     grow(6, "--shards", 2, "--compression", "gzip")
     reader, dataset = recordmill.RecordReader(OUT, decode="schema"), recordmill.load(OUT)

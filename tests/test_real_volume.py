@@ -1,6 +1,7 @@
 """Both jobs, on the FIB-25 sample."""
 
 import numpy as np
+import pytest
 
 from tests.helpers import (
     REAL_DATA,
@@ -12,6 +13,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_segmentation_to_coordinates(tmp_path):
     run_process(

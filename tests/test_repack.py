@@ -46,6 +46,7 @@ def joined(folder, start=""):
     return [payload for shard in written(folder, start) for payload in shard]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_resharding_keeps_every_record_and_the_order(seed, small_units, cli):
     rng = np.random.default_rng(seed)
@@ -73,6 +74,7 @@ def test_a_large_plain_file_is_shared_out(small_units, cli, monkeypatch):
     assert [each.start for each in spans] == list(range(0, spans[0].source.size, 5000))
 
 
+@pytest.mark.slow
 def test_the_shuffle_is_uniform(small_units, cli):
     payloads = [b"%06d" % n for n in range(20_000)]
     write_records("in/a.tfrecord", payloads[:15_000])
@@ -173,6 +175,7 @@ def test_an_output_within_its_inputs_folder_is_no_input(cli):
     assert [(each["status"], each["inputs"]) for each in runs] == [("done", 1), ("up to date", 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", ["pairs", "spectra-records", "proteins"])
 def test_our_records_are_still_read_by_their_schema(dataset, demo, cli):
     cli("repack", demo / dataset, "--output=out/x@2.gz")
@@ -188,6 +191,7 @@ def test_our_records_are_still_read_by_their_schema(dataset, demo, cli):
     )
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_foreign_files(cli):
     for name, expected in json.loads((REAL_DATA / "records/expected.json").read_text()).items():
@@ -195,6 +199,7 @@ def test_the_real_foreign_files(cli):
         assert hashlib.sha256(b"".join(joined("out"))).hexdigest() in expected.values()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--shuffle"], ["--compression=gzip"]])
 def test_shards_are_filled_to_their_size(flags, small_units, cli):
     payloads = [each + bytes(200) for each in random_payloads(3000, most=400)]
@@ -236,6 +241,7 @@ def test_every_job_with_shards_takes_a_size():
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", SIZED)
 def test_a_size_in_each_job(job, inputs, cli):
     (command, size), records = SIZED[job], {}
@@ -269,6 +275,7 @@ def test_mixed_shards_of_a_size_still_tell_a_records_input(inputs, cli):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--shuffle"]])
 def test_a_worker_for_each_shard_writes_the_same_bytes(flags, small_units, cli, monkeypatch):
     write_records("a.tfrecord", random_payloads(30_000, most=20))

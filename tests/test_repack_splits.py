@@ -174,6 +174,7 @@ def test_a_duplicate_leaves_train_and_stays_in_test(cli, monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_merged_datasets_keep_splits_and_classes(cli):
     ids = "--class_ids=0=0,100=1,200=2"
     make_pairs(cli, "a", ids, "--class_names=glass,cell")
@@ -240,6 +241,7 @@ def test_new_splits_keep_one_picture_together(cli):
     assert_whole(splits_by(lambda each: each["image"]))
 
 
+@pytest.mark.slow
 def test_new_splits_keep_a_source_together(demo, cli):
     cli("repack", demo / "tiles", *NEW_SPLITS)
     assert_whole(splits_by(lambda each: each["slide"]))

@@ -25,6 +25,7 @@ def split_patients(cli, patients, *flags):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "most_groups"), [("patient", 1000), ("none", 45)])
 def test_a_key_keeps_its_split_even_while_it_is_gone(key, most_groups, cli, monkeypatch):
     monkeypatch.setattr(groups, "MOST_GROUPS", most_groups)

@@ -87,6 +87,7 @@ def test_a_mask_lies_where_it_should_and_names_stay_text(hostile_report):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 def test_in_a_browser(hostile_report, tmp_path):
     flags = [

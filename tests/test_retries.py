@@ -45,6 +45,7 @@ def at_once(function):
     return attempts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faults", [{"attempts": 3}, {"restarts": 1}])
 @pytest.mark.parametrize("shards", [3, "auto"])
 def test_repeated_bundles_and_a_restarted_job(faults, shards, runner, cli, tmp_path, monkeypatch):
@@ -68,6 +69,7 @@ def test_repeated_bundles_of_partitions(runner, cli, tmp_path):
     assert dataset(tmp_path / "out") == dataset(tmp_path / "local")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("round_", range(3))
 def test_concurrent_attempts_at_writing_joining_and_committing(
     round_, runner, cli, tmp_path, monkeypatch

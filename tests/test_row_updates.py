@@ -92,6 +92,7 @@ def test_a_copy_joins_groups_and_a_coincidence_does_not(build):
     assert summary["splits"]["val"]["inputs"] == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("naming", [(), ("--name_column", "uid")])
 def test_a_rewritten_file_costs_its_new_and_changed_rows(build, cli, monkeypatch, naming):
     monkeypatch.setattr(kept_shards, "SMALL_SHARD_BYTES", 0)
@@ -131,6 +132,7 @@ def test_a_rewritten_file_costs_its_new_and_changed_rows(build, cli, monkeypatch
     cli("verify", "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", [("--shards", 3), ("--shard_size", "10kB", "--compression", "gzip", "--compact")]
 )
@@ -145,6 +147,7 @@ def test_an_update_and_two_workers_give_a_fresh_builds_bytes(build, layout):
     assert shards("out") == shards("fresh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["true", "records"])
 def test_a_function_sees_only_new_rows_and_those_whose_name_it_used(build, cli, shuffle):
     Path("mine.py").write_text(

@@ -181,6 +181,7 @@ def test_types_shapes_and_nulls_are_kept(build, cli):
     cli("report", "out", "--output", "page.html")
 
 
+@pytest.mark.slow
 def test_hugging_faces_images_and_classes(build):
     import datasets
 
@@ -199,6 +200,7 @@ def test_hugging_faces_images_and_classes(build):
     assert manifest["value_names"] == {"label": ["cat", "dog"]}
 
 
+@pytest.mark.slow
 def test_groups_and_arrays_of_a_file(build, small_ranges):
     waves = np.random.default_rng(0).normal(size=(30, 50)).astype(">f4")
     with h5py.File("w.h5", "w") as file:
@@ -274,6 +276,7 @@ def test_fasta_and_fastq(build, small_ranges):
     assert records("out-a.fq.gz")[0]["quality"] == "@@@@"
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_orchids(build):
     path = REAL_DATA / "rows/ls_orchid.fasta"
@@ -341,6 +344,7 @@ def test_a_cut_off_container_is_an_error_whatever_is_allowed(build, name):
     assert "damaged" in message
 
 
+@pytest.mark.slow
 def test_limits_and_mistakes_are_named(build):
     with zipfile.ZipFile("bomb.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=9) as archive:
         for at in range(3):

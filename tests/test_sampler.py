@@ -60,6 +60,7 @@ def test_any_count_on_any_ranks(seed):
         assert sorted(itertools.chain(*exact)) == list(data)
 
 
+@pytest.mark.slow
 def test_the_order_is_pinned_and_even():
     sampler = Sampler(range(10), 10, seed=3)
     assert list(sampler) == list(sampler) == [[5, 4, 9, 1, 2, 3, 8, 7, 6, 0]]

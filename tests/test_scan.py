@@ -86,6 +86,7 @@ def test_foreign_files_are_named(data, message):
         scan(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["verify", "inspect"])
 def test_false_lengths_and_bombs_are_refused_under_a_memory_cap(command, tmp_path):
     zeros = gzip.compress(bytes(1 << 24))

@@ -66,6 +66,7 @@ def test_all_48_orientations_in_every_format():
             assert upright.affine[:, [2, 1, 0, 3]] == pytest.approx(expected.affine[:3], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_series_in_any_direction_lies_as_in_itk_and_takes_a_nifti_mask():
     for number, orientation in enumerate([*scans.ORIENTATIONS, None]):
         directions = directions_of(orientation) if orientation else OBLIQUE
@@ -316,6 +317,7 @@ def test_a_cropped_segmentation_of_slicer_with_layers():
     assert np.array_equal(found, np.where(expected[..., 0], 2, expected[..., 2]))
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_real_series_and_masks():
     liver = open_array(SCANS / "liver/ct")

@@ -75,6 +75,7 @@ def dice(one, other):
     return 2 * (one & other).sum() / (one.sum() + other.sum())
 
 
+@pytest.mark.slow
 def test_an_export_needs_no_flag_and_gives_nothing_away(patches, export, cli):
     summary = patches(*EXPORT, *RATIOS)
     assert [row["name"].lower() for row in table(summary, "segments")] == ["liver", "tumour"]
@@ -100,6 +101,7 @@ def test_an_export_needs_no_flag_and_gives_nothing_away(patches, export, cli):
     assert patches(*EXPORT, *RATIOS)["status"] == "up to date"
 
 
+@pytest.mark.slow
 def test_the_plan_lists_what_is_taken_and_what_is_left_out(patches, export):
     save(slices(scans.body((8, 32, 32)), Modality="PT", patient="MRN-4710"), "export/pet")
     rows = table(patches(*EXPORT, "--plan"), "series")
@@ -113,6 +115,7 @@ def test_the_plan_lists_what_is_taken_and_what_is_left_out(patches, export):
     assert patches(*EXPORT, "--no-masks", "--series=ct,pt", "--plan")["records"] == 9
 
 
+@pytest.mark.slow
 def test_faults_in_an_export_are_rejects(patches, export):
     image, mask = blobs((8, 32, 32), 99)
     stray = scans.segmentation(slices(image, patient="gone"), {"liver": mask > 0})
@@ -123,6 +126,7 @@ def test_faults_in_an_export_are_rejects(patches, export):
     assert found[1] == "the CT series 2 has no mask."
 
 
+@pytest.mark.slow
 def test_a_new_segment_gets_a_new_class(patches, export):
     patches(*EXPORT)
     image, mask = blobs((8, 32, 32), 99)
@@ -136,6 +140,7 @@ def test_a_new_segment_gets_a_new_class(patches, export):
     assert np.array_equal(new["mask"][..., 0], np.choose(mask, [0, 1, 3]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["MRN-471{}", "mrn-471{}"])
 def test_a_table_names_patients(patches, export, key):
     rows = [f"{key.format(at)},{'north' if at % 2 else 'south'}" for at in range(5)]
@@ -158,6 +163,7 @@ def test_nifti_masks_for_an_export(patches):
         assert all(np.array_equal(e["mask"], e["image"] > 200) for e in reader_of(out))
 
 
+@pytest.mark.slow
 def test_overlaps_are_never_overwritten_in_silence(patches):
     image, mask = blobs((8, 32, 32))
     series = slices(image)
@@ -236,6 +242,7 @@ def test_an_nnunet_folder_with_its_folds(patches):
     assert patches(*flags, expect=1)["rejects"][0]["path"].endswith("c1_0001.nii.gz")
 
 
+@pytest.mark.slow
 def test_48_orientations_there_and_back(patches):
     image, mask = blobs((8, 12, 16))
     for orientation in scans.ORIENTATIONS:
@@ -470,6 +477,7 @@ def test_what_cannot_be_resampled(patches):
         assert words in reason(patches(*flags, expect=1))
 
 
+@pytest.mark.slow
 def test_the_manual_goes_from_scans_to_dice(cli, tmp_path):
     scans.write_task("hippocampus", 12, (32, 34, 32))
     scans.write_export("export", shape=(8, 64, 64))
@@ -484,6 +492,7 @@ def test_the_manual_goes_from_scans_to_dice(cli, tmp_path):
     assert min(map(np.mean, names["scores"].values())) > 0.6
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_real_scans(patches):
     folder = REAL_DATA / "scans"

@@ -9,6 +9,7 @@ from apache_beam import Pipeline
 from tests.helpers import ROOT, coordinates_command, random_partitions, save_volume
 
 
+@pytest.mark.slow
 def test_the_crontab_as_cron_runs_it(tmp_path):
     text = (ROOT / "run_configs/schedules/crontab").read_text()
     *settings, entry = [line for line in text.splitlines() if line and not line.startswith("#")]

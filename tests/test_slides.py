@@ -52,6 +52,7 @@ def read_tiles(path):
     return [Tile.decode(payload) for payload in read_payloads([path], "")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "level", "span"), [("32", 0, 64), ("5x", 1, 256)])
 def test_a_png_tile_is_the_region_at_its_location(scale, level, span, slide, cli, tmp_path):
     cli(*changed(*TILES, f"--tile_um={scale}", "--img_format=PNG"))
@@ -93,6 +94,7 @@ def test_stride_resizing_and_the_white_filter(slide, cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_order_depends_on_the_seed_and_not_on_the_shares(slide, cli, tmp_path, monkeypatch):
     def cut(*flags):
         cli(*TILES, "--force", *flags)
@@ -167,6 +169,7 @@ def test_a_slide_that_is_gone_leaves_and_other_tools_files_stay(cli, tmp_path):
     cli("verify", "out")
 
 
+@pytest.mark.slow
 def test_rejects_fail_the_run_and_its_finished_slides_are_kept(slide, cli, tmp_path):
     folder = tmp_path / "in"
     (folder / "text.svs").write_text("not a slide")
@@ -409,6 +412,7 @@ def test_an_empty_or_small_slide_is_an_error(slide, tmp_path):
         loader(slide.parent)
 
 
+@pytest.mark.slow
 @needs_real_data
 def test_the_real_slides(cli, tmp_path):
     folder = REAL_DATA / "slides"

@@ -39,6 +39,7 @@ def assert_inputs_are_placed(cli):
             assert row["name"].encode() in records[number]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -88,6 +89,7 @@ def test_updates_keep_the_shards_in_which_nothing_changed(flags, cli, tmp_path, 
         assert compacted["fingerprint"] == converted_again["fingerprint"]
 
 
+@pytest.mark.slow
 def test_identical_shards_each_keep_their_own_input(cli):
     Path("in").mkdir()
     Path("convert.py").write_text("def convert(sample):\n    yield {'data': bytes(9000)}\n")
@@ -134,6 +136,7 @@ def test_a_kept_shard_is_not_read_until_verify_finds_it_damaged(cli, tmp_path, m
     cli("verify", "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [8, 160], ids=["spilled", "placed"])
 def test_the_statistics_of_patches_cover_the_kept_shards(side, cli, monkeypatch):
     monkeypatch.setattr(kept_shards, "SMALL_SHARD_BYTES", 1)

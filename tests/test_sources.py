@@ -9,6 +9,7 @@ from recordmill.transforms.sources import ReadPairs, ReadProteins, ReadRecords, 
 from tests.helpers import read_payloads
 
 
+@pytest.mark.slow
 def test_the_same_records_as_the_jobs(demo):
     pairs = recordmill.PairsConfig(
         image_dir=demo / "micrographs",

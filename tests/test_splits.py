@@ -73,6 +73,7 @@ def write_table(names, delimiter=",", **columns):
             )
 
 
+@pytest.mark.slow
 def test_keep_moves_nothing_and_fills_what_is_short(cohort):
     cohort.add(*patients(range(10)))
     flags = *RATIOS, r"--group_by=p\d+"
@@ -176,6 +177,7 @@ def remove_with_its_shard(path):
     path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "harm",
     [lambda path: flip(path, 200), remove_with_its_shard, lambda path: shutil.copy("other", path)],
@@ -255,6 +257,7 @@ def test_groups_classes_and_columns_from_a_table(delimiter, cohort):
     assert "high" in Path("report.html").read_text()
 
 
+@pytest.mark.slow
 def test_class_numbers_stay_and_a_changed_cell_is_a_changed_input(cohort):
     def ids(*flags):
         summary = cohort.run(

@@ -56,6 +56,7 @@ def killed_after(steps, counts=lambda path: True):
 CHANGING = [e for e in COMMANDS if e.partition("-")[0] in WRITERS and e != "build-rows"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RECORDMILL_HISTORIES", 1))))
 @pytest.mark.parametrize("case", CHANGING)
 def test_any_history_ends_with_a_fresh_builds_bytes(case, seed, cli, tmp_path):
@@ -94,6 +95,7 @@ def test_any_history_ends_with_a_fresh_builds_bytes(case, seed, cli, tmp_path):
     lab.assert_as_fresh("--max_rejects=all", "--max_shrink=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CHANGING)
 def test_an_update_converts_only_what_is_new_or_changed(case, cli, tmp_path):
     lab = Lab(case, cli, tmp_path)
@@ -106,6 +108,7 @@ def test_an_update_converts_only_what_is_new_or_changed(case, cli, tmp_path):
     lab.assert_as_fresh()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["pairs", "pairs-auto", "build", "build-ordered"])
 def test_a_damaged_record_is_converted_again(case, cli, tmp_path):
     lab = Lab(case, cli, tmp_path, count=20)
@@ -115,6 +118,7 @@ def test_a_damaged_record_is_converted_again(case, cli, tmp_path):
     assert 0 < lab.assert_as_fresh()["changes"]["reused"] < 20
 
 
+@pytest.mark.slow
 def test_other_settings_reuse_records_only_if_they_just_place_them(cli, tmp_path):
     Lab("pairs", cli, tmp_path)
 
@@ -130,6 +134,7 @@ def test_other_settings_reuse_records_only_if_they_just_place_them(cli, tmp_path
     assert reused("--class_ids=0=1,1=0") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["pairs", "pairs-auto"])
 def test_a_run_that_failed_on_rejects_keeps_its_work(case, cli, tmp_path, monkeypatch):
     lab, read = Lab(case, cli, tmp_path, count=20), []
@@ -148,6 +153,7 @@ def test_a_run_that_failed_on_rejects_keeps_its_work(case, cli, tmp_path, monkey
     lab.assert_as_fresh("--max_rejects=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [case for case in CASES if "auto" not in case and not case.startswith(("tiles", "index"))],
@@ -206,6 +212,7 @@ def test_the_plan_of_a_long_run_says_what_allows_resuming(cli, tmp_path, monkeyp
     assert "--shards" not in cli(*pairs("in", "out", "--plan", "--shards=2")).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["pairs", "pyramids", "tiles", "index"])
 def test_max_shrink(case, cli, tmp_path):
     lab = Lab(case, cli, tmp_path)

@@ -63,6 +63,7 @@ def numbers(cli, folder="out"):
     return [each["version"] for each in cli("versions", folder, "--json").json]
 
 
+@pytest.mark.slow
 def test_only_a_change_commits_a_version_and_its_id_is_its_contents(build, cli):
     first = build()
     assert (first["dataset_version"], first["history_bytes"]) == (1, 0)
@@ -78,6 +79,7 @@ def test_only_a_change_commits_a_version_and_its_id_is_its_contents(build, cli):
     assert "1 gone" in cli("versions", "out").out
 
 
+@pytest.mark.slow
 def test_the_id_does_not_depend_on_how_the_runner_fills_the_files(build):
     first = build("--shards=auto")
     assert build("--shards=auto", "--seed=5", out="other")["dataset_id"] == first["dataset_id"]
@@ -85,6 +87,7 @@ def test_the_id_does_not_depend_on_how_the_runner_fills_the_files(build):
     assert build("--shards=auto")["dataset_id"] != first["dataset_id"]
 
 
+@pytest.mark.slow
 def test_diff(build, cli):
     build()
     write(a="a3", d="d1")
@@ -101,6 +104,7 @@ def test_diff(build, cli):
     assert cli("diff", "out", 1, 9, "--json", expect=1).json["code"] == "no_such_version"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_links", [True, False])
 def test_checkout_and_prune(has_links, build, cli, monkeypatch):
     def refuse(*_, **__):
@@ -125,6 +129,7 @@ def test_checkout_and_prune(has_links, build, cli, monkeypatch):
     assert (numbers(cli), summary["history_bytes"], words()) == ([4], 0, words("second"))
 
 
+@pytest.mark.slow
 def test_a_checkout_does_not_forget_the_splits_of_later_inputs(build, cli):
     build("--train_size=0.5")
     write(**{f"n{number}": f"n{number}" for number in range(8)})
@@ -140,6 +145,7 @@ def test_a_checkout_does_not_forget_the_splits_of_later_inputs(build, cli):
     assert sorted(each for each in now if b"\x02m" not in each) == test
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [["--shards=2"], ["--compression=gzip"], ["--shards=auto"], ["--shuffle=records"]]
 )
@@ -176,6 +182,7 @@ def test_a_pyramids_labels_lose_the_inputs_row_too(cli):
         assert [each["data"].bytes_list.value[0][0] for each in features] == [0, 100]
 
 
+@pytest.mark.slow
 def test_shards_are_read_only_and_no_more_readable_than_before(build):
     build()
     (shard,) = Path("out").glob("train-*")
@@ -190,6 +197,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_step_of_a_commit_leaves_a_whole_version(build, cli, monkeypatch):
     build("--shards=2")
     write(d="d1")
@@ -224,6 +232,7 @@ def test_a_kill_at_each_step_of_a_commit_leaves_a_whole_version(build, cli, monk
     assert outcomes == {(2, "a1 a2 b1 b2 b3 c1 d1"), (3, "a1 a2 b1 b2 b3 c1")}
 
 
+@pytest.mark.slow
 def test_a_lost_version_file_is_restored_from_the_manifest(build, cli):
     build()
     write(d="d1")
@@ -234,6 +243,7 @@ def test_a_lost_version_file_is_restored_from_the_manifest(build, cli):
     cli("verify", "out")
 
 
+@pytest.mark.slow
 def test_of_two_runs_only_one_commits_a_number(build, monkeypatch):
     build()
     destination = Destination(os.path.abspath("out"), "build", (), (), "")
