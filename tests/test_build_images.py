@@ -69,7 +69,16 @@ def test_an_index_has_one_colour_in_all_masks():
     save_mask("in/a.png")
     save_mask("in/b.png", COLOURS[[0, 2, 1]])
     said = refusal(image_with(is_mask=True))
-    assert all(word in said for word in ("Index 1", "a.png", "b.png", "#800000"))
+    assert all(word in said for word in ("index 1", "a.png", "b.png", "#800000"))
+
+
+def test_one_colour_under_two_indices_is_refused():
+    Path("in").mkdir(exist_ok=True)
+    for name, index, palette in ("a", 1, COLOURS), ("b", 2, COLOURS[[0, 2, 1]]):
+        mask = Image.fromarray(np.eye(4, dtype=np.uint8) * index)
+        mask.putpalette(palette.tobytes())
+        mask.save(f"in/{name}.png")
+    assert "#800000 is index" in refusal(image_with(is_mask=True))
 
 
 def test_a_photo_is_turned_where_only_that_can_be_meant():

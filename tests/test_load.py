@@ -439,8 +439,10 @@ def test_the_real_foreign_files():
 def test_a_missing_shard_of_another_tool_is_not_passed_over(cli):
     for name in ("train-00000-of-00003", "train-00001-of-00003", "test-00000-of-00001"):
         write_records(f"gap/{name}", [encode_example({"name": name.encode()})])
-    with pytest.raises(RecordmillError, match="train-00002-of-00003: this shard is missing"):
-        recordmill.load("gap", "train")
+    for read in recordmill.load, recordmill.RecordReader:
+        with pytest.raises(RecordmillError, match="train-00002-of-00003: this shard is missing"):
+            read("gap", split="train")
+    assert len(recordmill.RecordReader("gap/train-00000-of-00003")) == 1
     assert len(recordmill.load("gap", "test")) == len(recordmill.load("gap/train-00000-*")) == 1
     assert len(recordmill.load("gap", "train", check_manifest=False)) == 2
     for words in (["overlap", "gap"], ["export", "gap", "--to=croissant"]):

@@ -103,9 +103,6 @@ class Contents:
         """It stays with the version that is current now, or with the one asked for."""
         opened = open_files(paths, check_manifest=config.check_manifest, version=version)
         contents = cls.of_opened(some_of(paths), opened, splits, config)
-        if config.check_manifest:
-            unlisted = (each.path for each in contents.files if not each.owner)
-            refuse_broken(list(shard_problems(unlisted, opened.found)), UNCHECKED)
         return contents.only({each.path: each for each in contents.files}.values()).main()
 
     @classmethod
@@ -114,11 +111,16 @@ class Contents:
     ) -> "Contents":
         files, owners = opened.found.files, opened.listed_files.owners
         if splits is None:
-            return cls.of_stored(name, opened.stored(files), owners, config)
-        chosen = of_splits(files, splits, owners)
-        pairs = zip(opened.stored(list(chosen)), chosen.values(), strict=True)
-        own = [RecordFile(each, split, owners.get(each.named.path)) for each, split in pairs]
-        return cls(name, own, config)
+            contents = cls.of_stored(name, opened.stored(files), owners, config)
+        else:
+            chosen = of_splits(files, splits, owners)
+            pairs = zip(opened.stored(list(chosen)), chosen.values(), strict=True)
+            own = [RecordFile(each, split, owners.get(each.named.path)) for each, split in pairs]
+            contents = cls(name, own, config)
+        if config.check_manifest:
+            unlisted = (each.path for each in contents.files if not each.owner)
+            refuse_broken(list(shard_problems(unlisted, opened.found)), UNCHECKED)
+        return contents
 
     @classmethod
     def of_files(cls, name: str, found: Sequence[FileInfo], config: HeedsManifests) -> "Contents":

@@ -84,8 +84,8 @@ class RecordReader:
     that name that folder. The copies take up to `cache_gb`.
 
     It stays with the dataset's current version, or with `version`, through any update. Where a
-    manifest describes the files, a missing, cut or foreign one is an error, unless
-    `check_manifest` is off.
+    manifest describes the files, a missing, cut or foreign one is an error, and so is a gap among
+    another tool's numbered shards, unless `check_manifest` is off.
 
     A reader holds 8 bytes per record, and 4 for each that `where` picks. It can be pickled, shared
     by threads and inherited by forks.

@@ -1,6 +1,7 @@
 """The image files that a converter yields: upright, and as class ids or as colours."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from recordmill.formats.images import (
     turned,
 )
 from recordmill.formats.images.encoded import EncodedImage
+from recordmill.formats.images.palettes import PaletteEntry, palette_conflict, palette_entries
 from recordmill.formats.tfrecord.framing import Bytes
 from recordmill.inputs.input import Input
 from recordmill.jobs.build.values import Value, as_value
@@ -32,8 +34,8 @@ _AS_AN_ARRAY = "Yield its array instead."
 _AS_IT_IS = "Yield its array from --convert, or store it as bytes with --features."
 _ONE_PALETTE = "Save all masks with one palette, or work out the class ids and yield that array."
 
-Colours = dict[str, dict[str, str]]
-"""By feature, the colour of each palette index in use. The indices are text, as JSON has keys."""
+Colours = dict[str, list[PaletteEntry]]
+"""By feature, the entries that its masks use."""
 
 
 def _has_two_readings(picture: Picture) -> bool:
@@ -97,15 +99,12 @@ class ImageStore:
         ids = picture.stored()
         if picture.model != "palette":
             return ids
-        palette, known = picture.palette(), self.colours.setdefault(name, {})
-        for index in np.unique(ids[..., 0]).tolist():
-            colour = "#" + palette[index, :3].tobytes().hex()
-            if known.setdefault(str(index), colour) != colour:
-                raise InputError(
-                    picture.path,
-                    f"index {index} of its {name} is both {known[str(index)]} and {colour}.",
-                    _ONE_PALETTE,
-                )
+        entries = palette_entries(picture.palette(), np.unique(ids[..., 0]).tolist())
+        known = self.colours.get(name, [])
+        conflict = palette_conflict([(f"one {name}", known), ("another", entries)])
+        if conflict:
+            raise InputError(picture.path, conflict, _ONE_PALETTE)
+        self.colours[name] = sorted({*known, *entries})
         return ids[..., :1]
 
     def _is_to_be_turned(self, name: str, picture: Picture) -> bool:
@@ -139,13 +138,13 @@ class ImageStore:
 
 def check_palettes(inputs: Iterable[tuple[str, Colours]]) -> None:
     """Takes each input's path and colours. An index must be the same class in all of them."""
-    first_seen: dict[tuple[str, str], tuple[str, str]] = {}
+    # By feature and entry, the first mask that has it, which stands for the others.
+    palettes: dict[str, dict[Any, str]] = defaultdict(dict)
     for path, colours in inputs:
-        for name, palette in colours.items():
-            for index, colour in palette.items():
-                other_colour, other_path = first_seen.setdefault((name, index), (colour, path))
-                if other_colour != colour:
-                    raise RecordmillError(
-                        f"Index {index} of {name} is {other_colour} in {other_path}, but {colour} "
-                        f"in {path}, so it may be two classes. {_ONE_PALETTE} Nothing was written."
-                    )
+        for name, entries in colours.items():
+            for entry in entries:
+                palettes[name].setdefault(tuple(entry), path)
+    for name, first_paths in palettes.items():
+        conflict = palette_conflict((path, [entry]) for entry, path in first_paths.items())
+        if conflict:
+            raise RecordmillError(f"{name}: {conflict} {_ONE_PALETTE} Nothing was written.")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from recordmill.errors import InputError
 from recordmill.formats.class_ids import whole_ids
+from recordmill.formats.images.palettes import packed
 from recordmill.formats.images.picture import Colouring
 from recordmill.schemas.pairs import MOST_CLASS_ID, grey_range
 
@@ -35,11 +36,6 @@ def _lookup(classes: tuple[tuple[str, int], ...], in_colour: bool) -> NDArray[np
         if in_colour and key.startswith("#"):
             table[int(key[1:], 16)] = label
     return table
-
-
-def packed(colours: NDArray[Any]) -> NDArray[np.uint32]:
-    red, green, blue = (colours[..., channel].astype(np.uint32) for channel in range(3))
-    return np.asarray(red << 16 | green << 8 | blue)
 
 
 def is_grey(channels: NDArray[Any]) -> bool:

@@ -1,6 +1,5 @@
 """What the values in a mask are, and whether they mean the same in every mask of a dataset."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recordmill.errors import RecordmillError, as_text
+from recordmill.formats.images.palettes import PaletteEntry, palette_conflict, palette_entries
 from recordmill.formats.images.picture import Colouring
-from recordmill.jobs.masks.classes import is_grey, packed
+from recordmill.jobs.masks.classes import is_grey
 
 # With more, a grey mask has instances or soft edges, and says nothing of a code for foreground.
 _MOST_LISTED = 32
@@ -22,9 +22,6 @@ _BY_INDEX_OR_COLOUR = (
     "If the colour is the class, give --class_ids a map from colours, such as "
     "'#000000=0,#800000=1'. If the stored number is, pass --class_ids palette."
 )
-
-PaletteEntry = tuple[int, int, bool]
-"""An index that is used, its packed colour, and whether no other index has that colour."""
 
 
 class MaskValues(NamedTuple):
@@ -43,13 +40,6 @@ def _distinct(values: NDArray[Any]) -> list[Any]:
     if firsts.dtype in (np.uint8, np.uint16):
         return list(np.flatnonzero(np.bincount(firsts)).tolist())
     return list(np.unique(firsts)[: _MOST_LISTED + 1].tolist())
-
-
-def palette_entries(palette: NDArray[np.uint8], indices: Collection[int]) -> list[PaletteEntry]:
-    colours = packed(palette).tolist()
-    counts = Counter(colours)
-    known = sorted(index for index in indices if index < len(colours))
-    return [(index, colours[index], counts[colours[index]] == 1) for index in known]
 
 
 class MaskSurvey:
@@ -104,29 +94,6 @@ class MaskSurvey:
 
 NamedValues = tuple[str, Collection[int]]
 NamedMasks = Iterable[tuple[str, MaskValues]]
-
-
-def palette_conflict(palettes: Iterable[tuple[str, Sequence[PaletteEntry]]]) -> str:
-    """Says how the palettes of two masks contradict each other, if any do."""
-    by_index: dict[int, tuple[int, str]] = {}
-    by_colour: dict[int, tuple[int, bool, str]] = {}
-    for name, entries in palettes:
-        for index, colour, _ in entries:
-            first_colour, first = by_index.setdefault(index, (colour, name))
-            if first_colour != colour:
-                return (
-                    f"The palettes differ: index {index} is #{first_colour:06x} in {first} but "
-                    f"#{colour:06x} in {name}."
-                )
-        for index, colour, is_unique in entries:
-            first_index, was_unique, first = by_colour.setdefault(colour, (index, is_unique, name))
-            # One palette may give several indices the same colour.
-            if first_index != index and (is_unique or was_unique):
-                return (
-                    f"The palettes differ: #{colour:06x} is index {first_index} in {first} but "
-                    f"{index} in {name}."
-                )
-    return ""
 
 
 def _shows_its_values(mask: MaskValues) -> bool:

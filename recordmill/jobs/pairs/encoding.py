@@ -12,11 +12,12 @@ from recordmill.errors import InputError
 from recordmill.formats.class_ids import whole_ids
 from recordmill.formats.images import Picture, encode_png, strips_of, turned
 from recordmill.formats.images.orientation import UPRIGHT
+from recordmill.formats.images.palettes import palette_entries
 from recordmill.formats.images.png import Png, png_of_strips
 from recordmill.jobs.masks.channels import Channels
 from recordmill.jobs.masks.classes import IN_ALPHA, INDICES, LOSSY, Classes, class_ids
 from recordmill.jobs.masks.image_bytes import DEEP, as_it_is, as_png, common_warnings
-from recordmill.jobs.masks.meanings import MaskSurvey, MaskValues, palette_entries
+from recordmill.jobs.masks.meanings import MaskSurvey, MaskValues
 from recordmill.schemas.pairs import PairsConfig
 
 # A colour mask shows early that it is one. Mapping takes some 20 bytes for each pixel.

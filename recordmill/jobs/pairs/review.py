@@ -7,8 +7,9 @@ from recordmill.engine.result import Result
 from recordmill.engine.run import Run
 from recordmill.engine.split_outputs import split_details
 from recordmill.errors import as_text, some_of
+from recordmill.formats.images.palettes import palette_conflict
 from recordmill.jobs.masks.counts import class_rows
-from recordmill.jobs.masks.meanings import MaskValues, palette_conflict, refuse_unlike_masks
+from recordmill.jobs.masks.meanings import MaskValues, refuse_unlike_masks
 from recordmill.jobs.pairs.convert import PairStats, all_mask_values
 from recordmill.schemas.pairs import PairsConfig
 
