@@ -54,7 +54,7 @@ from recordmill.schemas.manifest import Details
 from recordmill.schemas.rows import LABEL
 from recordmill.schemas.splits import SPLIT_FOLDERS
 
-REVISION = 3
+REVISION = 4
 _SAMPLED_INPUTS = 5
 
 
