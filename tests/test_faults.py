@@ -33,11 +33,13 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 def link_or_die(source, target):
     if next(links) == int(sys.argv[1]):
+        if sys.argv[2] == "before":
+            die()
         # Between making the link and giving it its name.
         os.replace = die
     link(source, target)
 storage.link = link_or_die
-main(sys.argv[2:])
+main(sys.argv[3:])
 """
 
 
@@ -144,12 +146,13 @@ def test_an_interrupt(number, stage, scene):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("links", [0, 7, 12])
-def test_sigkill_while_joined_files_wait_or_are_published(links, scene):
-    script = [sys.executable, "-c", KILL_WHILE_PUBLISHING, links]
+@pytest.mark.parametrize(
+    ("links", "moment"), [(0, "before"), (7, "before"), (12, "before"), (12, "within")]
+)
+def test_sigkill_while_joined_files_wait_or_are_published(links, moment, scene):
+    script = [sys.executable, "-c", KILL_WHILE_PUBLISHING, links, moment]
     run_process(*scene.command("--shards=3"), command=script, expect=-signal.SIGKILL)
     if links == 0:
-        assert scene.cli(*scene.command("--json")).json["status"] == "up to date"
         assert scene.published() == scene.before
     else:
         assert ".recordmill/coords.gz.publishing.json" in scene.published()

@@ -182,8 +182,12 @@ def test_a_killed_run_goes_on_from_its_finished_tasks(case, cli, tmp_path, monke
     assert len(written) == tasks - done
     assert resumed["fingerprint"] == fresh["fingerprint"]
     # For patches, the plan counts the finished tasks, and the run the sources that they complete.
-    # For rows, only a run makes the tasks.
-    assert resumed["changes"]["reused"] == {"patches": 2, "build-rows": 180}.get(case, planned) > 0
+    reused = resumed["changes"]["reused"]
+    if case == "build-rows":
+        # Only a run makes the tasks of rows, so the plan knows of none.
+        assert (planned, reused) == (0, 180)
+    else:
+        assert reused == (2 if case == "patches" else planned) >= planned > 0
     assert not list(Path("out").rglob("*.staging"))
 
 
