@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from recordmill.formats.images.palettes import packed
 from recordmill.report.datasets import Dataset
 from recordmill.report.figures import COLOURS, GREY, Bar, Section, rgb
 from recordmill.schemas.splits import SPLITS
@@ -46,8 +47,7 @@ def mask_values(mask: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
     small = mask[rows][:, columns]
     if small.shape[2] < 3 or (small[..., :3] == small[..., :1]).all():
         return np.asarray(small[..., 0])
-    packed = (small[..., :3].astype(np.int64) & 255) @ [1 << 16, 1 << 8, 1]
-    colours, places = np.unique(packed, return_inverse=True)
+    colours, places = np.unique(packed(small.astype(np.int64) & 255), return_inverse=True)
     return np.take([f"#{colour:06x}" for colour in colours], places.reshape(size[::-1]))
 
 
